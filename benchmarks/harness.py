@@ -1,0 +1,72 @@
+"""Interleaved timing, and the rows that every benchmark reports.
+
+A benchmark module defines `run()`, which yields a `Result` for each comparison.
+"""
+
+import os
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+# Generated models are large, so they are kept between runs.
+WORK = Path(os.environ.get("BENCH_DIR", Path(__file__).parent.parent / "build" / "bench"))
+
+
+@dataclass(frozen=True)
+class Result:
+    """One comparison. The ratio is ours / peer, or peer / ours where `inverse` is set."""
+
+    work: str
+    peer_name: str
+    ours: float
+    peer: float
+    unit: str
+    inverse: bool = False  # set it to turn two times into "how many times as fast"
+    at_least: float | None = None
+    at_most: float | None = None
+    chart: str | None = None  # a short label puts a "times as fast" ratio in the chart
+
+    @property
+    def ratio(self):
+        return self.peer / self.ours if self.inverse else self.ours / self.peer
+
+    @property
+    def target(self):
+        if self.at_least is not None:
+            return f"≥ {self.at_least:g}"
+        return "" if self.at_most is None else f"≤ {self.at_most:g}"
+
+    @property
+    def missed(self):
+        too_low = self.at_least is not None and self.ratio < self.at_least
+        return too_low or (self.at_most is not None and self.ratio > self.at_most)
+
+
+def interleave(contenders, rounds):
+    """Call each contender in turn, `rounds` times, and give the median of what each returned."""
+    samples = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            samples[name].append(contender())
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def timed(function, calls=1):
+    """Make a contender that returns the seconds one call of `function` takes."""
+
+    def contender():
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        return (time.perf_counter() - start) / calls
+
+    return contender
+
+
+def evict(*paths):
+    """Drop files from the page cache, so that the next read is cold."""
+    for path in paths:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

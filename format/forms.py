@@ -1,0 +1,152 @@
+"""Where each byte of a tensor lies, given its type and shape.
+
+A tensor is one or more slabs, `stride` bytes apart: one for each expert of a stack or each
+matrix of a packed tensor, otherwise just one. A slab is `units` units in a data plane, followed
+by as many in a side plane. A unit is a row for packed types and an element or block otherwise.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from .dtypes import DType, Family
+from .layouts import ROW_GROUP, ROW_MAJOR, Tiling, tiling_for
+
+ALIGNMENT = 64  # a cache line, and the widest register
+PAGE = 4096  # what uncached reads need
+PIECE_BYTES = 1 << 20  # data under one checksum: it stays in L2 from copy to hash to write
+SCALE_BYTES = 2  # f16
+ROW_SUM_BYTES = 4  # i32
+MAX_RANK = 16
+MAX_ELEMENTS = 1 << 42  # with the largest element, a size still fits in 63 bits
+MAX_PACKED_INPUTS = 1 << 17  # the longest row whose int8 dot product fits in 32 bits
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class Piece(NamedTuple):
+    """The units of one slab that share a checksum; `data` and `side` count from the tensor."""
+
+    slab: int
+    first: int
+    units: int
+    data: slice
+    side: slice
+
+
+@dataclass(frozen=True)
+class Form:
+    dtype: DType
+    shape: tuple[int, ...]  # packed: (…, outputs, inputs)
+    tiling: Tiling = ROW_MAJOR
+    transposed: bool = False  # packed only: the model has the last two axes the other way round
+    stacked: bool = False  # the first axis counts experts
+
+    def in_layout(self, layout: str) -> "Form":
+        tiling = tiling_for(self.dtype, layout)
+        return self if tiling == self.tiling else replace(self, tiling=tiling)
+
+    def defect(self) -> str | None:
+        """Say why a file cannot hold this form, if it cannot."""
+        dtype, shape = self.dtype, self.shape
+        if len(shape) > MAX_RANK:
+            return f"it has {len(shape)} axes and the limit is {MAX_RANK}"
+        if math.prod(length or 1 for length in shape) > MAX_ELEMENTS:
+            return f"shape {shape} is over the limit of 2^42 elements"
+        if dtype.family is not Family.PLAIN:
+            if not shape or 0 in shape:
+                return f"{dtype} cannot hold the empty or 0-d shape {shape}"
+            if shape[-1] % dtype.block_elements:
+                return f"{dtype} needs rows of a multiple of {dtype.block_elements}, not {shape[-1]}"
+        if dtype.packed and shape[-1] > MAX_PACKED_INPUTS:
+            return f"{dtype} allows rows of up to {MAX_PACKED_INPUTS}, not {shape[-1]}"
+        if self.transposed and not (dtype.packed and len(shape) >= 2):
+            return "only a packed matrix can be marked transposed"
+        if self.stacked and (len(shape) < 2 or 0 in shape or (dtype.packed and len(shape) != 3)):
+            return f"{dtype} of shape {shape} cannot be a stack of experts"
+        return None
+
+    @cached_property
+    def outputs(self) -> int:
+        """Rows of each packed matrix, padding left out."""
+        return self.shape[-2] if len(self.shape) > 1 else 1
+
+    @cached_property
+    def slabs(self) -> int:
+        if self.dtype.packed:
+            return math.prod(self.shape[:-2])
+        return self.shape[0] if self.stacked else 1
+
+    @cached_property
+    def units(self) -> int:
+        if self.dtype.packed:
+            return round_up(self.outputs, ROW_GROUP)
+        return math.prod(self.shape) // self.dtype.block_elements // self.slabs
+
+    @cached_property
+    def unit_bytes(self) -> int:
+        dtype = self.dtype
+        if dtype.family is Family.BLOCK:
+            return self.shape[-1] // dtype.block_elements * (dtype.block_bytes - SCALE_BYTES)
+        if dtype.family is Family.INTGEMM:
+            return round_up(self.shape[-1] * dtype.block_bytes, ALIGNMENT)  # the longest run
+        return dtype.block_bytes
+
+    @cached_property
+    def side_unit_bytes(self) -> int:
+        if self.dtype.family is Family.BLOCK:
+            return self.shape[-1] // self.dtype.block_elements * SCALE_BYTES
+        return ROW_SUM_BYTES if self.dtype.shifted else 0
+
+    @cached_property
+    def side_offset(self) -> int:
+        """Where the side plane starts in a slab."""
+        return self.units * self.unit_bytes
+
+    @cached_property
+    def slab_bytes(self) -> int:
+        return self.units * (self.unit_bytes + self.side_unit_bytes)
+
+    @cached_property
+    def stride(self) -> int:
+        if self.stacked:
+            return round_up(self.slab_bytes, PAGE)
+        return round_up(self.slab_bytes, ALIGNMENT) if self.dtype.packed else self.slab_bytes
+
+    @cached_property
+    def size(self) -> int:
+        return self.slabs * self.stride
+
+    @cached_property
+    def piece_units(self) -> int:
+        group = ROW_GROUP if self.dtype.packed else 1
+        return max(1, PIECE_BYTES // (group * self.unit_bytes)) * group
+
+    @cached_property
+    def slab_pieces(self) -> int:
+        return -(-self.units // self.piece_units)
+
+    @cached_property
+    def piece_count(self) -> int:
+        return self.slabs * self.slab_pieces
+
+    def piece(self, number: int) -> Piece:
+        slab, position = divmod(number, self.slab_pieces)
+        first = position * self.piece_units
+        units = min(self.piece_units, self.units - first)
+        data = slab * self.stride + first * self.unit_bytes
+        side = slab * self.stride + self.side_offset + first * self.side_unit_bytes
+        return Piece(
+            slab,
+            first,
+            units,
+            slice(data, data + units * self.unit_bytes),
+            slice(side, side + units * self.side_unit_bytes),
+        )
+
+    def pieces(self) -> Iterator[Piece]:
+        return map(self.piece, range(self.piece_count))

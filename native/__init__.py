@@ -1,0 +1,1 @@
+"""All that is not portable: C kernels, CPU detection and OS calls. Private."""

@@ -1,0 +1,1 @@
+"""OS calls behind one interface."""

@@ -1,0 +1,62 @@
+import functools
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """Keep every test away from the user's own cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("LLAMA_CONVERT_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The maintainers' sample files, which lie beside the checkout and are not part of it."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "awkward").is_dir():
+        pytest.skip("the sample files in ../shared are absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """Give a function from a model's name on Hugging Face to its downloaded folder."""
+
+    @functools.cache
+    def download(name):
+        from huggingface_hub import snapshot_download
+
+        wanted = ["*.json", "*.txt", "*.model", "*.jinja", "model.safetensors"]
+        try:
+            return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        except OSError as error:
+            pytest.skip(f"cannot download {name}: {error}")
+
+    return download
+
+
+@pytest.fixture
+def cli():
+    """Give a function that runs the command in this process and returns click's result."""
+    from click.testing import CliRunner
+
+    from llama_convert.convert.cli import main
+
+    def run(*arguments):
+        return CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
+
+    return run
