@@ -1,1 +1,88 @@
-"""OS calls behind one interface."""
+"""Every call to the operating system, behind one interface.
+
+Files are integer descriptors. No call depends on a file's position and all release the GIL, so
+threads can share a descriptor. Each system's module supplies:
+
+open_read          `uncached` bypasses the page cache, or raises OSError where that is refused;
+                   such reads need their address, offset and size aligned to 4096
+open_write         read-write; `create` is exclusive
+preallocate        reserve the blocks where the filesystem can, and set the length
+start_writeback    a hint to start writing a range to the disk
+flush, flush_folder, replace
+try_lock           an advisory lock, held until the descriptor closes: whether it was had, or None
+                   where there are no locks. Two read-only descriptors may both get it
+count_extents      the separate regions of the disk that hold a file, or None if unknown
+map_file, allocate
+prefer_huge_pages  a hint, to give before the first touch
+populate           a hint to read mapped pages in; it blocks where the system has such a call
+is_cached          whether a byte of a file is known to be in the page cache
+is_rotational      whether a file is known to lie on a spinning disk
+available_memory   the bytes this process could fill without swapping
+lock_memory        keep pages resident until they are unmapped
+"""
+
+import os
+import sys
+
+from .buffers import Buffer, address_of, byte_view
+
+if sys.platform == "linux":
+    from . import linux as _system
+elif sys.platform == "darwin":
+    from . import macos as _system
+elif sys.platform == "win32":
+    from . import windows as _system
+else:
+    from . import posix as _system
+
+__all__ = ["Buffer", "address_of", "byte_view"]
+
+open_read = _system.open_read
+open_write = _system.open_write
+preallocate = _system.preallocate
+start_writeback = _system.start_writeback
+flush = _system.flush
+flush_folder = _system.flush_folder
+replace = _system.replace
+try_lock = _system.try_lock
+count_extents = _system.count_extents
+map_file = _system.map_file
+allocate = _system.allocate
+prefer_huge_pages = _system.prefer_huge_pages
+populate = _system.populate
+is_cached = _system.is_cached
+is_rotational = _system.is_rotational
+available_memory = _system.available_memory
+lock_memory = _system.lock_memory
+
+_MAX_TRANSFER = 1 << 30  # every system takes this much in one call
+
+
+def read_at(fd: int, buffer: Buffer, offset: int) -> int:
+    """Fill `buffer` and give the bytes read, which are fewer only at the end of the file."""
+    view, done = byte_view(buffer), 0
+    while done < len(view):
+        count = _system.read_some(fd, view[done : done + _MAX_TRANSFER], offset + done)
+        done += count
+        # Asking again at the end would be an unaligned read, which uncached files refuse.
+        if not count or (done < len(view) and offset + done >= os.fstat(fd).st_size):
+            break
+    return done
+
+
+def write_at(fd: int, buffer: Buffer, offset: int) -> None:
+    view, done = byte_view(buffer), 0
+    while done < len(view):
+        done += _system.write_some(fd, view[done : done + _MAX_TRANSFER], offset + done)
+
+
+def read_runs(fd: int, buffer: Buffer, offset: int, run: int, stride: int) -> int:
+    """Fill `buffer` with runs of `run` bytes that start `stride` apart; give the bytes read."""
+    view, done = byte_view(buffer), 0
+    while done < len(view):
+        count = read_at(fd, view[done : done + run], offset)
+        done += count
+        if count < run:
+            break
+        offset += stride
+    return done

@@ -1,0 +1,113 @@
+"""macOS, from the calls that xnu's sys/fcntl.h and fcntl(2) document."""
+
+import errno
+import fcntl
+import os
+import struct
+from collections.abc import Iterator
+
+from . import posix
+from .extents import count_fragments
+from .posix import (
+    StrPath,
+    allocate,
+    available_memory,
+    flush_folder,
+    is_cached,
+    is_rotational,
+    lock_memory,
+    map_file,
+    open_write,
+    populate,
+    prefer_huge_pages,
+    read_some,
+    replace,
+    start_writeback,
+    try_lock,
+    write_some,
+)
+
+__all__ = [
+    "allocate",
+    "available_memory",
+    "flush_folder",
+    "is_cached",
+    "is_rotational",
+    "lock_memory",
+    "map_file",
+    "open_write",
+    "populate",
+    "prefer_huge_pages",
+    "read_some",
+    "replace",
+    "start_writeback",
+    "try_lock",
+    "write_some",
+]
+
+_F_PREALLOCATE = 42
+_F_NOCACHE = 48
+_F_FULLFSYNC = 51
+_F_LOG2PHYS_EXT = 65
+_F_ALLOCATECONTIG = 2
+_F_ALLOCATEALL = 4
+_F_PEOFPOSMODE = 3  # count from the end of what is already allocated
+_FSTORE = struct.Struct("=Iiqqq")  # flags, mode, offset, length, bytes allocated
+_LOG2PHYS = struct.Struct("=Iqq")  # flags, length, offset; packed to 4 bytes
+
+
+def open_read(path: StrPath, *, uncached: bool = False) -> int:
+    fd = posix.open_read(path)
+    if uncached:
+        try:
+            fcntl.fcntl(fd, _F_NOCACHE, 1)
+        except OSError:
+            os.close(fd)
+            raise
+    return fd
+
+
+def preallocate(fd: int, size: int) -> None:
+    missing = size - os.fstat(fd).st_size
+    if missing > 0:
+        try:
+            _reserve(fd, missing, _F_ALLOCATECONTIG | _F_ALLOCATEALL)
+        except OSError:  # no single free region is that large
+            try:
+                _reserve(fd, missing, _F_ALLOCATEALL)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+    os.ftruncate(fd, size)
+
+
+def _reserve(fd: int, size: int, flags: int) -> None:
+    fcntl.fcntl(fd, _F_PREALLOCATE, _FSTORE.pack(flags, _F_PEOFPOSMODE, 0, size, 0))
+
+
+def flush(fd: int) -> None:
+    try:
+        fcntl.fcntl(fd, _F_FULLFSYNC)  # fsync alone stops at the drive's cache
+    except OSError as error:
+        if error.errno not in posix.UNSUPPORTED:
+            raise
+        os.fsync(fd)
+
+
+def count_extents(path: StrPath) -> int | None:
+    try:
+        with open(path, "rb") as file:
+            return count_fragments(_extents(file.fileno()))
+    except OSError:
+        return None
+
+
+def _extents(fd: int) -> Iterator[tuple[int, int]]:
+    start, size = 0, os.fstat(fd).st_size
+    while start < size:
+        answer = fcntl.fcntl(fd, _F_LOG2PHYS_EXT, _LOG2PHYS.pack(0, size - start, start))
+        _, length, on_disk = _LOG2PHYS.unpack(answer)
+        if length <= 0:
+            return
+        yield on_disk, length
+        start += length

@@ -1,0 +1,202 @@
+"""Windows."""
+
+import ctypes
+import errno
+import mmap
+import os
+import struct
+import sys
+import time
+from collections.abc import Iterator
+from ctypes.wintypes import DWORD
+
+assert sys.platform == "win32"  # tells type checkers on other systems to skip the rest
+
+import msvcrt
+
+from . import win32
+from .buffers import address_of, whole_pages
+from .extents import count_fragments
+
+StrPath = str | os.PathLike[str]
+
+_LOCKED_BYTE = 1 << 62  # beyond any data, because Windows enforces locks on reads and writes
+_IN_USE = (win32.ERROR_ACCESS_DENIED, win32.ERROR_SHARING_VIOLATION, win32.ERROR_USER_MAPPED_FILE)
+_REPLACE_PAUSES = (0.01, 0.05, 0.2)  # seconds; virus scanners hold new files for a moment
+_WORKING_SET_SLACK = 1 << 20  # for page tables, which count against the quota
+_RETRIEVAL_HEADER = struct.Struct("=I4xq")  # extents found, first cluster in the file
+_RETRIEVAL_EXTENT = struct.Struct("=qq")  # next cluster in the file, cluster on the disk
+_EXTENTS_A_CALL = 512
+
+
+def _last_error(path: StrPath | None = None) -> OSError:
+    code = ctypes.get_last_error()
+    return OSError(None, ctypes.FormatError(code).strip(), path and os.fspath(path), code)
+
+
+def _open(path: StrPath, access: int, disposition: int, flags: int) -> int:
+    # os.open cannot share deletion, so its files cannot be renamed or removed while open.
+    handle = win32.CreateFile(
+        os.fspath(path), access, win32.FILE_SHARE_ALL, None, disposition, flags, None
+    )
+    if handle == win32.INVALID_HANDLE_VALUE:
+        raise _last_error(path)
+    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+
+def open_read(path: StrPath, *, uncached: bool = False) -> int:
+    if os.path.isdir(path):  # Windows would only say that access is denied
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    flags = win32.FILE_FLAG_NO_BUFFERING if uncached else win32.FILE_ATTRIBUTE_NORMAL
+    return _open(path, win32.GENERIC_READ, win32.OPEN_EXISTING, flags)
+
+
+def open_write(path: StrPath, *, create: bool) -> int:
+    access = win32.GENERIC_READ | win32.GENERIC_WRITE
+    disposition = win32.CREATE_NEW if create else win32.OPEN_EXISTING
+    return _open(path, access, disposition, win32.FILE_ATTRIBUTE_NORMAL)
+
+
+def read_some(fd: int, view: memoryview, offset: int) -> int:
+    if view.readonly:
+        raise TypeError("cannot read into a read-only buffer")
+    done, position = DWORD(), win32.Overlapped(offset=offset)
+    succeeded = win32.ReadFile(
+        msvcrt.get_osfhandle(fd), address_of(view), len(view), done, position
+    )
+    if not succeeded and ctypes.get_last_error() != win32.ERROR_HANDLE_EOF:
+        raise _last_error()
+    return done.value
+
+
+def write_some(fd: int, view: memoryview, offset: int) -> int:
+    done, position = DWORD(), win32.Overlapped(offset=offset)
+    if not win32.WriteFile(msvcrt.get_osfhandle(fd), address_of(view), len(view), done, position):
+        raise _last_error()
+    return done.value
+
+
+def preallocate(fd: int, size: int) -> None:
+    handle, length = msvcrt.get_osfhandle(fd), ctypes.c_int64(size)
+    value = ctypes.byref(length), ctypes.sizeof(length)
+    reserved = win32.SetFileInformation(handle, win32.FILE_ALLOCATION_INFO, *value)
+    if not reserved and ctypes.get_last_error() == win32.ERROR_DISK_FULL:
+        raise _last_error()
+    if not win32.SetFileInformation(handle, win32.FILE_END_OF_FILE_INFO, *value):
+        raise _last_error()
+
+
+def start_writeback(fd: int, offset: int, size: int) -> None:
+    """The lazy writer needs no hint."""
+
+
+def flush(fd: int) -> None:
+    os.fsync(fd)
+
+
+def flush_folder(path: StrPath) -> None:
+    """NTFS journals a rename itself."""
+
+
+def replace(source: StrPath, target: StrPath) -> None:
+    pauses = iter(_REPLACE_PAUSES)
+    while True:
+        try:
+            return os.replace(source, target)
+        except OSError as error:
+            if error.winerror not in _IN_USE or not os.path.isfile(target):
+                raise
+            if (pause := next(pauses, None)) is None:
+                raise PermissionError(
+                    errno.EACCES,
+                    "Windows cannot replace a file that is mapped, open or read-only; "
+                    "stop the programs that have it loaded, or write to another name",
+                    os.fspath(target),
+                ) from error
+            time.sleep(pause)
+
+
+def try_lock(fd: int) -> bool | None:
+    flags = win32.LOCKFILE_EXCLUSIVE_LOCK | win32.LOCKFILE_FAIL_IMMEDIATELY
+    position = win32.Overlapped(offset=_LOCKED_BYTE)
+    if win32.LockFile(msvcrt.get_osfhandle(fd), flags, 0, 1, 0, position):
+        return True
+    return False if ctypes.get_last_error() == win32.ERROR_LOCK_VIOLATION else None
+
+
+def count_extents(path: StrPath) -> int | None:
+    try:
+        with open(path, "rb") as file:
+            # Wine answers the request without listing any extent.
+            return count_fragments(_extents(msvcrt.get_osfhandle(file.fileno()))) or None
+    except OSError:
+        return None
+
+
+def _extents(handle: int) -> Iterator[tuple[int, int]]:
+    answer = ctypes.create_string_buffer(
+        _RETRIEVAL_HEADER.size + _EXTENTS_A_CALL * _RETRIEVAL_EXTENT.size
+    )
+    cluster, finished = 0, False
+    while not finished:
+        start = ctypes.c_int64(cluster)
+        finished = win32.DeviceIoControl(
+            handle,
+            win32.FSCTL_GET_RETRIEVAL_POINTERS,
+            *(ctypes.byref(start), ctypes.sizeof(start), answer, len(answer), DWORD(), None),
+        )
+        if not finished and ctypes.get_last_error() != win32.ERROR_MORE_DATA:
+            raise _last_error()
+        found, cluster = _RETRIEVAL_HEADER.unpack_from(answer)
+        table = answer.raw[_RETRIEVAL_HEADER.size :][: found * _RETRIEVAL_EXTENT.size]
+        for next_cluster, on_disk in _RETRIEVAL_EXTENT.iter_unpack(table):
+            if on_disk >= 0 and next_cluster > cluster:  # a hole lies at -1
+                yield on_disk, next_cluster - cluster
+            cluster = next_cluster
+
+
+def map_file(fd: int, size: int, *, copy_on_write: bool = False) -> mmap.mmap:
+    return mmap.mmap(fd, size, access=mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ)
+
+
+def allocate(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, max(size, 1))
+
+
+def prefer_huge_pages(view: memoryview) -> None:
+    """Windows gives files no large pages."""
+
+
+def populate(view: memoryview) -> None:
+    pages = win32.MemoryRange(*whole_pages(view))
+    win32.PrefetchVirtualMemory(win32.GetCurrentProcess(), 1, pages, 0)
+
+
+def is_cached(fd: int, offset: int) -> bool:
+    return False
+
+
+def is_rotational(fd: int) -> bool:
+    return False
+
+
+def available_memory() -> int:
+    status = win32.MemoryStatus(length=ctypes.sizeof(win32.MemoryStatus))
+    if not win32.GlobalMemoryStatus(status):
+        raise _last_error()
+    return int(status.available_physical)
+
+
+def lock_memory(view: memoryview) -> None:
+    address, size = whole_pages(view)
+    # A process may lock no more than its minimum working set.
+    process, growth = win32.GetCurrentProcess(), size + _WORKING_SET_SLACK
+    least, most = ctypes.c_size_t(), ctypes.c_size_t()
+    if win32.GetWorkingSetSize(process, least, most):
+        win32.SetWorkingSetSize(process, least.value + growth, most.value + growth)
+    if not win32.VirtualLock(address, size):
+        raise OSError(
+            errno.ENOMEM,
+            f"cannot lock {size:,} bytes in memory ({_last_error().strerror}); the limit is the "
+            'minimum working set: free some memory, or grant "Increase a process working set"',
+        )
