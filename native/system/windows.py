@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import mmap
+import msvcrt
 import os
 import struct
 import sys
@@ -10,13 +11,11 @@ import time
 from collections.abc import Iterator
 from ctypes.wintypes import DWORD
 
-assert sys.platform == "win32"  # tells type checkers on other systems to skip the rest
-
-import msvcrt
-
 from . import win32
 from .buffers import address_of, whole_pages
 from .extents import count_fragments
+
+assert sys.platform == "win32"  # tells type checkers on other systems to skip the rest
 
 StrPath = str | os.PathLike[str]
 
