@@ -1,1 +1,40 @@
 """All that is not portable: C kernels, CPU detection and OS calls. Private."""
+
+from ._core import dequantize_rows, matmul, share_threads, usable_cores
+from .cpu import ISAS, isa, native_layout, supported_isas, using_isa
+from .kernels import (
+    NOT_FINITE,
+    OK,
+    SCALE_OVERFLOW,
+    Matrix,
+    cast,
+    dequantize_blocks,
+    matrix,
+    max_abs,
+    quantize_blocks,
+    quantize_integers,
+    reorder,
+)
+
+__all__ = [
+    "ISAS",
+    "NOT_FINITE",
+    "OK",
+    "SCALE_OVERFLOW",
+    "Matrix",
+    "cast",
+    "dequantize_blocks",
+    "dequantize_rows",
+    "isa",
+    "matmul",
+    "matrix",
+    "max_abs",
+    "native_layout",
+    "quantize_blocks",
+    "quantize_integers",
+    "reorder",
+    "share_threads",
+    "supported_isas",
+    "usable_cores",
+    "using_isa",
+]

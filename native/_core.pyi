@@ -1,0 +1,57 @@
+from typing import Any, NewType, TypeAlias
+
+_Buffer: TypeAlias = Any  # C-contiguous; numpy's stubs declare the protocol only from Python 3.12
+_Matrix = NewType("_Matrix", object)
+
+F32: int
+F16: int
+BF16: int
+Q8_0: int
+Q4_0: int
+INT8: int
+INT16: int
+QUANTIZED: int
+NOT_FINITE: int
+SCALE_OVERFLOW: int
+
+def supported_isas() -> dict[str, str]: ...  # name: layout, slowest first
+def select_isa(index: int, /) -> None: ...
+def isa() -> str: ...
+def usable_cores() -> int: ...
+def share_threads(gomp_parallel_address: int, /) -> None: ...
+def cast(src_type: int, src: _Buffer, dst_type: int, dst: _Buffer, /) -> bool: ...
+def max_abs(src_type: int, src: _Buffer, /) -> float: ...
+def quantize_blocks(weight_type: int, src_type: int, src: _Buffer, blocks: _Buffer, /) -> int: ...
+def dequantize_blocks(
+    weight_type: int, blocks: _Buffer, dst_type: int, dst: _Buffer, /
+) -> None: ...
+def quantize_integers(
+    weight_type: int, src_type: int, src: _Buffer, multiplier: float, out: _Buffer, /
+) -> None: ...
+def reorder(
+    src: _Buffer,
+    dst: _Buffer,
+    row_bytes: int,
+    from_rows: int,
+    from_run: int,
+    to_rows: int,
+    to_run: int,
+    /,
+) -> None: ...
+def matrix(
+    weight_type: int,
+    slab: _Buffer,
+    outputs: int,
+    inputs: int,
+    tile_rows: int,
+    tile_run: int,
+    multiplier: float,
+    activation_multiplier: float,
+    /,
+) -> _Matrix: ...
+def dequantize_rows(
+    matrix: _Matrix, int64_ids: _Buffer, out: _Buffer, /
+) -> bool: ...  # ids in range
+def matmul(
+    x: _Buffer, matrix: _Matrix, bias: _Buffer | None, out: _Buffer, threads: int, /
+) -> None: ...

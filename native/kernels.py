@@ -1,0 +1,94 @@
+"""The C kernels, taking numpy arrays.
+
+Arrays are C-contiguous and need no alignment. "Floats" are float32, float16 or bfloat16. Every
+call releases the GIL, and raises ValueError if sizes disagree or an output overlaps an input.
+"""
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from . import _core
+from .cpu import isa
+
+if TYPE_CHECKING:
+    from ._core import _Matrix
+
+_Array = npt.NDArray[Any]
+Matrix: TypeAlias = "_Matrix"
+
+OK, NOT_FINITE, SCALE_OVERFLOW = _core.QUANTIZED, _core.NOT_FINITE, _core.SCALE_OVERFLOW
+
+_FLOAT_TYPES: dict[np.dtype[Any], int] = {
+    np.dtype(np.float32): _core.F32,
+    np.dtype(np.float16): _core.F16,
+    np.dtype(ml_dtypes.bfloat16): _core.BF16,
+}
+_INTEGER_TYPES: dict[np.dtype[Any], int] = {
+    np.dtype(np.int8): _core.INT8,
+    np.dtype(np.int16): _core.INT16,
+}
+_BLOCK_TYPES = {"q8_0": _core.Q8_0, "q4_0": _core.Q4_0}
+_WEIGHT_TYPES = _BLOCK_TYPES | {
+    "intgemm16": _core.INT16,
+    **dict.fromkeys(("intgemm8", "intgemm8shifted", "intgemm8shiftedAlpha"), _core.INT8),
+}
+
+
+def _code(codes: dict[Any, int], dtype: object) -> int:
+    isa()  # a misspelt LLAMA_CONVERT_ISA must not go unnoticed
+    if dtype not in codes:
+        raise TypeError(f"expected one of {', '.join(map(str, codes))}, not {dtype}")
+    return codes[dtype]
+
+
+def _floats(array: _Array) -> tuple[int, _Array]:
+    code = _code(_FLOAT_TYPES, array.dtype)
+    return code, array.view(np.uint16) if code == _core.BF16 else array  # bfloat16 has no buffer
+
+
+def cast(src: _Array, dst: _Array) -> bool:
+    """Convert floats, rounding to nearest even. Give False if a finite value overflowed."""
+    return _core.cast(*_floats(src), *_floats(dst))
+
+
+def max_abs(src: _Array) -> float:
+    """Give the largest magnitude among floats: NaN if there is one, and 0 if there are none."""
+    return _core.max_abs(*_floats(src))
+
+
+def quantize_blocks(dtype_name: str, src: _Array, blocks: _Array) -> int:
+    """Turn floats into GGUF's q8_0 or q4_0 blocks. Unless it gives OK, they are incomplete."""
+    return _core.quantize_blocks(_code(_BLOCK_TYPES, dtype_name), *_floats(src), blocks)
+
+
+def dequantize_blocks(dtype_name: str, blocks: _Array, out: _Array) -> None:
+    """Turn GGUF's q8_0 or q4_0 blocks into float32."""
+    _core.dequantize_blocks(_code(_BLOCK_TYPES, dtype_name), blocks, *_floats(out))
+
+
+def quantize_integers(src: _Array, multiplier: float, out: _Array) -> None:
+    """Multiply floats, round half to even, and clamp to ±127 for int8 or to all of int16."""
+    _core.quantize_integers(_code(_INTEGER_TYPES, out.dtype), *_floats(src), multiplier, out)
+
+
+def reorder(
+    src: Any, dst: Any, row_bytes: int, from_tiling: tuple[int, int], to_tiling: tuple[int, int]
+) -> None:
+    """Change the (rows, run) tiling of whole tiles of rows. `src` may be `dst`."""
+    _core.reorder(src, dst, row_bytes, *from_tiling, *to_tiling)
+
+
+def matrix(
+    dtype_name: str,
+    slab: _Array,
+    shape: tuple[int, int],
+    tiling: tuple[int, int],
+    multiplier: float,
+    activation_multiplier: float,
+) -> Matrix:
+    """Check one slab of a packed tensor once, for `matmul` and `dequantize_rows` to use often."""
+    weight_type = _code(_WEIGHT_TYPES, dtype_name)
+    return _core.matrix(weight_type, slab, *shape, *tiling, multiplier, activation_multiplier)

@@ -1,0 +1,122 @@
+/* Reading a call's arguments. After the first failure every reader does nothing, so a binding
+ * reads them all, asks `require` about their sizes, and checks for failure once. */
+#ifndef LC_ARGUMENTS_H
+#define LC_ARGUMENTS_H
+
+#include <Python.h>
+
+#include "operations.h"
+
+#define MAX_BUFFERS 3 /* that one call holds */
+
+typedef struct {
+    PyObject *const *next;
+    Py_buffer views[MAX_BUFFERS];
+    int held;
+    bool failed; /* and an exception is set */
+} Arguments;
+
+typedef struct {
+    uint8_t *bytes;
+    size_t size;
+} Bytes;
+
+static void begin(Arguments *call, PyObject *const *values, Py_ssize_t count, Py_ssize_t expected) {
+    call->next = values;
+    call->held = 0;
+    call->failed = count != expected;
+    if (call->failed) PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, count);
+}
+
+/* Release the buffers and pass `result` on. */
+static PyObject *finish(Arguments *call, PyObject *result) {
+    while (call->held) PyBuffer_Release(&call->views[--call->held]);
+    return result;
+}
+
+static bool require(Arguments *call, bool condition, const char *message) {
+    if (!call->failed && !condition) {
+        PyErr_SetString(PyExc_ValueError, message);
+        call->failed = true;
+    }
+    return !call->failed;
+}
+
+static PyObject *read_object(Arguments *call) { return call->failed ? NULL : *call->next++; }
+
+static bool skip_none(Arguments *call) {
+    if (call->failed || *call->next != Py_None) return false;
+    call->next++;
+    return true;
+}
+
+static size_t read_size(Arguments *call) {
+    if (call->failed) return 0;
+    size_t value = PyLong_AsSize_t(read_object(call));
+    call->failed = value == (size_t)-1 && PyErr_Occurred();
+    return call->failed ? 0 : value;
+}
+
+static int read_choice(Arguments *call, size_t choices) {
+    size_t value = read_size(call);
+    return require(call, value < choices, "no such choice") ? (int)value : 0;
+}
+
+static float read_float(Arguments *call) {
+    if (call->failed) return 0;
+    double value = PyFloat_AsDouble(read_object(call));
+    call->failed = value == -1 && PyErr_Occurred();
+    return (float)value;
+}
+
+/* `flags` is PyBUF_SIMPLE or PyBUF_WRITABLE; both demand C-contiguous memory. */
+static Bytes read_bytes(Arguments *call, int flags) {
+    Bytes result = {NULL, 0};
+    if (call->failed) return result;
+    Py_buffer *view = &call->views[call->held];
+    call->failed = PyObject_GetBuffer(read_object(call), view, flags) < 0;
+    if (call->failed) return result;
+    call->held++;
+    result.bytes = view->buf;
+    result.size = (size_t)view->len;
+    return result;
+}
+
+/* Two arguments: a type and a buffer. */
+static Floats read_floats(Arguments *call, int flags) {
+    FloatType type = (FloatType)read_choice(call, FLOAT_TYPES);
+    Bytes buffer = read_bytes(call, flags);
+    require(call, buffer.size % float_bytes(type) == 0, "the buffer does not hold whole floats");
+    Floats result = {type, buffer.bytes, buffer.size / float_bytes(type)};
+    return result;
+}
+
+/* Two arguments: rows and run. */
+static Tiling read_tiling(Arguments *call) {
+    Tiling tiling;
+    tiling.rows = read_size(call);
+    tiling.run = read_size(call);
+    bool blocks = (tiling.rows == 4 || tiling.rows == 8 || tiling.rows == 16) &&
+                  (tiling.run == BLOCK_RUN || tiling.run == SCALE_BYTES);
+    bool intgemm = tiling.rows == INTGEMM_ROWS &&
+                   (tiling.run == 16 || tiling.run == 32 || tiling.run == 64);
+    require(call, blocks || intgemm || (tiling.rows == 1 && tiling.run == 0), "no such tiling");
+    return tiling;
+}
+
+static Bytes bytes_of(Floats floats) {
+    Bytes result = {floats.bytes, floats.count * float_bytes(floats.type)};
+    return result;
+}
+
+static bool apart(Bytes a, Bytes b) {
+    uintptr_t first = (uintptr_t)a.bytes, second = (uintptr_t)b.bytes;
+    return !a.size || !b.size || first + a.size <= second || second + b.size <= first;
+}
+
+/* Whether `size` is exactly `count` items, without a product that could overflow. */
+static bool holds(size_t size, size_t count, size_t item) {
+    return size % item == 0 && size / item == count;
+}
+
+#endif

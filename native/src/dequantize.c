@@ -1,0 +1,61 @@
+/* Packed weights back to floats. Writing the floats is what takes the time, so plain C will do. */
+#include "operations.h"
+
+INLINE void block_to_floats(WeightType type, const uint8_t *restrict integers, const uint8_t *half,
+                            uint8_t *restrict floats) {
+    float scale = f16_to_f32(load_u16(half));
+    if (type == Q8_0) {
+        for (size_t i = 0; i < BLOCK; i++) store_f32(floats + 4 * i, (int8_t)integers[i] * scale);
+        return;
+    }
+    for (size_t i = 0; i < BLOCK / 2; i++) {
+        store_f32(floats + 4 * i, (float)((integers[i] & 15) - Q4_ZERO) * scale);
+        store_f32(floats + 4 * (i + BLOCK / 2), (float)((integers[i] >> 4) - Q4_ZERO) * scale);
+    }
+}
+
+void blocks_to_floats(WeightType type, const uint8_t *blocks, size_t count, uint8_t *floats) {
+    for (size_t b = 0; b < count; b++, blocks += SCALE_BYTES + block_bytes(type))
+        block_to_floats(type, blocks + SCALE_BYTES, blocks, floats + b * BLOCK * sizeof(float));
+}
+
+/* A row's runs start at `first` and lie a tile's height times their own length apart. */
+INLINE const uint8_t *first_run(const uint8_t *plane, size_t row_bytes, Tiling tiling, size_t row) {
+    size_t within = row % tiling.rows;
+    return plane + (row - within) * row_bytes + within * tiling.run;
+}
+
+INLINE void block_row(WeightType type, const Matrix *matrix, size_t row, uint8_t *floats) {
+    size_t height = matrix->tiling.rows;
+    const uint8_t *run = first_run(matrix->data, matrix->row_bytes, matrix->tiling, row);
+    const uint8_t *scale =
+        first_run(matrix->scales, matrix->scale_row_bytes, scale_tiling(matrix->tiling), row);
+    for (size_t b = 0; b < matrix->inputs / BLOCK; b++, scale += height * SCALE_BYTES) {
+        uint8_t integers[BLOCK];
+        for (size_t i = 0; i < block_bytes(type); i += BLOCK_RUN, run += height * BLOCK_RUN)
+            memcpy(integers + i, run, BLOCK_RUN);
+        block_to_floats(type, integers, scale, floats + b * BLOCK * sizeof(float));
+    }
+}
+
+INLINE void integer_row(WeightType type, const Matrix *matrix, size_t row, uint8_t *restrict floats) {
+    size_t run_bytes = matrix->tiling.rows == 1 ? matrix->row_bytes : matrix->tiling.run;
+    size_t run_length = run_bytes / (type == INT8 ? 1 : 2);
+    const uint8_t *run = first_run(matrix->data, matrix->row_bytes, matrix->tiling, row);
+    float multiplier = matrix->multiplier;
+    for (size_t first = 0; first < matrix->inputs; first += run_length) {
+        const uint8_t *integers = run + first / run_length * matrix->tiling.rows * run_bytes;
+        size_t count = min_size(run_length, matrix->inputs - first);
+        for (size_t i = 0; i < count; i++) {
+            int value = type == INT8 ? (int8_t)integers[i] : (int16_t)load_u16(integers + 2 * i);
+            store_f32(floats + 4 * (first + i), (float)value / multiplier);
+        }
+    }
+}
+
+void dequantize_row(const Matrix *matrix, size_t row, uint8_t *floats) {
+    if (matrix->type == Q8_0) block_row(Q8_0, matrix, row, floats);
+    else if (matrix->type == Q4_0) block_row(Q4_0, matrix, row, floats);
+    else if (matrix->type == INT8) integer_row(INT8, matrix, row, floats);
+    else integer_row(INT16, matrix, row, floats);
+}

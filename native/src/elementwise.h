@@ -1,0 +1,179 @@
+/* Casts and quantisers, as plain loops that the compiler vectorises.
+ *
+ * Each ISA's file includes this under its own target and gets a table called `elementwise`.
+ * One that has f16 instructions first defines HALF_LANES, widen_halves and narrow_halves. */
+
+#define STAGE_BLOCKS 16 /* blocks whose scales are worked out together, in one vector */
+
+INLINE float float_at(const uint8_t *floats, size_t index) {
+    return load_f32(floats + index * sizeof(float));
+}
+
+static void widen(FloatType type, const uint8_t *restrict from, size_t count,
+                  uint8_t *restrict floats) {
+    size_t i = 0;
+    if (type == BF16) {
+        for (; i < count; i++) store_f32(floats + 4 * i, bf16_to_f32(load_u16(from + 2 * i)));
+        return;
+    }
+#ifdef HALF_LANES
+    for (; i + HALF_LANES <= count; i += HALF_LANES) widen_halves(from + 2 * i, floats + 4 * i);
+#endif
+    for (; i < count; i++) store_f32(floats + 4 * i, f16_to_f32(load_u16(from + 2 * i)));
+}
+
+static bool narrow(FloatType type, const uint8_t *restrict floats, size_t count,
+                   uint8_t *restrict to) {
+    int32_t limit = type == BF16 ? BF16_OVERFLOW : F16_OVERFLOW, overflowed = 0;
+    for (size_t i = 0; i < count; i++) {
+        int32_t size = magnitude_bits(float_at(floats, i));
+        overflowed |= (size >= limit) & (size < F32_INFINITY);
+    }
+    size_t i = 0;
+    if (type == BF16) {
+        for (; i < count; i++) store_u16(to + 2 * i, f32_to_bf16(float_at(floats, i)));
+        return !overflowed;
+    }
+#ifdef HALF_LANES
+    for (; i + HALF_LANES <= count; i += HALF_LANES) narrow_halves(floats + 4 * i, to + 2 * i);
+#endif
+    for (; i < count; i++) store_u16(to + 2 * i, f32_to_f16(float_at(floats, i)));
+    return !overflowed;
+}
+
+INLINE float largest_magnitude(const uint8_t *floats, size_t count) {
+    int32_t peak = 0;
+    for (size_t i = 0; i < count; i++) {
+        int32_t size = magnitude_bits(float_at(floats, i));
+        peak = size > peak ? size : peak;
+    }
+    return float_of((uint32_t)peak);
+}
+
+static float max_abs(const uint8_t *floats, size_t count) { return largest_magnitude(floats, count); }
+
+/* The first value of a block that has its largest magnitude, sign included. */
+INLINE float signed_peak(const uint8_t *floats) {
+    /* Where both signs occur, these find the largest positive and the largest negative. */
+    int32_t positive = INT32_MIN;
+    uint32_t negative = 0;
+    for (size_t i = 0; i < BLOCK; i++) {
+        uint32_t bits = load_u32(floats + i * sizeof(float));
+        positive = (int32_t)bits > positive ? (int32_t)bits : positive;
+        negative = bits > negative ? bits : negative;
+    }
+    if (((uint32_t)positive ^ negative) == F32_SIGN) {
+        size_t first = 0;
+        while (magnitude_bits(float_at(floats, first)) != positive) first++;
+        return float_at(floats, first);
+    }
+    bool positive_wins = (positive & F32_MAGNITUDE) > (int32_t)(negative & F32_MAGNITUDE);
+    return float_of(positive_wins ? (uint32_t)positive : negative);
+}
+
+INLINE void round_q8_0(const uint8_t *restrict floats, float inverse, uint8_t *restrict to) {
+    /* Adding the float just below 0.5 and truncating rounds halves away from zero. */
+    const uint32_t almost_half = bits_of(0.5f) - 1;
+    for (size_t i = 0; i < BLOCK; i++) {
+        float scaled = float_at(floats, i) * inverse;
+        to[i] = (uint8_t)(int32_t)(scaled + float_of(almost_half | (bits_of(scaled) & F32_SIGN)));
+    }
+}
+
+INLINE void round_q4_0(const uint8_t *restrict floats, float inverse, uint8_t *restrict to) {
+    for (size_t i = 0; i < BLOCK / 2; i++) {
+        int32_t low = (int32_t)(float_at(floats, i) * inverse + (Q4_ZERO + 0.5f));
+        int32_t high = (int32_t)(float_at(floats, i + BLOCK / 2) * inverse + (Q4_ZERO + 0.5f));
+        to[i] = (uint8_t)((low < 15 ? low : 15) | (high < 15 ? high : 15) << 4);
+    }
+}
+
+INLINE QuantizeStatus quantize_stage(WeightType type, const uint8_t *floats, size_t blocks,
+                                     uint8_t *to) {
+    float scales[STAGE_BLOCKS] = {0}, inverses[STAGE_BLOCKS];
+    uint8_t halves[STAGE_BLOCKS * SCALE_BYTES];
+    for (size_t b = 0; b < blocks; b++) {
+        const uint8_t *block = floats + b * BLOCK * sizeof(float);
+        scales[b] = type == Q8_0 ? largest_magnitude(block, BLOCK) : signed_peak(block);
+    }
+    for (size_t b = 0; b < STAGE_BLOCKS; b++) {
+        scales[b] /= type == Q8_0 ? 127.0f : -(float)Q4_ZERO;
+        float inverse = 1.0f / scales[b];
+        inverses[b] = scales[b] == 0 ? 0 : inverse;
+    }
+    int32_t largest = magnitude_bits(largest_magnitude((const uint8_t *)scales, STAGE_BLOCKS));
+    if (largest >= F16_OVERFLOW) return largest >= F32_INFINITY ? NOT_FINITE : SCALE_OVERFLOW;
+    narrow(F16, (const uint8_t *)scales, STAGE_BLOCKS, halves);
+
+    for (size_t b = 0; b < blocks; b++, to += SCALE_BYTES + block_bytes(type)) {
+        const uint8_t *block = floats + b * BLOCK * sizeof(float);
+        memcpy(to, halves + b * SCALE_BYTES, SCALE_BYTES);
+        /* A scale too small to invert is zero as an f16. GGUF's quantiser then writes zeros. */
+        if (magnitude_bits(inverses[b]) == F32_INFINITY) memset(to + SCALE_BYTES, 0, block_bytes(type));
+        else if (type == Q8_0) round_q8_0(block, inverses[b], to + SCALE_BYTES);
+        else round_q4_0(block, inverses[b], to + SCALE_BYTES);
+    }
+    return QUANTIZED;
+}
+
+static QuantizeStatus quantize_blocks(WeightType type, const uint8_t *floats, size_t blocks,
+                                      uint8_t *to) {
+    QuantizeStatus status = QUANTIZED;
+    for (size_t b = 0; b < blocks && status == QUANTIZED; b += STAGE_BLOCKS) {
+        const uint8_t *from = floats + b * BLOCK * sizeof(float);
+        uint8_t *stage = to + b * (SCALE_BYTES + block_bytes(type));
+        size_t count = min_size(STAGE_BLOCKS, blocks - b);
+        status = type == Q8_0 ? quantize_stage(Q8_0, from, count, stage)
+                              : quantize_stage(Q4_0, from, count, stage);
+    }
+    return status;
+}
+
+/* NaN gives the lower limit, as in intgemm. */
+INLINE int32_t round_clamped(float value, float lowest, float highest) {
+    value = value > lowest ? value : lowest;
+    return round_even(value < highest ? value : highest);
+}
+
+static void quantize_integers(WeightType type, const uint8_t *restrict floats, size_t count,
+                              float multiplier, uint8_t *restrict to) {
+    if (type == INT8) {
+        for (size_t i = 0; i < count; i++)
+            to[i] = (uint8_t)round_clamped(float_at(floats, i) * multiplier, -INT8_MAX, INT8_MAX);
+        return;
+    }
+    for (size_t i = 0; i < count; i++) {
+        int32_t value = round_clamped(float_at(floats, i) * multiplier, INT16_MIN, INT16_MAX);
+        store_u16(to + 2 * i, (uint16_t)value);
+    }
+}
+
+static void quantize_activations(const uint8_t *restrict floats, size_t blocks, int32_t weight_zero,
+                                 ActivationBlock *restrict to) {
+    for (size_t first = 0; first < blocks; first += STAGE_BLOCKS) {
+        size_t count = min_size(STAGE_BLOCKS, blocks - first);
+        float scales[STAGE_BLOCKS] = {0}, multipliers[STAGE_BLOCKS];
+        for (size_t b = 0; b < count; b++)
+            scales[b] = largest_magnitude(floats + (first + b) * BLOCK * sizeof(float), BLOCK);
+        for (size_t b = 0; b < STAGE_BLOCKS; b++) {
+            float multiplier = 127.0f / scales[b], scale = scales[b] / 127.0f;
+            multipliers[b] = magnitude_bits(multiplier) < F32_INFINITY ? multiplier : 0;
+            scales[b] = magnitude_bits(scale) < F32_INFINITY ? scale : float_of(F32_NAN);
+        }
+        for (size_t b = 0; b < count; b++) {
+            ActivationBlock *block = &to[first + b];
+            uint32_t sum = 0; /* unsigned, because NaN rounds to any integer at all */
+            for (size_t i = 0; i < BLOCK; i++) {
+                int32_t value = round_even(float_at(floats, (first + b) * BLOCK + i) * multipliers[b]);
+                block->values[i] = (int8_t)value;
+                sum += (uint32_t)value;
+            }
+            block->by.scale = scales[b];
+            block->by.offset = -weight_zero * (int16_t)sum;
+        }
+    }
+}
+
+static const Elementwise elementwise = {
+    widen, narrow, max_abs, quantize_blocks, quantize_integers, quantize_activations,
+};

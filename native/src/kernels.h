@@ -1,0 +1,103 @@
+/* What an ISA provides. docs/kernels.md defines the arithmetic that all of them share. */
+#ifndef LC_KERNELS_H
+#define LC_KERNELS_H
+
+#include "scalar.h"
+
+#define BLOCK 32       /* weights that share a scale in q8_0 and q4_0 */
+#define SCALE_BYTES 2  /* f16 */
+#define ROW_GROUP 16   /* matrices are padded to a multiple of this many rows */
+#define BLOCK_RUN 4    /* bytes of a run in every tiling of q8_0 and q4_0 */
+#define INTGEMM_ROWS 8 /* rows of a tile in every tiling of the intgemm types */
+#define MAX_INPUTS (1 << 17) /* the longest row whose int8 sum fits in 32 bits */
+#define Q4_ZERO 8      /* the nibble that means 0 */
+#define I8_ZERO 128    /* the same for an int8 that is made unsigned by flipping its top bit */
+
+typedef enum { F32, F16, BF16, FLOAT_TYPES } FloatType;
+typedef enum { Q8_0, Q4_0, INT8, INT16, WEIGHT_TYPES } WeightType;
+typedef enum { QUANTIZED, NOT_FINITE, SCALE_OVERFLOW } QuantizeStatus;
+
+INLINE size_t float_bytes(FloatType type) { return type == F32 ? 4 : 2; }
+INLINE bool has_blocks(WeightType type) { return type == Q8_0 || type == Q4_0; }
+/* Bytes of the integers of BLOCK weights. */
+INLINE size_t block_bytes(WeightType type) {
+    return type == Q4_0 ? BLOCK / 2 : type == INT16 ? BLOCK * 2 : BLOCK;
+}
+
+typedef struct {
+    size_t rows, run; /* row-major is {1, 0} */
+} Tiling;
+
+/* What turns integer activations back into floats. A kernel that multiplies by unsigned weights
+ * adds `offset`, which is -(the weights' zero) * (the sum of these activations). */
+typedef struct {
+    float scale;
+    int32_t offset;
+} ActivationScale;
+
+/* A row of activations is an array of these for q8_0 and q4_0. For the intgemm types it is
+ * `row_bytes` of integers, zeros in the padding, and then one ActivationScale. */
+typedef struct {
+    int8_t values[BLOCK];
+    ActivationScale by;
+} ActivationBlock;
+
+/* Whole row groups of weights in the kernel's own tiling, times some rows of activations. */
+typedef struct {
+    const uint8_t *data, *scales;
+    size_t row_bytes, scale_row_bytes;
+    size_t outputs;     /* rows of weights, padding left out */
+    float weight_scale; /* intgemm types */
+    const uint8_t *activations;
+    size_t batch, activation_stride;
+    const uint8_t *bias; /* f32, or NULL */
+    uint8_t *out;        /* f32 */
+    size_t out_stride;   /* like every stride, in bytes */
+} Panel;
+
+/* Byte pointers may be unaligned. Those called `floats` hold f32. */
+typedef struct {
+    void (*widen)(FloatType, const uint8_t *from, size_t count, uint8_t *floats);
+    bool (*narrow)(FloatType, const uint8_t *floats, size_t count, uint8_t *to);
+    float (*max_abs)(const uint8_t *floats, size_t count);
+    QuantizeStatus (*quantize_blocks)(WeightType, const uint8_t *floats, size_t blocks, uint8_t *to);
+    void (*quantize_integers)(WeightType, const uint8_t *floats, size_t count, float multiplier,
+                              uint8_t *to);
+    void (*quantize_activations)(const uint8_t *floats, size_t blocks, int32_t weight_zero,
+                                 ActivationBlock *to);
+} Elementwise;
+
+typedef struct {
+    const char *name, *layout;
+    Tiling block_tiling, intgemm_tiling;
+    const Elementwise *elementwise;
+    void (*multiply[WEIGHT_TYPES])(const Panel *);
+} Kernels;
+
+/* Add the bias and store one result. Processors disagree on the bits of a NaN that they make. */
+INLINE void store_output(const Panel *panel, size_t row, size_t output, float value) {
+    if (output >= panel->outputs) return;
+    if (panel->bias) value += load_f32(panel->bias + output * sizeof(float));
+    store_f32(panel->out + row * panel->out_stride + output * sizeof(float),
+              value == value ? value : float_of(F32_NAN));
+}
+
+INLINE const ActivationScale *row_scale(const Panel *panel, size_t row) {
+    return (const ActivationScale *)(panel->activations + row * panel->activation_stride +
+                                     panel->row_bytes);
+}
+
+/* Older clang hides the dot-product intrinsics unless the whole build targets them. */
+#if defined(ARM64) && (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
+#define NEON_KERNELS 1
+#endif
+
+extern const Kernels portable_kernels, ssse3_kernels, avx2_kernels, avx512bw_kernels,
+    avx512vnni_kernels, neon_kernels;
+
+#define MAX_ISAS 5
+
+/* List the tables that this processor and OS can run, slowest first, and count them. */
+size_t supported_kernels(const Kernels *tables[MAX_ISAS]);
+
+#endif

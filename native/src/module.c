@@ -1,0 +1,282 @@
+/* The Python bindings. Each checks every size and releases the GIL; _core.pyi lists them. */
+#include "arguments.h"
+#include "threads.h"
+
+#define BINDING(name) static PyObject *py_##name(PyObject *module, PyObject *const *values, Py_ssize_t count)
+#define BEGIN(expected) Arguments call; (void)module; begin(&call, values, count, expected)
+#define WITHOUT_GIL(statement)                         \
+    do {                                               \
+        PyThreadState *state = PyEval_SaveThread();    \
+        uint64_t float_mode = enter_default_floats();  \
+        statement;                                     \
+        leave_default_floats(float_mode);              \
+        PyEval_RestoreThread(state);                   \
+    } while (0)
+
+#define OVERLAP "the input and the output overlap"
+#define MATRIX_CAPSULE "llama_convert.native.Matrix"
+
+static const Kernels *supported[MAX_ISAS], *selected;
+static size_t supported_count;
+
+BINDING(supported_isas) {
+    BEGIN(0);
+    PyObject *result = call.failed ? NULL : PyDict_New();
+    for (size_t i = 0; result && i < supported_count; i++) {
+        PyObject *layout = PyUnicode_FromString(supported[i]->layout);
+        if (!layout || PyDict_SetItemString(result, supported[i]->name, layout) < 0) Py_CLEAR(result);
+        Py_XDECREF(layout);
+    }
+    return result;
+}
+
+BINDING(select_isa) {
+    BEGIN(1);
+    int index = read_choice(&call, supported_count);
+    if (call.failed) return NULL;
+    selected = supported[index];
+    Py_RETURN_NONE;
+}
+
+BINDING(isa) {
+    BEGIN(0);
+    return call.failed ? NULL : PyUnicode_FromString(selected->name);
+}
+
+BINDING(usable_cores) {
+    BEGIN(0);
+    return call.failed ? NULL : PyLong_FromSize_t(usable_cores());
+}
+
+BINDING(share_threads) {
+    BEGIN(1);
+    size_t address = read_size(&call);
+    if (call.failed) return NULL;
+    share_threads((GompParallel)address);
+    Py_RETURN_NONE;
+}
+
+BINDING(cast) {
+    BEGIN(4);
+    Floats from = read_floats(&call, PyBUF_SIMPLE), to = read_floats(&call, PyBUF_WRITABLE);
+    require(&call, from.count == to.count, "the input and the output differ in length");
+    if (!require(&call, apart(bytes_of(from), bytes_of(to)), OVERLAP)) return finish(&call, NULL);
+    const Kernels *kernels = selected;
+    bool fits;
+    WITHOUT_GIL(fits = cast_floats(kernels, from, to));
+    return finish(&call, PyBool_FromLong(fits));
+}
+
+BINDING(max_abs) {
+    BEGIN(2);
+    Floats from = read_floats(&call, PyBUF_SIMPLE);
+    if (call.failed) return finish(&call, NULL);
+    const Kernels *kernels = selected;
+    double largest;
+    WITHOUT_GIL(largest = largest_float(kernels, from));
+    return finish(&call, PyFloat_FromDouble(largest));
+}
+
+static bool require_blocks(Arguments *call, WeightType type, Floats floats, Bytes blocks) {
+    require(call, has_blocks(type), "the type has no blocks");
+    require(call, floats.count % BLOCK == 0, "the floats do not fill whole blocks");
+    require(call, holds(blocks.size, floats.count / BLOCK, SCALE_BYTES + block_bytes(type)),
+            "the blocks and the floats differ in length");
+    return require(call, apart(bytes_of(floats), blocks), OVERLAP);
+}
+
+BINDING(quantize_blocks) {
+    BEGIN(4);
+    WeightType type = (WeightType)read_choice(&call, WEIGHT_TYPES);
+    Floats from = read_floats(&call, PyBUF_SIMPLE);
+    Bytes blocks = read_bytes(&call, PyBUF_WRITABLE);
+    if (!require_blocks(&call, type, from, blocks)) return finish(&call, NULL);
+    const Kernels *kernels = selected;
+    QuantizeStatus status;
+    WITHOUT_GIL(status = floats_to_blocks(kernels, type, from, blocks.bytes));
+    return finish(&call, PyLong_FromLong(status));
+}
+
+BINDING(dequantize_blocks) {
+    BEGIN(4);
+    WeightType type = (WeightType)read_choice(&call, WEIGHT_TYPES);
+    Bytes blocks = read_bytes(&call, PyBUF_SIMPLE);
+    Floats to = read_floats(&call, PyBUF_WRITABLE);
+    require(&call, to.type == F32, "the output must be float32");
+    if (!require_blocks(&call, type, to, blocks)) return finish(&call, NULL);
+    WITHOUT_GIL(blocks_to_floats(type, blocks.bytes, to.count / BLOCK, to.bytes));
+    return finish(&call, Py_NewRef(Py_None));
+}
+
+BINDING(quantize_integers) {
+    BEGIN(5);
+    WeightType type = (WeightType)read_choice(&call, WEIGHT_TYPES);
+    Floats from = read_floats(&call, PyBUF_SIMPLE);
+    float multiplier = read_float(&call);
+    Bytes to = read_bytes(&call, PyBUF_WRITABLE);
+    require(&call, !has_blocks(type), "the type has blocks");
+    require(&call, holds(to.size, from.count, type == INT8 ? 1 : 2),
+            "the input and the output differ in length");
+    if (!require(&call, apart(bytes_of(from), to), OVERLAP)) return finish(&call, NULL);
+    const Kernels *kernels = selected;
+    WITHOUT_GIL(floats_to_integers(kernels, type, from, multiplier, to.bytes));
+    return finish(&call, Py_NewRef(Py_None));
+}
+
+BINDING(reorder) {
+    BEGIN(7);
+    Bytes from = read_bytes(&call, PyBUF_SIMPLE), to = read_bytes(&call, PyBUF_WRITABLE);
+    size_t row_bytes = read_size(&call);
+    Tiling old = read_tiling(&call), wanted = read_tiling(&call);
+    size_t longer_run = max_size(1, max_size(old.run, wanted.run));
+    require(&call, from.size == to.size, "the input and the output differ in length");
+    require(&call, from.bytes == to.bytes || apart(from, to), OVERLAP);
+    require(&call, !old.run || !wanted.run || old.run == wanted.run || min_size(old.run, wanted.run) > BLOCK_RUN,
+            "the tilings belong to different types");
+    if (!require(&call, row_bytes && row_bytes % longer_run == 0, "a row does not hold whole runs"))
+        return finish(&call, NULL);
+    size_t rows = from.size / row_bytes;
+    if (!require(&call, from.size % row_bytes == 0 && rows % max_size(old.rows, wanted.rows) == 0,
+                 "the buffer does not hold whole tiles of rows"))
+        return finish(&call, NULL);
+    bool done = true;
+    if (rows && from.bytes == to.bytes)
+        WITHOUT_GIL(done = reorder_in_place(to.bytes, rows, row_bytes, old, wanted));
+    else if (rows)
+        WITHOUT_GIL(reorder_rows(from.bytes, to.bytes, rows, row_bytes, old, wanted));
+    return finish(&call, done ? Py_NewRef(Py_None) : PyErr_NoMemory());
+}
+
+/* A matrix that was checked once, and the buffer that keeps its bytes alive. */
+typedef struct {
+    Matrix matrix;
+    Bytes slab;
+    Py_buffer view;
+} HeldMatrix;
+
+static void release_matrix(PyObject *capsule) {
+    HeldMatrix *held = PyCapsule_GetPointer(capsule, MATRIX_CAPSULE);
+    PyBuffer_Release(&held->view);
+    PyMem_Free(held);
+}
+
+static const HeldMatrix *read_matrix(Arguments *call) {
+    if (call->failed) return NULL;
+    const HeldMatrix *held = PyCapsule_GetPointer(read_object(call), MATRIX_CAPSULE);
+    call->failed = !held;
+    return held;
+}
+
+BINDING(matrix) {
+    BEGIN(8);
+    Matrix m;
+    m.type = (WeightType)read_choice(&call, WEIGHT_TYPES);
+    Bytes slab = read_bytes(&call, PyBUF_SIMPLE);
+    m.outputs = read_size(&call);
+    m.inputs = read_size(&call);
+    m.tiling = read_tiling(&call);
+    m.multiplier = read_float(&call);
+    m.activation_multiplier = read_float(&call);
+    bool blocks = has_blocks(m.type);
+    require(&call, m.tiling.rows == 1 || (blocks ? m.tiling.run == BLOCK_RUN : m.tiling.run > BLOCK_RUN),
+            "the tiling belongs to another type");
+    if (!require(&call, m.outputs && m.inputs && m.inputs <= MAX_INPUTS && !(blocks && m.inputs % BLOCK),
+                 "the type cannot hold this shape"))
+        return finish(&call, NULL);
+    m.row_bytes = round_up(m.inputs * block_bytes(m.type) / BLOCK, blocks ? 1 : CACHE_LINE);
+    m.scale_row_bytes = blocks ? m.inputs / BLOCK * SCALE_BYTES : 0;
+    size_t rows_held = slab.size / (m.row_bytes + m.scale_row_bytes) / ROW_GROUP * ROW_GROUP;
+    if (!require(&call, m.outputs <= rows_held, "the buffer is too short for the matrix"))
+        return finish(&call, NULL);
+    m.data = slab.bytes;
+    m.scales = slab.bytes + round_up(m.outputs, ROW_GROUP) * m.row_bytes;
+
+    HeldMatrix *held = PyMem_Malloc(sizeof *held);
+    if (!held) return finish(&call, PyErr_NoMemory());
+    *held = (HeldMatrix){m, slab, call.views[0]};
+    PyObject *capsule = PyCapsule_New(held, MATRIX_CAPSULE, release_matrix);
+    if (capsule) return capsule; /* which now owns the view */
+    PyMem_Free(held);
+    return finish(&call, NULL);
+}
+
+/* False at the first id that is out of range. Checking each as it is used is safe even if
+ * another thread changes them. */
+static bool gather_rows(const Matrix *matrix, Bytes ids, uint8_t *out) {
+    for (size_t i = 0; i < ids.size / sizeof(uint64_t); i++) {
+        uint64_t row;
+        memcpy(&row, ids.bytes + i * sizeof row, sizeof row);
+        if (row >= matrix->outputs) return false;
+        dequantize_row(matrix, (size_t)row, out + i * matrix->inputs * sizeof(float));
+    }
+    return true;
+}
+
+BINDING(dequantize_rows) {
+    BEGIN(3);
+    const HeldMatrix *held = read_matrix(&call);
+    Bytes ids = read_bytes(&call, PyBUF_SIMPLE), out = read_bytes(&call, PyBUF_WRITABLE);
+    if (call.failed) return finish(&call, NULL);
+    const Matrix *matrix = &held->matrix;
+    require(&call, ids.size % sizeof(uint64_t) == 0 &&
+                       holds(out.size, ids.size / sizeof(uint64_t), matrix->inputs * sizeof(float)),
+            "the ids and the output differ in length");
+    if (!require(&call, apart(held->slab, out), OVERLAP)) return finish(&call, NULL);
+    bool in_range;
+    WITHOUT_GIL(in_range = gather_rows(matrix, ids, out.bytes));
+    return finish(&call, PyBool_FromLong(in_range));
+}
+
+BINDING(matmul) {
+    BEGIN(5);
+    Bytes x = read_bytes(&call, PyBUF_SIMPLE), bias = {NULL, 0};
+    const HeldMatrix *held = read_matrix(&call);
+    bool biased = !skip_none(&call);
+    if (biased) bias = read_bytes(&call, PyBUF_SIMPLE);
+    Bytes out = read_bytes(&call, PyBUF_WRITABLE);
+    size_t threads = read_size(&call);
+    if (call.failed) return finish(&call, NULL);
+    const Matrix *matrix = &held->matrix;
+    size_t batch = x.size / (matrix->inputs * sizeof(float));
+    require(&call, holds(x.size, batch, matrix->inputs * sizeof(float)), "x does not hold whole rows");
+    require(&call, holds(out.size, batch, matrix->outputs * sizeof(float)), "out has the wrong size");
+    require(&call, !biased || holds(bias.size, matrix->outputs, sizeof(float)), "bias has the wrong size");
+    if (!require(&call, apart(out, x) && apart(out, bias) && apart(out, held->slab),
+                 "out overlaps x, w or bias; give it memory of its own"))
+        return finish(&call, NULL);
+    const Kernels *kernels = selected;
+    bool done;
+    WITHOUT_GIL(done = matmul(kernels, matrix, x.bytes, batch, bias.bytes, out.bytes, threads));
+    return finish(&call, done ? Py_NewRef(Py_None) : PyErr_NoMemory());
+}
+
+#define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL}
+
+static PyMethodDef methods[] = {
+    METHOD(supported_isas),    METHOD(select_isa),        METHOD(isa),
+    METHOD(usable_cores),      METHOD(share_threads),     METHOD(cast),
+    METHOD(max_abs),           METHOD(quantize_blocks),   METHOD(dequantize_blocks),
+    METHOD(quantize_integers), METHOD(reorder),           METHOD(matrix),
+    METHOD(dequantize_rows),   METHOD(matmul),            {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "llama_convert.native._core",
+    .m_size = -1,
+    .m_methods = methods,
+};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    if (!selected) {
+        if (!init_pool() || !init_scratch()) return PyErr_NoMemory();
+        supported_count = supported_kernels(supported);
+        selected = supported[supported_count - 1];
+    }
+    PyObject *module = PyModule_Create(&definition);
+#define ADD(constant) (PyModule_AddIntMacro(module, constant) == 0)
+    if (module && !(ADD(F32) && ADD(F16) && ADD(BF16) && ADD(Q8_0) && ADD(Q4_0) && ADD(INT8) &&
+                    ADD(INT16) && ADD(QUANTIZED) && ADD(NOT_FINITE) && ADD(SCALE_OVERFLOW)))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,49 @@
+/* Whole operations, built from an ISA's kernels. None checks sizes: the bindings do.
+ * Those that return bool and say nothing else return false when memory runs out. */
+#ifndef LC_OPERATIONS_H
+#define LC_OPERATIONS_H
+
+#include "kernels.h"
+
+typedef struct {
+    FloatType type;
+    uint8_t *bytes;
+    size_t count;
+} Floats;
+
+/* One slab of a packed tensor. */
+typedef struct {
+    WeightType type;
+    Tiling tiling;
+    size_t outputs, inputs;
+    const uint8_t *data, *scales;
+    size_t row_bytes, scale_row_bytes;
+    float multiplier;            /* intgemm types */
+    float activation_multiplier; /* Alpha types; 0 where each row gets its own */
+} Matrix;
+
+INLINE Tiling scale_tiling(Tiling data) {
+    Tiling scales = {data.rows, data.rows == 1 ? 0 : SCALE_BYTES};
+    return scales;
+}
+
+/* floats.c */
+bool cast_floats(const Kernels *, Floats from, Floats to); /* false if a finite value overflowed */
+float largest_float(const Kernels *, Floats);
+QuantizeStatus floats_to_blocks(const Kernels *, WeightType, Floats, uint8_t *blocks);
+void floats_to_integers(const Kernels *, WeightType, Floats, float multiplier, uint8_t *integers);
+
+/* dequantize.c */
+void blocks_to_floats(WeightType, const uint8_t *blocks, size_t count, uint8_t *floats);
+void dequantize_row(const Matrix *, size_t row, uint8_t *floats);
+
+/* reorder.c; `rows` is a multiple of both tile heights, and `row_bytes` of both runs. */
+void reorder_rows(const uint8_t *from, uint8_t *to, size_t rows, size_t row_bytes, Tiling old,
+                  Tiling wanted);
+bool reorder_in_place(uint8_t *plane, size_t rows, size_t row_bytes, Tiling old, Tiling wanted);
+
+/* matmul.c; `threads` 0 means every usable core. */
+bool matmul(const Kernels *, const Matrix *, const uint8_t *x, size_t batch, const uint8_t *bias,
+            uint8_t *out, size_t threads);
+
+#endif

@@ -1,0 +1,74 @@
+/* Plain C on row-major weights, for any processor. */
+#include "kernels.h"
+
+#include "elementwise.h"
+
+INLINE int32_t dot_int8(const int8_t *weights, const int8_t *activations, size_t count) {
+    int32_t sum = 0;
+    for (size_t i = 0; i < count; i++) sum += weights[i] * activations[i];
+    return sum;
+}
+
+INLINE int32_t dot_q4_0(const uint8_t *nibbles, const ActivationBlock *block) {
+    int16_t sum = 0; /* at most 32 * 15 * 127 before the offset, which wrapping does not harm */
+    for (size_t i = 0; i < BLOCK / 2; i++)
+        sum = (int16_t)(sum + ((nibbles[i] & 15) - Q4_ZERO) * block->values[i] +
+                        ((nibbles[i] >> 4) - Q4_ZERO) * block->values[i + BLOCK / 2]);
+    return sum;
+}
+
+INLINE void multiply_blocks(WeightType type, const Panel *panel) {
+    size_t blocks = panel->scale_row_bytes / SCALE_BYTES;
+    for (size_t output = 0; output < panel->outputs; output++) {
+        const uint8_t *data = panel->data + output * panel->row_bytes;
+        const uint8_t *scales = panel->scales + output * panel->scale_row_bytes;
+        for (size_t row = 0; row < panel->batch; row++) {
+            const ActivationBlock *x =
+                (const ActivationBlock *)(panel->activations + row * panel->activation_stride);
+            float total = 0;
+            for (size_t b = 0; b < blocks; b++) {
+                const uint8_t *weights = data + b * block_bytes(type);
+                int32_t sum = type == Q8_0 ? dot_int8((const int8_t *)weights, x[b].values, BLOCK)
+                                           : dot_q4_0(weights, &x[b]);
+                float scale = f16_to_f32(load_u16(scales + b * SCALE_BYTES)) * x[b].by.scale;
+                total += (float)sum * scale;
+            }
+            store_output(panel, row, output, total);
+        }
+    }
+}
+
+INLINE int64_t dot_int16(const uint8_t *weights, const uint8_t *activations, size_t bytes) {
+    int64_t sum = 0;
+    for (size_t i = 0; i < bytes; i += sizeof(int16_t))
+        sum += (int16_t)load_u16(weights + i) * (int16_t)load_u16(activations + i);
+    return sum;
+}
+
+INLINE void multiply_integers(WeightType type, const Panel *panel) {
+    for (size_t output = 0; output < panel->outputs; output++) {
+        const uint8_t *weights = panel->data + output * panel->row_bytes;
+        for (size_t row = 0; row < panel->batch; row++) {
+            const uint8_t *x = panel->activations + row * panel->activation_stride;
+            int64_t sum = type == INT8
+                              ? dot_int8((const int8_t *)weights, (const int8_t *)x, panel->row_bytes)
+                              : dot_int16(weights, x, panel->row_bytes);
+            float scale = panel->weight_scale * row_scale(panel, row)->scale;
+            store_output(panel, row, output, (float)sum * scale);
+        }
+    }
+}
+
+static void multiply_q8_0(const Panel *panel) { multiply_blocks(Q8_0, panel); }
+static void multiply_q4_0(const Panel *panel) { multiply_blocks(Q4_0, panel); }
+static void multiply_int8(const Panel *panel) { multiply_integers(INT8, panel); }
+static void multiply_int16(const Panel *panel) { multiply_integers(INT16, panel); }
+
+const Kernels portable_kernels = {
+    .name = "portable",
+    .layout = "portable",
+    .block_tiling = {1, 0},
+    .intgemm_tiling = {1, 0},
+    .elementwise = &elementwise,
+    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16},
+};
