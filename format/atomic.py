@@ -1,0 +1,123 @@
+"""Publishing a file whole or not at all.
+
+Work goes into a hidden partial file beside the target, which its writer keeps locked. The lock
+dies with the writer, so the next one can tell debris from work in progress and remove it.
+"""
+
+import errno
+import os
+import shutil
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..native import system
+from .container import StrPath
+
+PARTIAL_SUFFIX = ".llama-partial"
+_FOLDER_SUFFIX = ".d"
+_NAME_CHARACTERS = 40  # of the target's name; at 4 bytes each, the whole stays under 255
+_UNLOCKABLE_DEBRIS_SECONDS = 24 * 3600  # without locks, only age tells that a writer is gone
+
+
+class Partial(NamedTuple):
+    path: Path
+    fd: int
+
+
+@contextmanager
+def publishing(target: StrPath, size: int) -> Iterator[Partial]:
+    """Give a zeroed, preallocated file that durably replaces `target` if the block succeeds."""
+    target = Path(target)
+    if target.exists() and not target.is_file():
+        raise FileExistsError(errno.EEXIST, "not a regular file; choose another name", str(target))
+    with _partial(target) as partial, _naming(target):
+        check_space(target, size)
+        system.preallocate(partial.fd, size)
+        yield partial
+        system.flush(partial.fd)
+        with suppress(OSError):  # there may be no earlier file, or no permissions to keep
+            os.chmod(partial.path, stat.S_IMODE(target.stat().st_mode) | stat.S_IWUSR)
+        system.replace(partial.path, target)
+    system.flush_folder(target.parent)
+
+
+@contextmanager
+def scratch_folder(beside: Path) -> Iterator[Path]:
+    """Give a hidden folder that is removed afterwards or, after a kill, by the next writer."""
+    with _partial(beside) as partial:
+        folder = Path(f"{partial.path}{_FOLDER_SUFFIX}")
+        folder.mkdir()
+        yield folder
+
+
+def check_space(target: Path, size: int) -> None:
+    usage = shutil.disk_usage(target.parent)
+    if usage.total and size > usage.free:  # some network filesystems report no sizes at all
+        raise OSError(
+            errno.ENOSPC,
+            f"not enough disk space: {size:,} bytes are needed and {usage.free:,} are free; "
+            "free some or write elsewhere",
+            str(target),
+        )
+
+
+def remove_debris(folder: StrPath) -> None:
+    """Remove what killed writers left in `folder`."""
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            if name.startswith(".") and name.endswith(PARTIAL_SUFFIX):
+                with suppress(OSError):  # another user's, or just published
+                    _remove_if_abandoned(Path(folder, name))
+
+
+def _remove_if_abandoned(path: Path) -> None:
+    fd = system.open_write(path, create=False)
+    try:
+        abandoned = system.try_lock(fd)
+        if abandoned is None:
+            abandoned = time.time() - os.fstat(fd).st_mtime > _UNLOCKABLE_DEBRIS_SECONDS
+        if abandoned:
+            _remove(path)
+    finally:
+        os.close(fd)
+
+
+def _remove(partial: Path) -> None:
+    shutil.rmtree(f"{partial}{_FOLDER_SUFFIX}", ignore_errors=True)
+    partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _partial(target: Path) -> Iterator[Partial]:
+    remove_debris(target.parent)
+    while True:
+        name = f".{target.name[:_NAME_CHARACTERS]}.{os.urandom(6).hex()}{PARTIAL_SUFFIX}"
+        path, fd = target.with_name(name), None
+        try:
+            with _naming(target):
+                fd = system.open_write(path, create=True)
+            # Another writer may have taken it for debris in the instant before this lock.
+            if system.try_lock(fd) is not False and path.exists():
+                yield Partial(path, fd)
+                return
+        finally:
+            with suppress(OSError):
+                _remove(path)
+            if fd is not None:
+                os.close(fd)
+
+
+@contextmanager
+def _naming(target: Path) -> Iterator[None]:
+    """Make an OS error name the file that the user asked for rather than the partial one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (not error.filename or str(error.filename).endswith(PARTIAL_SUFFIX)):
+            error.filename = str(target)
+            del error.filename2
+        raise

@@ -1,0 +1,94 @@
+"""An opened file: its checked header and index over its bytes."""
+
+import json
+import os
+import stat
+from typing import Any
+
+import numpy as np
+
+from ..native import system
+from .dtypes import Array
+from .errors import FETCH_AGAIN, FormatError
+from .forms import Form, Piece
+from .header import HEADER_BYTES, decode_header
+from .index import Index
+from .pieces import Planes, checksum
+
+StrPath = str | os.PathLike[str]
+
+
+class Container:
+    """`buffer` may be longer than the file in it, as shared memory often is, unless `exact`."""
+
+    def __init__(self, buffer: Any, label: str, *, exact: bool = False) -> None:
+        raw = np.frombuffer(buffer, np.uint8)
+        self.label = label
+        self.header = decode_header(raw[:HEADER_BYTES].tobytes(), raw.size, label)
+        if exact and raw.size > self.header.file_size:
+            raise FormatError(
+                f"{label}: trailing bytes: expected {self.header.file_size} bytes, "
+                f"found {raw.size}; {FETCH_AGAIN}"
+            )
+        self.bytes: Array = raw[: self.header.file_size]
+        self.index = Index(self.header, self.bytes, label)
+
+    def planes(self, number: int, piece: Piece) -> Planes:
+        tensor = self.bytes[self.index.offset(number) :]
+        return Planes(tensor[piece.data], tensor[piece.side])
+
+    def check_piece(self, number: int, piece_number: int, planes: Planes) -> None:
+        """Hold bytes, wherever they were read to, against a piece's checksum."""
+        if checksum(planes) != self.index.checksum(number, piece_number):
+            raise FormatError(
+                f"{self.label}: {self.index.describe(number)} is damaged "
+                f"(checksum mismatch in piece {piece_number}); {FETCH_AGAIN}"
+            )
+
+    def attachment(self, number: int) -> bytes:
+        """Read an asset or the metadata, checking its checksums."""
+        form, offset = self.index.form(number), self.index.offset(number)
+        content = self.bytes[offset : offset + form.size].tobytes()
+        copy = np.frombuffer(content, np.uint8)
+        for piece_number, piece in enumerate(form.pieces()):
+            self.check_piece(number, piece_number, Planes(copy[piece.data], copy[piece.side]))
+        return content
+
+    def metadata(self) -> dict[str, Any]:
+        text = self.attachment(self.header.record_count - 1)
+        try:
+            metadata = json.loads(text.decode() or "{}")
+        except (ValueError, RecursionError):
+            metadata = None
+        if not isinstance(metadata, dict):
+            raise FormatError(f"{self.label}: the metadata is not a JSON object; {FETCH_AGAIN}")
+        return metadata
+
+
+def plain_view(form: Form, buffer: Array, offset: int) -> Array:
+    """View a plain tensor. A stack is strided where its experts are padded to whole pages."""
+    dtype = form.dtype.array_dtype
+    if form.stride == form.slab_bytes:
+        return np.ndarray(form.shape, dtype, buffer, offset)
+    first: Array = np.ndarray(form.shape[1:], dtype, buffer, offset)
+    return np.ndarray(form.shape, dtype, buffer, offset, (form.stride, *first.strides))
+
+
+def map_container(path: StrPath) -> Container:
+    """Open a file read-only, reading it where its filesystem cannot map it."""
+    label = os.fsdecode(path)
+    fd = system.open_read(path)
+    try:
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
+            raise FormatError(f"{label}: not a regular file; give the path of a converted model")
+        buffer: Any = b""
+        if status.st_size:
+            try:
+                buffer = system.map_file(fd, status.st_size)
+            except OSError:
+                buffer = np.empty(status.st_size, np.uint8)
+                buffer = buffer[: system.read_at(fd, buffer, 0)]
+    finally:
+        os.close(fd)
+    return Container(buffer, label, exact=True)

@@ -1,0 +1,210 @@
+"""Reading the index. Every record is checked, all at once, before any is used."""
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from .dtypes import U8, Array, Family
+from .errors import FETCH_AGAIN, UPGRADE, FormatError
+from .forms import ALIGNMENT, PAGE, Form
+from .header import DIGEST_BYTES, HEADER_BYTES, Header
+from .records import (
+    FORM,
+    MAX_INDEX_BYTES,
+    MAX_METADATA_BYTES,
+    MAX_NAME_BYTES,
+    MAX_RECORDS,
+    RECORD,
+    UNSET,
+    Entry,
+    Expert,
+    decode_form,
+    section_ends,
+)
+
+
+class Index:
+    """Records are numbered: the tensors, then the assets, then the metadata."""
+
+    def __init__(self, header: Header, file: Array, label: str) -> None:
+        self._header, self._label = header, label
+        records_end, forms_end, checksums_end, _ = self._check_extent()
+        # A copy, so that what was checked cannot change under a shared or writable buffer.
+        index = file[HEADER_BYTES : HEADER_BYTES + header.index_size].tobytes()
+        if xxh3_128_digest(index) != header.index_checksum:
+            raise self._damaged("the index does not match its checksum")
+        self.records = np.frombuffer(index, RECORD, header.record_count)
+        self._checksums = memoryview(index)[forms_end:checksums_end]
+        self.names = self._decode_names(index[checksums_end:])
+        self.tensors = self._number_names(0, header.tensor_count)
+        self.assets = self._number_names(header.tensor_count, header.record_count - 1)
+        self._form_numbers = self.records["form"].astype(np.intp)
+        self.forms = self._decode_forms(index[records_end:forms_end])
+        self._check_placement()
+        self._check_multipliers()
+        self._check_experts()
+        self._check_attachments()
+
+    def form(self, number: int) -> Form:
+        return self.forms[int(self._form_numbers[number])]
+
+    def offset(self, number: int) -> int:
+        return int(self.records["offset"][number])
+
+    def checksum(self, number: int, piece: int) -> bytes:
+        start = (int(self.records["first_piece"][number]) + piece) * DIGEST_BYTES
+        return bytes(self._checksums[start : start + DIGEST_BYTES])
+
+    def entry(self, number: int) -> Entry:
+        *_, form, _, owner, layer, expert, multiplier, alpha, _ = self.records[number].item()
+        return Entry(
+            self.names[number],
+            self.forms[form],
+            multiplier,
+            alpha,
+            None if owner == number else self.names[owner],
+            None if layer == UNSET else Expert(layer, None if expert == UNSET else expert),
+        )
+
+    def describe(self, number: int) -> str:
+        """Name a record in a message."""
+        if number == self._header.record_count - 1:
+            return "the metadata"
+        noun = "tensor" if number < self._header.tensor_count else "asset"
+        return f"{noun} '{self.names[number]}'"
+
+    def _damaged(self, problem: str) -> FormatError:
+        remedy = "" if problem.endswith(UPGRADE) else f"; {FETCH_AGAIN}"
+        return FormatError(f"{self._label}: {problem}{remedy}")
+
+    def _refuse(self, bad: Array, problem: str, numbers: Array | None = None) -> None:
+        """Raise for the first true flag; `numbers` says which record each flag is about."""
+        if np.count_nonzero(bad):
+            first = int(bad.argmax())
+            number = first if numbers is None else int(numbers[first])
+            raise self._damaged(f"{self.describe(number)}: {problem}")
+
+    def _check_extent(self) -> tuple[int, int, int, int]:
+        header = self._header
+        if header.record_count > MAX_RECORDS or header.index_size > MAX_INDEX_BYTES:
+            raise self._damaged(
+                f"the index ({header.record_count} records, {header.index_size} bytes) is over "
+                f"the limit of {MAX_RECORDS} records or {MAX_INDEX_BYTES} bytes"
+            )
+        ends = section_ends(header)
+        if (
+            (header.index_offset, header.index_size) != (HEADER_BYTES, ends[-1])
+            or HEADER_BYTES + header.index_size > header.file_size
+            or header.form_count > header.record_count
+        ):
+            raise self._damaged("the index's place or size disagrees with the header's counts")
+        return ends
+
+    def _decode_names(self, table: bytes) -> list[str]:
+        if table.count(b"\0") != len(self.records) or not table.endswith(b"\0"):
+            raise self._damaged("the name table does not hold one name for each record")
+        ends = (np.frombuffer(table, np.uint8) == 0).nonzero()[0]
+        starts = self.records["name_offset"]
+        if starts[0] or np.count_nonzero(starts[1:] != ends[:-1] + 1):
+            raise self._damaged("a name offset does not point at its name")
+        if np.count_nonzero(ends - starts > MAX_NAME_BYTES):
+            raise self._damaged(f"a name is over the limit of {MAX_NAME_BYTES} bytes")
+        try:
+            return table[:-1].decode().split("\0")
+        except UnicodeDecodeError:
+            raise self._damaged("a name is not valid UTF-8") from None
+
+    def _number_names(self, start: int, stop: int) -> dict[str, int]:
+        numbers = dict(zip(self.names[start:stop], range(start, stop), strict=True))
+        if len(numbers) < stop - start:
+            first = next(n for n in range(start, stop) if numbers[self.names[n]] != n)
+            raise self._damaged(f"{self.describe(first)}: duplicate name")
+        return numbers
+
+    def _decode_forms(self, table: bytes) -> list[Form]:
+        self._refuse(self._form_numbers >= self._header.form_count, "its form is out of range")
+        forms = []
+        for number, start in enumerate(range(0, len(table), FORM.size)):
+            form = decode_form(table[start : start + FORM.size], self._header.layout)
+            if isinstance(form, str):
+                self._refuse(self._form_numbers == number, form)
+                raise self._damaged(f"an unused form: {form}")
+            forms.append(form)
+        return forms
+
+    def _per_record(self, values: list[int] | list[bool], dtype: type[np.generic]) -> Array:
+        """Spread one value a form over the records."""
+        return np.array(values, dtype)[self._form_numbers]
+
+    def _check_placement(self) -> None:
+        header, records = self._header, self.records
+        offsets, sizes = records["offset"], records["size"]
+        expected_sizes = self._per_record([form.size for form in self.forms], np.uint64)
+        self._refuse(sizes != expected_sizes, "its size disagrees with its dtype and shape")
+        ends = offsets + sizes  # this wraps only where the offset alone is out of bounds
+        self._refuse(np.maximum(offsets, ends) > header.file_size, "it lies past the file's end")
+        self._refuse(offsets % ALIGNMENT != 0, f"its offset is not {ALIGNMENT}-byte aligned")
+
+        self.owners = self._check_ties()
+        if offsets[0] < HEADER_BYTES + header.index_size:
+            raise self._damaged(f"{self.describe(0)}: it overlaps the index")
+        earlier, later = self.owners[:-1], self.owners[1:]
+        self._refuse(offsets[later] < ends[earlier], "it overlaps the tensor before it", later)
+
+        pieces = self._per_record([form.piece_count for form in self.forms], np.uint64)
+        piece_ends = pieces[self.owners].cumsum()
+        firsts = records["first_piece"]
+        self._refuse(firsts[later] != piece_ends[:-1], "its checksums are misplaced", later)
+        if firsts[0] or piece_ends[-1] != header.piece_count:
+            raise self._damaged("the number of checksums disagrees with the tensors")
+
+    def _check_ties(self) -> Array:
+        """Give the numbers of the records that own their bytes."""
+        records = self.records
+        numbers = np.arange(len(records))
+        is_tied = records["owner"] != numbers
+        tied = is_tied.nonzero()[0]
+        if not len(tied):
+            return numbers
+        owners = records["owner"][tied]
+        misplaced = (owners > tied) | (tied >= self._header.tensor_count)
+        self._refuse(misplaced, "it is tied to no earlier tensor", tied)
+        shared = ["offset", "form", "first_piece", "owner", "multiplier", "activation_multiplier"]
+        differs = records[shared][tied] != records[shared][owners]
+        self._refuse(differs, "it differs from the tensor that it is tied to", tied)
+        is_expert = records["expert_layer"] != UNSET
+        self._refuse(is_expert[tied] | is_expert[owners], "an expert cannot be tied", tied)
+        return numbers[~is_tied]
+
+    def _check_multipliers(self) -> None:
+        dtypes = [form.dtype for form in self.forms]
+        for field, needed in (
+            ("multiplier", [dtype.family is Family.INTGEMM for dtype in dtypes]),
+            ("activation_multiplier", [dtype.has_alpha for dtype in dtypes]),
+        ):
+            values = self.records[field]
+            bad = values != 0
+            if any(needed):
+                usable = (values > 0) & np.isfinite(values)
+                bad = np.where(self._per_record(needed, np.bool_), ~usable, bad)
+            self._refuse(bad, f"its {field.replace('_', ' ')} does not suit its dtype")
+
+    def _check_experts(self) -> None:
+        is_expert = self.records["expert_layer"] != UNSET
+        numbered = self.records["expert_number"] != UNSET
+        stacks = [form.stacked for form in self.forms]
+        if not (any(stacks) or np.count_nonzero(is_expert | numbered)):
+            return
+        stacked = self._per_record(stacks, np.bool_)
+        consistent = np.where(is_expert, stacked != numbered, ~(stacked | numbered))
+        consistent[self._header.tensor_count :] &= ~is_expert[self._header.tensor_count :]
+        self._refuse(~consistent, "its expert fields contradict each other")
+        misaligned = is_expert & (self.records["offset"] % PAGE != 0)
+        self._refuse(misaligned, f"an expert's offset is not {PAGE}-byte aligned")
+
+    def _check_attachments(self) -> None:
+        for number in range(self._header.tensor_count, len(self.records)):
+            form = self.form(number)
+            if form.dtype is not U8 or len(form.shape) != 1:
+                raise self._damaged(f"{self.describe(number)}: it is not a run of bytes")
+        if self.form(-1).size > MAX_METADATA_BYTES:
+            raise self._damaged(f"the metadata is over the limit of {MAX_METADATA_BYTES} bytes")

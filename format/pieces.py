@@ -1,0 +1,49 @@
+"""Checksumming and reordering one piece of a tensor."""
+
+from typing import NamedTuple
+
+from xxhash import xxh3_128, xxh3_128_digest
+
+from .. import native
+from .dtypes import Array, Family
+from .forms import SCALE_BYTES, Form
+from .layouts import ROW_MAJOR, Tiling
+
+
+class Planes(NamedTuple):
+    """Whole units of one slab, as flat uint8 arrays. `side` is empty for most types."""
+
+    data: Array
+    side: Array
+
+
+class Digests(NamedTuple):
+    stored: bytes  # the piece's checksum
+    canonical: bytes  # that of its row-major bytes, which goes into the content id
+
+
+def checksum(planes: Planes) -> bytes:
+    if not planes.side.size:
+        return xxh3_128_digest(planes.data.data)
+    state = xxh3_128(planes.data.data)
+    state.update(planes.side.data)
+    return state.digest()
+
+
+def retile(form: Form, source: Planes, target: Planes, old: Tiling, new: Tiling) -> None:
+    """Reorder groups of 16 packed rows. `target` may be `source`."""
+    native.reorder(source.data, target.data, form.unit_bytes, old, new)
+    if form.dtype.family is Family.BLOCK:
+        scale_tilings = (t if t == ROW_MAJOR else Tiling(t.rows, SCALE_BYTES) for t in (old, new))
+        native.reorder(source.side, target.side, form.side_unit_bytes, *scale_tilings)
+    else:
+        target.side[:] = source.side  # row sums are never tiled
+
+
+def seal(form: Form, planes: Planes) -> Digests:
+    """Put a row-major piece into its form's tiling, in place, hashing it before and after."""
+    canonical = checksum(planes)
+    if form.tiling == ROW_MAJOR:
+        return Digests(canonical, canonical)
+    retile(form, planes, planes, ROW_MAJOR, form.tiling)
+    return Digests(checksum(planes), canonical)

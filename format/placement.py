@@ -1,0 +1,222 @@
+"""Planning a file: every offset is fixed before any tensor is read."""
+
+import json
+import struct
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128, xxh3_128_digest
+
+from .dtypes import U8
+from .errors import FormatError
+from .forms import ALIGNMENT, PAGE, Form, round_up
+from .header import DIGEST_BYTES, HEADER_BYTES, MODEL, NO_DTYPE, NO_ID, Header
+from .pieces import Digests, Planes, seal
+from .records import (
+    MAX_INDEX_BYTES,
+    MAX_METADATA_BYTES,
+    MAX_NAME_BYTES,
+    MAX_RECORDS,
+    RECORD,
+    UNSET,
+    Entry,
+    encode_form,
+    section_ends,
+)
+from .sinks import Sink
+
+_LARGE_BYTES = 1 << 20  # from this size on, page alignment costs next to nothing
+
+
+class FilePlan:
+    """Lays `entries` out in the order given; their forms must already have `layout`'s tiling.
+
+    To write the file, store each piece of each of `owners()` at its offset, pass the pieces'
+    digests to `note` in that same order, and call `finish`.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        entries: Sequence[Entry],
+        *,
+        layout: str = "portable",
+        dtype: str | None = None,
+        kind: str = MODEL,
+        parent_id: bytes = NO_ID,
+        metadata: Mapping[str, Any] | None = None,
+        assets: Mapping[str, bytes] | None = None,
+    ) -> None:
+        self._label = label
+        self.entries = entries
+        attachments = [*(assets or {}).items(), ("metadata", self._encode_metadata(metadata))]
+        self._attachments = [memoryview(content).cast("B") for _, content in attachments]
+        self._all = [*entries]
+        for (name, _), content in zip(attachments, self._attachments, strict=True):
+            self._all.append(Entry(name, Form(U8, (len(content),))))
+        self._names = [self._encode_name(entry.name) for entry in self._all]
+        self._forms: dict[Form, int] = {}
+        self._records = np.zeros(len(self._all), RECORD)
+        piece_count = self._fill_records()
+        self._header = Header(
+            dtype=_main_dtype(entries, dtype),
+            layout=layout,
+            kind=kind,
+            file_size=0,
+            index_offset=HEADER_BYTES,
+            index_size=0,
+            tensor_count=len(entries),
+            asset_count=len(attachments) - 1,
+            form_count=len(self._forms),
+            piece_count=piece_count,
+            names_size=sum(map(len, self._names)),
+            content_id=NO_ID,
+            parent_id=parent_id,
+            index_checksum=NO_ID,
+        )
+        index_size = section_ends(self._header)[-1]
+        self._check_index_size(index_size)
+        self.size = self._place(HEADER_BYTES + index_size)
+        self._header = self._header._replace(file_size=self.size, index_size=index_size)
+        self._stored, self._canonical = bytearray(), bytearray()
+
+    def owners(self) -> Iterator[tuple[Entry, int]]:
+        """Give each tensor that has bytes of its own, with its offset."""
+        for entry, offset in zip(self.entries, self._records["offset"].tolist(), strict=False):
+            if entry.tied_to is None:
+                yield entry, offset
+
+    def note(self, digests: Sequence[Digests]) -> None:
+        for stored, canonical in digests:
+            self._stored += stored
+            self._canonical += canonical
+
+    def finish(self, sink: Sink) -> None:
+        """Write the assets, the metadata, the padding, the index and, last, the header."""
+        offsets = self._records["offset"].tolist()
+        for number, content in enumerate(self._attachments, len(self.entries)):
+            form, data = self._all[number].form, np.frombuffer(content, np.uint8)
+            sink.write(offsets[number], data)
+            self.note([seal(form, Planes(data[p.data], data[p.side])) for p in form.pieces()])
+        if len(self._stored) != self._header.piece_count * DIGEST_BYTES:
+            raise RuntimeError("not every piece of the file was written")
+        if not sink.starts_zeroed:
+            self._zero_padding(sink, offsets)
+        forms = map(encode_form, self._forms)
+        index = b"".join([self._records.tobytes(), *forms, self._stored, *self._names])
+        sink.write(HEADER_BYTES, np.frombuffer(index, np.uint8))
+        header = self._header._replace(
+            content_id=self._content_id(), index_checksum=xxh3_128_digest(index)
+        )
+        sink.write(0, np.frombuffer(header.encode(), np.uint8))
+
+    def _check_index_size(self, size: int) -> None:
+        if len(self._all) > MAX_RECORDS or size > MAX_INDEX_BYTES:
+            raise FormatError(
+                f"{self._label}: the index would be over the limit of {MAX_RECORDS} records or "
+                f"{MAX_INDEX_BYTES} bytes; split the model"
+            )
+
+    def _encode_metadata(self, metadata: Mapping[str, Any] | None) -> bytes:
+        try:
+            text = json.dumps(dict(metadata), separators=(",", ":")) if metadata else ""
+        except (TypeError, ValueError, RecursionError) as error:
+            raise FormatError(f"{self._label}: the metadata is not JSON: {error}") from None
+        if len(text) > MAX_METADATA_BYTES:
+            raise FormatError(
+                f"{self._label}: the metadata is over the limit of {MAX_METADATA_BYTES} bytes; "
+                "store large items as assets"
+            )
+        return text.encode("ascii")
+
+    def _encode_name(self, name: str) -> bytes:
+        try:
+            encoded = str.encode(name)
+        except (TypeError, UnicodeEncodeError):
+            encoded = None
+        if encoded is None or b"\0" in encoded or len(encoded) > MAX_NAME_BYTES:
+            raise FormatError(
+                f"{self._label}: the name {name!r:.200} is not text of up to {MAX_NAME_BYTES} "
+                "bytes without NUL; rename it"
+            )
+        return encoded + b"\0"
+
+    def _fill_records(self) -> int:
+        """Fill in all but the offsets, and give the number of pieces."""
+        numbers = {entry.name: number for number, entry in enumerate(self.entries)}
+        distinct: list[Form] = []  # one object a form, so that its geometry is worked out once
+        name_offset = piece_count = 0
+        for number, entry in enumerate(self._all):
+            form_number = self._forms.setdefault(entry.form, len(distinct))
+            if form_number == len(distinct):
+                if defect := entry.form.defect():
+                    raise FormatError(f"{self._label}: cannot store '{entry.name}': {defect}")
+                distinct.append(entry.form)
+            form = distinct[form_number]
+            if entry.tied_to is None:
+                owner, first_piece = number, piece_count
+                piece_count += form.piece_count
+                self._check_index_size(piece_count * DIGEST_BYTES + name_offset)
+            else:
+                owner = numbers[entry.tied_to]
+                first_piece = self._records["first_piece"][owner]
+            layer, expert = entry.expert or (UNSET, None)
+            self._records[number] = (
+                *(0, form.size, name_offset, form_number, first_piece, owner),
+                *(layer, UNSET if expert is None else expert),
+                *(entry.multiplier, entry.activation_multiplier, 0),
+            )
+            name_offset += len(self._names[number])
+        return piece_count
+
+    def _place(self, end: int) -> int:
+        offsets = self._records["offset"]
+        sizes = self._records["size"].tolist()
+        for number, (entry, size) in enumerate(zip(self._all, sizes, strict=True)):
+            if entry.tied_to is None:
+                start = round_up(end, PAGE if entry.expert or size >= _LARGE_BYTES else ALIGNMENT)
+                offsets[number], end = start, start + size
+        offsets[:] = offsets[self._records["owner"]]
+        return end
+
+    def _zero_padding(self, sink: Sink, offsets: list[int]) -> None:
+        placed = zip(self._all, offsets, strict=True)
+        owners = ((entry.form, offset) for entry, offset in placed if entry.tied_to is None)
+        for start, stop in gaps(self._header, owners):
+            sink.write(start, np.zeros(stop - start, np.uint8))
+
+    def _content_id(self) -> bytes:
+        forms = list(self._forms)
+        portable = [encode_form(form.in_layout("portable")) for form in forms]
+        fields = ["form", "first_piece", "multiplier", "activation_multiplier"]
+        state = xxh3_128()
+        for number in sorted(range(len(self.entries)), key=self._names.__getitem__):
+            form, first_piece, *multipliers = self._records[fields][number].item()
+            start = first_piece * DIGEST_BYTES
+            state.update(self._names[number] + portable[form] + struct.pack("<2f", *multipliers))
+            state.update(self._canonical[start : start + forms[form].piece_count * DIGEST_BYTES])
+        return state.digest()
+
+
+def gaps(header: Header, owners: Iterator[tuple[Form, int]]) -> Iterator[tuple[int, int]]:
+    """Give the start and end of each run of padding around the tensors at these offsets."""
+    end = HEADER_BYTES + header.index_size
+    for form, offset in owners:
+        for slab in range(form.slabs):
+            start = offset + slab * form.stride
+            if start > end:
+                yield end, start
+            end = start + form.slab_bytes
+    yield end, header.file_size
+
+
+def _main_dtype(entries: Sequence[Entry], preferred: str | None) -> str:
+    """Give `preferred` if any tensor has it, or else the type that takes the most bytes."""
+    sizes: Counter[str] = Counter()
+    for form, count in Counter(entry.form for entry in entries).items():
+        sizes[form.dtype.name] += form.size * count
+    if preferred in sizes:
+        return preferred
+    return max(sorted(sizes), key=sizes.__getitem__, default=NO_DTYPE)

@@ -1,0 +1,86 @@
+"""The index's fixed-size records, and what they mean."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from .dtypes import dtype_named
+from .errors import UPGRADE
+from .forms import MAX_RANK, Form
+from .header import DIGEST_BYTES, Header, decode_label
+from .layouts import Tiling
+
+MAX_RECORDS = 1 << 21
+MAX_INDEX_BYTES = 1 << 28
+MAX_NAME_BYTES = 4096
+MAX_METADATA_BYTES = 1 << 27
+UNSET = 0xFFFFFFFF
+
+RECORD = np.dtype(
+    [
+        ("offset", "<u8"),
+        ("size", "<u8"),
+        ("name_offset", "<u4"),
+        ("form", "<u4"),
+        ("first_piece", "<u4"),
+        ("owner", "<u4"),  # the record that these bytes were stored for: itself unless tied
+        ("expert_layer", "<u4"),
+        ("expert_number", "<u4"),
+        ("multiplier", "<f4"),
+        ("activation_multiplier", "<f4"),
+        ("reserved", "<u8", 2),
+    ]
+)
+# dtype, rank, flags, tile rows, tile run, reserved, axes
+FORM = struct.Struct(f"<24s4B4x{MAX_RANK}Q")
+_TRANSPOSED, _STACKED = 1, 2
+
+
+class Expert(NamedTuple):
+    layer: int
+    number: int | None  # None for a stack, which holds every expert of the layer
+
+
+class Entry(NamedTuple):
+    """All that the index says of a tensor, its place in the file aside."""
+
+    name: str
+    form: Form
+    multiplier: float = 0.0  # intgemm types: integer = real value * multiplier
+    activation_multiplier: float = 0.0  # Alpha types
+    tied_to: str | None = None  # an earlier tensor whose bytes this one shares
+    expert: Expert | None = None
+
+
+def section_ends(header: Header) -> tuple[int, int, int, int]:
+    """Give where the records, forms, checksums and names end, counted from the index's start."""
+    records = header.record_count * RECORD.itemsize
+    forms = records + header.form_count * FORM.size
+    checksums = forms + header.piece_count * DIGEST_BYTES
+    return records, forms, checksums, checksums + header.names_size
+
+
+def encode_form(form: Form) -> bytes:
+    flags = _TRANSPOSED * form.transposed | _STACKED * form.stacked
+    axes = form.shape + (0,) * (MAX_RANK - len(form.shape))
+    return FORM.pack(form.dtype.name.encode("ascii"), len(form.shape), flags, *form.tiling, *axes)
+
+
+@functools.lru_cache(maxsize=1024)  # a model and its variant, opened together, share most forms
+def decode_form(encoded: bytes, layout: str) -> Form | str:
+    """Give the form, or else what is wrong with it."""
+    label, rank, flags, tile_rows, tile_run, *axes = FORM.unpack(encoded)
+    dtype = dtype_named(decode_label(label))
+    if not dtype:
+        return f"unknown dtype '{decode_label(label)}'; {UPGRADE}"
+    if flags & ~(_TRANSPOSED | _STACKED):
+        return f"unknown tensor flags {flags:#x}; {UPGRADE}"
+    if rank > MAX_RANK or any(axes[rank:]):
+        return f"rank {rank} is over the limit of {MAX_RANK} or disagrees with the shape"
+    tiling = Tiling(tile_rows, tile_run)
+    form = Form(dtype, tuple(axes[:rank]), tiling, bool(flags & _TRANSPOSED), bool(flags & _STACKED))
+    if form.in_layout(layout) is not form:
+        return f"tiling {tuple(tiling)} is not that of {dtype} in the {layout} layout"
+    return form.defect() or form

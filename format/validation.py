@@ -1,0 +1,43 @@
+"""Checking every byte of a file."""
+
+from collections.abc import Iterable
+
+from .container import Container, StrPath, map_container
+from .errors import FETCH_AGAIN, FormatError
+from .parallel import batched, run_jobs
+from .placement import gaps
+
+
+def validate(path: StrPath) -> None:
+    """Check the header, the index, every checksum and all padding; raise FormatError if bad."""
+    check_data(map_container(path))
+
+
+def check_data(container: Container) -> None:
+    """Check all that opening the file did not."""
+    index = container.index
+    owners = index.owners.tolist()
+    check_records(container, owners)
+    for start, stop in gaps(container.header, ((index.form(n), index.offset(n)) for n in owners)):
+        if container.bytes[start:stop].any():
+            raise FormatError(
+                f"{container.label}: the padding at byte {start} is not zero; {FETCH_AGAIN}"
+            )
+    container.metadata()
+
+
+def check_records(container: Container, numbers: Iterable[int]) -> None:
+    """Check the checksums of some records, on all cores."""
+    index = container.index
+
+    def check(job: list[tuple[int, int]]) -> None:
+        for number, piece in job:
+            planes = container.planes(number, index.form(number).piece(piece))
+            container.check_piece(number, piece, planes)
+
+    def size_of(item: tuple[int, int]) -> int:
+        form = index.form(item[0])
+        return form.size // form.piece_count
+
+    pieces = ((n, piece) for n in numbers for piece in range(index.form(n).piece_count))
+    run_jobs(check, batched(pieces, size_of))
