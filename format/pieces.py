@@ -30,12 +30,16 @@ def checksum(planes: Planes) -> bytes:
     return state.digest()
 
 
+def scale_tiling(tiling: Tiling) -> Tiling:
+    return tiling if tiling == ROW_MAJOR else Tiling(tiling.rows, SCALE_BYTES)
+
+
 def retile(form: Form, source: Planes, target: Planes, old: Tiling, new: Tiling) -> None:
     """Reorder groups of 16 packed rows. `target` may be `source`."""
     native.reorder(source.data, target.data, form.unit_bytes, old, new)
     if form.dtype.family is Family.BLOCK:
-        scale_tilings = (t if t == ROW_MAJOR else Tiling(t.rows, SCALE_BYTES) for t in (old, new))
-        native.reorder(source.side, target.side, form.side_unit_bytes, *scale_tilings)
+        old, new = scale_tiling(old), scale_tiling(new)
+        native.reorder(source.side, target.side, form.side_unit_bytes, old, new)
     else:
         target.side[:] = source.side  # row sums are never tiled
 

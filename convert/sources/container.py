@@ -1,0 +1,70 @@
+"""Reading our own format."""
+
+from functools import partial
+
+import numpy as np
+
+from ...format.container import map_container
+from ...format.dtypes import U8, Family
+from ...format.forms import SCALE_BYTES, Form
+from ...format.header import MAGIC
+from ...format.pieces import scale_tiling
+from ...format.records import Entry
+from ...format.validation import validate
+from ..inputs import InputFile, Region
+from ..lazy import LazyArray
+from ..strided import row_major_strides, strided
+from ..tensors import Source, Tensor, element_dtype
+from ..tiled import JoinedBlocks, Untiled
+
+
+def recognises(file: InputFile, head: bytes) -> bool:
+    # Also with a mangled magic number, which opening the file then explains.
+    return head[1:4] == MAGIC[1:4] or MAGIC.startswith(head)
+
+
+def read(file: InputFile) -> Source:
+    container = map_container(file.path)
+    index = container.index
+    tensors = {}
+    for name, number in index.tensors.items():
+        entry = index.entry(number)
+        tensors[name] = _tensor(entry, file.region(index.offset(number), entry.form.size))
+    return Source(
+        file.path,
+        "llama-convert",
+        [file],
+        tensors,
+        metadata=container.metadata(),
+        assets={name: container.attachment(number) for name, number in index.assets.items()},
+        dtype=container.header.dtype,
+        verify=partial(validate, file.path),
+    )
+
+
+def _tensor(entry: Entry, region: Region) -> Tensor:
+    name, form, dtype = entry.name, entry.form, entry.form.dtype
+    element = element_dtype(dtype)
+    shape = (*form.shape[:-1], form.shape[-1] // dtype.block_elements) if form.shape else ()
+    array: LazyArray
+    if not dtype.packed:
+        strides = row_major_strides(shape, element.itemsize)
+        strides = (form.stride, *strides[1:]) if form.stacked else strides
+        array = strided(name, region, element, shape, strides=strides)
+    elif dtype.family is Family.INTGEMM:
+        array = Untiled(_plane(name, form, region, 0, form.unit_bytes), form.tiling, element, shape)
+    else:
+        data = _plane(name, form, region, 0, form.unit_bytes)
+        side = _plane(name, form, region, form.side_offset, form.side_unit_bytes)
+        integers = Untiled(
+            data, form.tiling, np.dtype(f"V{dtype.block_bytes - SCALE_BYTES}"), shape
+        )
+        scales = Untiled(side, scale_tiling(form.tiling), np.dtype(np.uint16), shape)
+        array = JoinedBlocks(integers, scales, dtype)
+    return Tensor(dtype, array, form.transposed, entry.multiplier, entry.activation_multiplier)
+
+
+def _plane(name: str, form: Form, region: Region, offset: int, row_bytes: int) -> LazyArray:
+    stack = form.shape[:-2]
+    shape, strides = (form.units, row_bytes), (*row_major_strides(stack, form.stride), row_bytes, 1)
+    return strided(name, region, U8.array_dtype, (*stack, *shape), offset=offset, strides=strides)
