@@ -10,9 +10,10 @@ preallocate        reserve the blocks where the filesystem can, and set the leng
 start_writeback    a hint to start writing a range to the disk
 flush, flush_folder, replace
 try_lock           an advisory lock, held until the descriptor closes: whether it was had, or None
-                   where there are no locks. Two read-only descriptors may both get it
+                   where there are no locks. Unless `shared`, it needs a writable descriptor
 count_extents      the separate regions of the disk that hold a file, or None if unknown
-map_file, allocate
+map_file
+allocate           private, zeroed, page-aligned memory
 prefer_huge_pages  a hint, to give before the first touch
 populate           a hint to read mapped pages in; it blocks where the system has such a call
 is_cached          whether a byte of a file is known to be in the page cache

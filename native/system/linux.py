@@ -67,9 +67,8 @@ def start_writeback(fd: int, offset: int, size: int) -> None:
         )
 
 
-def try_lock(fd: int) -> bool | None:
-    writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-    kind = fcntl.F_WRLCK if writable else fcntl.F_RDLCK
+def try_lock(fd: int, *, shared: bool = False) -> bool | None:
+    kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
     try:
         fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, _LOCKED_BYTE, 1, 0))
     except OSError as error:
@@ -107,10 +106,10 @@ def map_file(fd: int, size: int, *, copy_on_write: bool = False) -> mmap.mmap:
     return mmap.mmap(fd, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
 
-def allocate(size: int) -> mmap.mmap:
+def allocate(size: int, *, huge_pages: bool = True) -> mmap.mmap:
     memory = posix.allocate(size)
     with contextlib.suppress(OSError):  # a kernel built without huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return memory
 
 

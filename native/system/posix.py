@@ -75,9 +75,9 @@ def replace(source: StrPath, target: StrPath) -> None:
     os.replace(source, target)
 
 
-def try_lock(fd: int) -> bool | None:
+def try_lock(fd: int, *, shared: bool = False) -> bool | None:
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError:
@@ -93,7 +93,7 @@ def map_file(fd: int, size: int, *, copy_on_write: bool = False) -> mmap.mmap:
     return mmap.mmap(fd, size, access=mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ)
 
 
-def allocate(size: int) -> mmap.mmap:
+def allocate(size: int, *, huge_pages: bool = True) -> mmap.mmap:
     return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
 
 

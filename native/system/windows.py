@@ -115,8 +115,8 @@ def replace(source: StrPath, target: StrPath) -> None:
             time.sleep(pause)
 
 
-def try_lock(fd: int) -> bool | None:
-    flags = win32.LOCKFILE_EXCLUSIVE_LOCK | win32.LOCKFILE_FAIL_IMMEDIATELY
+def try_lock(fd: int, *, shared: bool = False) -> bool | None:
+    flags = win32.LOCKFILE_FAIL_IMMEDIATELY | (0 if shared else win32.LOCKFILE_EXCLUSIVE_LOCK)
     position = win32.Overlapped(offset=_LOCKED_BYTE)
     if win32.LockFile(msvcrt.get_osfhandle(fd), flags, 0, 1, 0, position):
         return True
@@ -158,7 +158,7 @@ def map_file(fd: int, size: int, *, copy_on_write: bool = False) -> mmap.mmap:
     return mmap.mmap(fd, size, access=mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ)
 
 
-def allocate(size: int) -> mmap.mmap:
+def allocate(size: int, *, huge_pages: bool = True) -> mmap.mmap:
     return mmap.mmap(-1, max(size, 1))
 
 

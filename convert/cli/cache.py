@@ -1,0 +1,115 @@
+"""The `warm` and `cache` commands."""
+
+import time
+from pathlib import Path
+
+import click
+from tqdm import tqdm
+
+from ...format.container import map_container
+from ...format.errors import FormatError, printable
+from ...format.layouts import LAYOUTS
+from ...loader.cache import Cache, Cached, size_limit
+from ...loader.opening import Options, open_model
+from ...loader.sizes import parse_size
+
+_cache_dir = click.option(
+    "--cache-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The cache's folder, instead of LLAMA_CONVERT_CACHE or the user's cache folder.",
+)
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option(
+    "--layout",
+    type=click.Choice(["native", *LAYOUTS]),
+    default="native",
+    show_default=True,
+    help="The layout of the CPUs that will load it.",
+)
+@_cache_dir
+def warm(file: Path, layout: str, cache_dir: Path | None) -> None:
+    """Make the next load of FILE instant.
+
+    Builds its variant for a CPU if it needs one, and reads the weights into the page cache.
+
+    \b
+    Examples:
+      llama-convert warm model.bin
+      llama-convert warm model.bin --layout avx2 --cache-dir /shared/cache
+    """
+    start = time.perf_counter()
+    options = Options(layout, prefetch="wait", cache_dir=cache_dir, require_cache=True)
+    with open_model(file, options) as model:
+        if model.layout == model._container.header.layout:
+            state = "needs no variant"
+        else:
+            state = f"has its {model.layout} variant in {Cache(cache_dir).folder}"
+    click.echo(printable(f"{file} is warm and {state} ({time.perf_counter() - start:.2f} s)"))
+
+
+@click.group()
+def cache() -> None:
+    """Look after the cache of per-CPU variants."""
+
+
+@cache.command("list")
+@_cache_dir
+def list_variants(cache_dir: Path | None) -> None:
+    """List the variants, the most recently used first."""
+    folder = Cache(cache_dir)
+    contents = folder.contents()
+    width = max((len(cached.key) for cached in contents), default=0)
+    if contents:
+        click.echo(f"{'variant':{width}}  {'size':>8}  {'last used':16}  built from")
+    for cached in contents:
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(cached.last_used))
+        click.echo(f"{cached.key:{width}}  {_size(cached.size):>8}  {used}  {_origin(cached)}")
+    click.echo(printable(f"{_count(contents)} in {folder.folder}; limit {_size(size_limit())}"))
+
+
+@cache.command()
+@click.option(
+    "--max-size",
+    type=parse_size,
+    metavar="SIZE",
+    help="Keep at most this much, such as 20G, instead of LLAMA_CONVERT_CACHE_SIZE.",
+)
+@click.option("--all", "everything", is_flag=True, help="Keep nothing.")
+@_cache_dir
+def prune(max_size: int | None, everything: bool, cache_dir: Path | None) -> None:
+    """Remove debris and the least recently used variants.
+
+    Variants that a running process has mapped are kept.
+
+    \b
+    Examples:
+      llama-convert cache prune --max-size 20G
+      llama-convert cache prune --all
+    """
+    if everything and max_size is not None:
+        raise click.UsageError("give --all or --max-size, not both")
+    limit = 0 if everything else size_limit() if max_size is None else max_size
+    folder = Cache(cache_dir)
+    removed, kept = folder.prune(limit), folder.contents()
+    over = sum(cached.size for cached in kept) > limit
+    reason = ", in use or not yours to remove" if over else ""
+    click.echo(f"removed {_count(removed)}; kept {_count(kept)}{reason}")
+
+
+def _origin(cached: Cached) -> str:
+    try:
+        return printable(str(map_container(cached.path).metadata().get("source")))
+    except (OSError, FormatError):
+        return "(unreadable)"
+
+
+def _count(variants: list[Cached]) -> str:
+    noun = "variant" if len(variants) == 1 else "variants"
+    return f"{len(variants)} {noun} ({_size(sum(cached.size for cached in variants))})"
+
+
+def _size(size: int) -> str:
+    return str(tqdm.format_sizeof(size, "B", 1024))

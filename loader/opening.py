@@ -1,0 +1,207 @@
+"""Opening a model: its file, the variant for this CPU, and how their bytes get into memory."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+
+from ..format.container import StrPath
+from ..format.dtypes import Array
+from ..format.errors import FormatError, printable
+from ..format.layouts import resolve_layout
+from ..format.records import UNSET
+from ..format.validation import check_data, check_records
+from ..native import system
+from .cache import Cache
+from .image import FileImage, Image, Span, lend_buffer
+from .model import Model
+from .prefetch import prefetch as start_prefetch
+from .variant import Variant
+
+if TYPE_CHECKING:
+    from multiprocessing.shared_memory import SharedMemory
+
+_CHOICES = {
+    "reorder": ("cache", "memory"),
+    "io": ("mmap", "read", "direct"),
+    "prefetch": ("auto", "wait", "none"),
+}
+_CALLER_OF_LOAD = 4  # as a warning's stack level
+_unusable_folders: set[str] = set()  # those already warned of
+
+
+class Options(NamedTuple):
+    """The arguments of `load`, and two more for the rest of this package."""
+
+    layout: str = "auto"
+    reorder: str = "cache"
+    io: str = "mmap"
+    prefetch: str = "auto"
+    lock: bool = False
+    writable: bool = False
+    verify: bool = False
+    cache_dir: StrPath | None = None
+    # Leave experts to an ExpertCache: never prefetch, lock, verify, reorder or cache them. They
+    # are still handed out, over the mapping and in the file's own layout.
+    skip_experts: bool = False
+    require_cache: bool = False  # raise OSError rather than reorder in memory
+
+
+def load(
+    source: "StrPath | system.Buffer | SharedMemory",
+    layout: str = "auto",
+    reorder: Literal["cache", "memory"] = "cache",
+    io: Literal["mmap", "read", "direct"] = "mmap",
+    prefetch: Literal["auto", "wait", "none"] = "auto",
+    lock: bool = False,
+    writable: bool = False,
+    verify: bool = False,
+    cache_dir: StrPath | None = None,
+) -> Model:
+    """Open a converted model from a path, or from any buffer without copying it.
+
+    layout: the order for packed tensors; "auto" is this CPU's.
+    reorder: where they go if the file has another order: "cache" is a file that is built once and
+        shared by all processes, "memory" is private and writes nothing.
+    io: "mmap" shares the page cache; "read" and "direct" (which bypasses it) read private copies.
+    prefetch: "auto" reads a cold mapping in the background if it fits in memory; "wait" returns
+        only when it is all in; "none" leaves it to page faults.
+    lock: keep the tensors in physical memory.
+    writable: allow writes to tensors. Pages stay shared until written, and no file ever changes.
+    verify: check every checksum, the cached variant's too, rather than only the index's.
+    cache_dir: the cache's folder, instead of LLAMA_CONVERT_CACHE or the user's cache folder.
+
+    A damaged or foreign file raises FormatError.
+    """
+    options = Options(layout, reorder, io, prefetch, lock, writable, verify, cache_dir)
+    return open_model(source, options)
+
+
+def open_model(
+    source: "StrPath | system.Buffer | SharedMemory",
+    options: Options,
+    content_id: bytes | None = None,
+) -> Model:
+    """Do the work of `load`, refusing the file unless it has `content_id`, if that is given.
+
+    An adapter that runs experts through an ExpertCache passes `Options(skip_experts=True)`.
+    `writable` covers the variant too: both files are mapped copy-on-write.
+    """
+    for name, choices in _CHOICES.items():
+        if (value := getattr(options, name)) not in choices:
+            raise ValueError(f"unknown {name} {value!r}; use {', '.join(choices)}")
+    layout = resolve_layout(options.layout)
+    with ExitStack() as files:
+        image = _open_source(source, options)
+        files.callback(image.close)
+        container = image.container
+        if content_id not in (None, container.header.content_id):
+            raise FormatError(
+                f"{container.label}: the file was replaced by another model after this one was "
+                "loaded; load it again and pass that to the workers"
+            )
+        skipped = container.index.records["expert_layer"] != UNSET if options.skip_experts else None
+        if options.verify:
+            _verify(image, skipped)
+
+        variant, wanted = None, None if skipped is None else ~skipped
+        if recipe := _recipe(image, layout, skipped):
+            variant = _obtain(recipe, options)
+            files.callback(variant.close)
+            wanted = ~recipe.moved if wanted is None else wanted & ~recipe.moved
+        needed = [(image, image.spans(wanted))]
+        if variant:
+            needed.append((variant, variant.spans()))
+
+        for holder, spans in needed:
+            holder.fill(spans)
+        mapped = [(i, spans) for i, spans in needed if isinstance(i, FileImage) and i.mapped]
+        reading = None
+        if options.prefetch != "none":
+            reading = start_prefetch(mapped, wait=options.prefetch == "wait" or options.lock)
+        if options.lock:
+            _lock(needed, container.label)
+
+    reopen = None
+    if isinstance(source, str | os.PathLike):
+        if options.cache_dir:
+            options = options._replace(cache_dir=_anchored(os.path.expanduser(options.cache_dir)))
+        reopen = open_model, (_anchored(source), options, container.header.content_id)
+    return Model(container, variant.container if variant else None, reading, reopen)
+
+
+def _anchored(path: StrPath) -> str:
+    # Not abspath, which would fold ".." into a symbolic link's name.
+    return os.fspath(path) if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def _open_source(source: "StrPath | system.Buffer | SharedMemory", options: Options) -> Image:
+    if isinstance(source, str | os.PathLike):
+        return FileImage(source, options.io, writable=options.writable)
+    try:
+        view = system.byte_view(getattr(source, "buf", source))  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(
+            f"cannot load from {type(source).__name__}; give a path or a contiguous buffer"
+        ) from None
+    return lend_buffer(view, writable=options.writable)
+
+
+def _verify(image: Image, skipped: Array | None) -> None:
+    if skipped is None:
+        image.fill(image.spans())
+        check_data(image.container)
+    else:
+        owners = image.container.index.owners
+        image.fill(image.spans(~skipped))
+        check_records(image.container, owners[~skipped[owners]].tolist())
+
+
+def _recipe(image: Image, layout: str, skipped: Array | None) -> Variant | None:
+    """Describe the variant that `layout` needs, if any tensor changes."""
+    index = image.container.index
+    packed = [form.dtype.packed for form in index.forms]
+    if layout == image.container.header.layout or not any(packed):
+        return None
+    every = np.array(packed)[index.records["form"]]
+    moved = every if skipped is None else every & ~skipped
+    count = np.count_nonzero(moved)
+    partial = bool(count < np.count_nonzero(every))
+    return Variant(image, moved, layout, partial=partial) if count else None
+
+
+def _obtain(recipe: Variant, options: Options) -> Image:
+    if options.reorder == "cache":
+        cache = Cache(options.cache_dir)
+        try:
+            return cache.fetch(recipe, options.io, writable=options.writable, verify=options.verify)
+        except OSError as error:
+            if error.filename == recipe.label:  # the model's own file is at fault
+                raise
+            problem = printable(f"cannot use the cache {cache.folder}: {error.strerror or error}")
+            remedy = "set LLAMA_CONVERT_CACHE to another folder, or convert with --layout native"
+            if options.require_cache:
+                raise OSError(f"{problem}; {remedy}") from error
+            if cache.folder not in _unusable_folders:
+                _unusable_folders.add(cache.folder)
+                warnings.warn(
+                    f"{problem}. Reordering in private memory instead; to share one copy, {remedy}",
+                    RuntimeWarning,
+                    stacklevel=_CALLER_OF_LOAD,
+                )
+    return recipe.build_in_memory(writable=options.writable)
+
+
+def _lock(needed: Sequence[tuple[Image, Sequence[Span]]], label: str) -> None:
+    try:
+        for image, spans in needed:
+            for start, stop in spans:
+                system.lock_memory(image.container.bytes[start:stop].data)
+    except OSError as error:
+        total = sum(stop - start for _, spans in needed for start, stop in spans)
+        raise OSError(
+            error.errno, f"{printable(label)} needs {total:,} locked bytes: {error.strerror}"
+        ) from None
