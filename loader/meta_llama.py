@@ -1,0 +1,217 @@
+"""How Meta's Llama checkpoints relate to Hugging Face's: names, settings and row order."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from ..format.errors import FormatError
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_OUTER_NAMES = {
+    "tok_embeddings.weight": "model.embed_tokens.weight",
+    "norm.weight": "model.norm.weight",
+    "output.weight": "lm_head.weight",
+}
+_LAYER_NAMES = {
+    "attention.wq": "self_attn.q_proj",
+    "attention.wk": "self_attn.k_proj",
+    "attention.wv": "self_attn.v_proj",
+    "attention.wo": "self_attn.o_proj",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+}
+_LAYER_TENSOR = re.compile(r"layers\.(?P<layer>0|[1-9][0-9]{0,5})\.(?P<module>.+)\.weight")
+_ROTARY_TABLE = re.compile(r"(.*\.)?rope\.freqs")
+_ROTATED = re.compile(r".*\.self_attn\.(?P<projection>[qk])_proj\.(weight|bias)")
+
+# Settings that are read here or that only restate the tensors' shapes.
+_KNOWN_PARAMS = frozenset(
+    {"dim", "n_layers", "n_heads", "n_kv_heads", "norm_eps", "vocab_size", "rope_theta"}
+    | {"use_scaled_rope", "rope_scaling_factor", "max_seq_len", "max_batch_size"}
+    | {"multiple_of", "ffn_dim_multiplier", "head_dim", "hidden_dim"}
+)
+_DEFAULT_THETA = 10_000.0
+_CODE_LLAMA_THETA = 1_000_000.0
+_LLAMA3_THETA = 500_000.0
+_LLAMA3_VOCABULARY = 128_256
+_LLAMA3_CONTEXT = 8192
+_SCALED_CONTEXT = 131_072
+# (width, layers) of Llama 3.2 1B and 3B, then 3.1 8B, 70B and 405B, as Hugging Face has them.
+_ROPE_FACTORS = {
+    (2048, 16): 32.0,
+    (3072, 28): 32.0,
+    (4096, 32): 8.0,
+    (8192, 80): 8.0,
+    (16384, 126): 8.0,
+}
+_META_ROPE_FACTOR = 8.0
+
+
+class Translation(NamedTuple):
+    config: dict[str, Any]  # the content of a config.json
+    notices: list[str]  # what had to be assumed; show these to the user
+
+
+def has_meta_names(names: Collection[str]) -> bool:
+    return "tok_embeddings.weight" in names and "layers.0.attention.wq.weight" in names
+
+
+def is_rotary_table(name: str) -> bool:
+    """Whether this is the table of frequencies, which every runtime computes for itself."""
+    return bool(_ROTARY_TABLE.fullmatch(name))
+
+
+def hugging_face_names(names: Collection[str], where: object) -> dict[str, str]:
+    """Map Meta's names to Hugging Face's, leaving out only the rotary table."""
+    renamed = {}
+    for name in names:
+        match = _LAYER_TENSOR.fullmatch(name)
+        if match and match["module"] in _LAYER_NAMES:
+            renamed[name] = f"model.layers.{match['layer']}.{_LAYER_NAMES[match['module']]}.weight"
+        elif name in _OUTER_NAMES:
+            renamed[name] = _OUTER_NAMES[name]
+        elif not is_rotary_table(name):
+            raise FormatError(
+                f"{where}: tensor '{name}' is no part of Llama 1 to 3; "
+                "convert this model's Hugging Face release instead"
+            )
+    return renamed
+
+
+def rotary_heads(name: str, config: Mapping[str, Any]) -> int | None:
+    """Count the heads of a tensor, named as Hugging Face does, if its two row orders differ."""
+    match = _ROTATED.fullmatch(name)
+    if not match:
+        return None
+    shared_heads = config.get("num_key_value_heads") if match["projection"] == "k" else None
+    return int(shared_heads or config["num_attention_heads"])
+
+
+def hugging_face_row_order(rows: int, heads: int) -> npt.NDArray[np.intp]:
+    """Give `order` such that `meta[order]` is Hugging Face's Q or K.
+
+    Meta rotates neighbouring rows together; Hugging Face pairs the two halves of a head.
+    """
+    return np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).ravel()
+
+
+def meta_row_order(rows: int, heads: int) -> npt.NDArray[np.intp]:
+    """Give `order` such that `hugging_face[order]` is Meta's, and GGUF's, Q or K."""
+    return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+
+
+def hugging_face_config(params: Mapping[str, Any], shapes: Shapes, where: object) -> Translation:
+    """Translate params.json. `shapes` has Meta's names; `where` opens each error message."""
+
+    def setting(key: str, default: float | None = None) -> float:
+        value = default if params.get(key) is None else params[key]
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise FormatError(
+                f"{where}: params.json needs a positive number as '{key}', found {value!r}; "
+                "mend it and convert again"
+            )
+        return float(value)
+
+    def matrix(name: str) -> tuple[int, ...]:
+        if len(shapes.get(name, ())) != 2 or 0 in shapes[name]:
+            raise FormatError(f"{where}: matrix '{name}' is missing; convert the whole checkpoint")
+        return shapes[name]
+
+    vocabulary, width = matrix("tok_embeddings.weight")
+    layers = len({match["layer"] for match in map(_LAYER_TENSOR.fullmatch, shapes) if match})
+    heads = math.ceil(setting("n_heads"))
+    kv_heads = math.ceil(setting("n_kv_heads", heads))
+    query_rows = matrix("layers.0.attention.wq.weight")[0]
+    head_width = query_rows // heads
+    found = {
+        "dim": (setting("dim"), width),
+        "n_layers": (setting("n_layers"), layers),
+        "n_heads": (heads * (head_width - head_width % 2), query_rows),
+        "n_kv_heads": (kv_heads * head_width, matrix("layers.0.attention.wk.weight")[0]),
+    }
+    for key, (stated, actual) in found.items():
+        if stated != actual:
+            raise FormatError(
+                f"{where}: '{key}' in params.json does not fit the tensors; "
+                "convert all of the model's shards, with its own params.json"
+            )
+
+    notices = [
+        f"params.json has '{key}', which Llama does not use; it is ignored"
+        for key in params
+        if key not in _KNOWN_PARAMS and params[key] is not None
+    ]
+    theta = setting("rope_theta", _DEFAULT_THETA)
+    scaling = None
+    if params.get("use_scaled_rope"):
+        factor = _ROPE_FACTORS.get((width, layers))
+        if factor is None and params.get("rope_scaling_factor") is None:
+            notices.append(
+                f"params.json has no 'rope_scaling_factor'; using {_META_ROPE_FACTOR:g}, "
+                "as Meta's code does"
+            )
+        scaling = _rope_scaling(setting("rope_scaling_factor", factor or _META_ROPE_FACTOR))
+    context = _SCALED_CONTEXT if scaling else _released_context(theta, vocabulary, heads > kv_heads)
+    if context is None:
+        context = 2048  # LLaMA 1's, the shortest
+        if params.get("max_seq_len") is None:
+            notices.append(
+                f"params.json does not give the context length; using {context}. "
+                'For Llama 2, add "max_seq_len": 4096 to it and convert again'
+            )
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": matrix("layers.0.feed_forward.w1.weight")[0],
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_width,
+        "hidden_act": "silu",
+        "rms_norm_eps": setting("norm_eps"),
+        "max_position_embeddings": int(setting("max_seq_len", context)),
+        "rope_theta": theta,
+        "rope_scaling": scaling,
+        "tie_word_embeddings": "output.weight" not in shapes,
+        **_special_tokens(vocabulary, scaled=scaling is not None),
+    }
+    return Translation(config, notices)
+
+
+def _rope_scaling(factor: float) -> dict[str, Any]:
+    return {
+        "rope_type": "llama3",
+        "factor": factor,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": _LLAMA3_CONTEXT,
+    }
+
+
+def _released_context(theta: float, vocabulary: int, shares_heads: bool) -> int | None:
+    """Recognise a release. LLaMA 1 and the smaller Llama 2 models cannot be told apart."""
+    if theta == _LLAMA3_THETA and vocabulary == _LLAMA3_VOCABULARY:
+        return _LLAMA3_CONTEXT
+    if theta == _CODE_LLAMA_THETA and vocabulary in (32_000, 32_016):
+        return 16_384
+    if theta == _DEFAULT_THETA and vocabulary == 32_000 and shares_heads:
+        return 4096  # Llama 2 70B
+    return None
+
+
+def _special_tokens(vocabulary: int, *, scaled: bool) -> dict[str, Any]:
+    if vocabulary != _LLAMA3_VOCABULARY:
+        return {"bos_token_id": 1, "eos_token_id": 2}
+    # End of text, of a message (from 3.1 on) and of a turn.
+    ends = [128_001, 128_008, 128_009] if scaled else [128_001, 128_009]
+    return {"bos_token_id": 128_000, "eos_token_id": ends}

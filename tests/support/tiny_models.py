@@ -1,0 +1,70 @@
+"""Seeded random transformers models, saved as a Hugging Face folder with a tokenizer."""
+
+from pathlib import Path
+
+VOCABULARY = 320
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,  # large enough that a wrong weight shows in the logits
+    "pad_token_id": None,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+PROSE = (
+    "The ferry left the harbour before dawn, and the town behind it was still asleep. "
+    "Nobody on board knew whether the weather would hold until they reached the island, "
+    "but the captain had made the crossing many times and thought that there was nothing to fear."
+)
+
+
+def tiny_tokenizer():
+    """A byte-level BPE of exactly VOCABULARY tokens."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([PROSE], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+
+
+def save_tiny(folder, architecture, settings, *, seed=0, dtype=None, **save_options):
+    """Save a model of the named transformers class, and give its folder."""
+    import torch
+    import transformers
+
+    model_class = getattr(transformers, architecture)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = model_class(model_class.config_class(**settings))
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms and biases start out all alike
+                parameter.data += 0.05 * torch.randn_like(parameter)
+    if dtype is not None:
+        model.to(dtype)
+    model.save_pretrained(folder, **save_options)
+    tiny_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def tiny_llama(folder, *, seed=0, dtype=None, **settings):
+    return save_tiny(folder, "LlamaForCausalLM", SHAPE | settings, seed=seed, dtype=dtype)
+
+
+def tiny_mixtral(folder, *, fused=False, **settings):
+    """8 experts, top 2; saved with a tensor for each expert unless `fused`."""
+    settings = SHAPE | {"num_local_experts": 8, "num_experts_per_tok": 2} | settings
+    return save_tiny(folder, "MixtralForCausalLM", settings, save_original_format=not fused)
