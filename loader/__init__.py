@@ -4,5 +4,15 @@ from .model import Model
 from .multiply import matmul
 from .opening import load
 from .packed import PackedTensor
+from .state import State, load_state, save_state, state_size
 
-__all__ = ["Model", "PackedTensor", "load", "matmul"]
+__all__ = [
+    "Model",
+    "PackedTensor",
+    "State",
+    "load",
+    "load_state",
+    "matmul",
+    "save_state",
+    "state_size",
+]
