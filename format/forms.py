@@ -61,7 +61,9 @@ class Form:
             if not shape or 0 in shape:
                 return f"{dtype} cannot hold the empty or 0-d shape {shape}"
             if shape[-1] % dtype.block_elements:
-                return f"{dtype} needs rows of a multiple of {dtype.block_elements}, not {shape[-1]}"
+                return (
+                    f"{dtype} needs rows of a multiple of {dtype.block_elements}, not {shape[-1]}"
+                )
         if dtype.packed and shape[-1] > MAX_PACKED_INPUTS:
             return f"{dtype} allows rows of up to {MAX_PACKED_INPUTS}, not {shape[-1]}"
         if self.transposed and not (dtype.packed and len(shape) >= 2):

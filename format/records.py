@@ -80,7 +80,9 @@ def decode_form(encoded: bytes, layout: str) -> Form | str:
     if rank > MAX_RANK or any(axes[rank:]):
         return f"rank {rank} is over the limit of {MAX_RANK} or disagrees with the shape"
     tiling = Tiling(tile_rows, tile_run)
-    form = Form(dtype, tuple(axes[:rank]), tiling, bool(flags & _TRANSPOSED), bool(flags & _STACKED))
+    form = Form(
+        dtype, tuple(axes[:rank]), tiling, bool(flags & _TRANSPOSED), bool(flags & _STACKED)
+    )
     if form.in_layout(layout) is not form:
         return f"tiling {tuple(tiling)} is not that of {dtype} in the {layout} layout"
     return form.defect() or form

@@ -1,0 +1,99 @@
+"""The `llama-convert` command."""
+
+import io
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from ...format.errors import printable
+from .cache import cache, warm
+from .compare import diff
+from .conversion import convert_command
+from .describe import inspect, verify
+
+_INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
+
+
+class _Commands(click.Group):
+    """Converts unless the first word is a command, and reports failures in one line."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own_options = {name for option in self.get_params(ctx) for name in option.opts}
+        if args and args[0] not in self.commands and args[0] not in own_options:
+            args = ["convert", *args]
+        return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Conversion options"):
+            options = (p for p in convert_command.params if isinstance(p, click.Option))
+            records = (option.get_help_record(ctx) for option in options)
+            formatter.write_dl([record for record in records if record])
+        super().format_options(ctx, formatter)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # a name may be beyond the console's code page
+                stream.reconfigure(errors="backslashreplace")
+        try:
+            with _terminating_cleanly(), warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects
+        except (OSError, ValueError, ImportError, MemoryError) as error:
+            raise click.ClickException(printable(_explain(error))) from error
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(_INTERRUPTED)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    click.echo(f"Warning: {printable(str(message))}", err=True)
+
+
+@contextmanager
+def _terminating_cleanly() -> Iterator[None]:
+    """Treat a scheduler's SIGTERM like Ctrl-C, so that the partial output is removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@click.group(
+    "llama-convert",
+    cls=_Commands,
+    commands=[convert_command, inspect, verify, diff, warm, cache],
+    subcommand_metavar="IN OUT | COMMAND [ARGS]...",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="llama-convert", prog_name="llama-convert")
+def main() -> None:
+    """Convert a checkpoint into one file that maps in milliseconds.
+
+    IN is a file, a folder or hf://org/name, and is recognised by its content.
+
+    \b
+    Examples:
+      llama-convert in.pth out.bin                      every tensor, bit for bit
+      llama-convert in.pth q8.bin --dtype q8_0          quantised
+      llama-convert q8.bin avx2.bin --layout avx2       reordered for one kind of CPU
+      llama-convert model-folder out.gguf --dtype q8_0  for llama.cpp
+      llama-convert inspect q8.bin
+    """

@@ -17,6 +17,8 @@ from ..strided import row_major_strides, strided
 from ..tensors import Source, Tensor, element_dtype
 from ..tiled import JoinedBlocks, Untiled
 
+FORMAT = "llama-convert"
+
 
 def recognises(file: InputFile, head: bytes) -> bool:
     # Also with a mangled magic number, which opening the file then explains.
@@ -32,7 +34,7 @@ def read(file: InputFile) -> Source:
         tensors[name] = _tensor(entry, file.region(index.offset(number), entry.form.size))
     return Source(
         file.path,
-        "llama-convert",
+        FORMAT,
         [file],
         tensors,
         metadata=container.metadata(),

@@ -1,0 +1,78 @@
+"""The `diff` command."""
+
+from pathlib import Path
+
+import click
+
+from ..comparison import Comparison, compare
+from ..sources import open_source
+from ..tensors import Source
+from .printing import counted, say, say_table, shape_text
+
+
+@click.command()
+@click.argument("a", type=click.Path(readable=False))
+@click.argument("b", type=click.Path(readable=False))
+@click.option(
+    "--text",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Also run both on this UTF-8 text: perplexity, KL divergence and top-1 agreement.",
+)
+@click.option("--key-a", metavar="KEY", help="The part of training checkpoint A to compare.")
+@click.option("--key-b", metavar="KEY", help="The part of training checkpoint B to compare.")
+@click.pass_context
+def diff(
+    ctx: click.Context, a: str, b: str, text: Path | None, key_a: str | None, key_b: str | None
+) -> None:
+    """Compare the tensors of two models, and exit 1 if they differ.
+
+    A and B may be in any format that can be converted.
+
+    \b
+    Examples:
+      llama-convert diff in.pth out.bin
+      llama-convert diff model-folder q8.bin --text sample.txt
+    """
+    prose = _read_text(text) if text else None
+    left, right = open_source(a, key_a), open_source(b, key_b)
+    comparison = compare(left, right, progress=True)
+    _report(comparison, left, right)
+    if prose is not None:
+        from ..quality import compare_on_text
+
+        quality = compare_on_text(a, b, prose)
+        say(f"On {counted(quality.tokens, 'token')} of {text}:")
+        say(f"  perplexity       {quality.perplexity_a:.3f} -> {quality.perplexity_b:.3f}")
+        say(f"  KL divergence    {quality.kl_divergence:.5f}")
+        say(f"  top-1 agreement  {quality.top1_agreement:.1%}")
+    ctx.exit(int(comparison.differs))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
+
+
+def _report(comparison: Comparison, a: Source, b: Source) -> None:
+    for source, names in ((a, comparison.only_in_a), (b, comparison.only_in_b)):
+        for name in names:
+            say(f"only in {source.path}: {name}")
+
+    def dtypes(name: str) -> str:
+        return " -> ".join(dict.fromkeys(source.tensors[name].dtype.name for source in (a, b)))
+
+    for name in comparison.reshaped:
+        shapes = " -> ".join(shape_text(source.tensors[name].model_shape) for source in (a, b))
+        say(f"shape of {name} ({dtypes(name)}): {shapes}")
+    if comparison.errors:
+        rows = (
+            (name, dtypes(name), f"{error.relative:.3g}", f"{error.largest:.3g}")
+            for name, error in comparison.errors.items()
+        )
+        say_table(("tensor", "dtype", "relative error", "largest error"), rows)
+    missing = len(comparison.only_in_a) + len(comparison.only_in_b)
+    differing = missing + len(comparison.reshaped) + len(comparison.errors)
+    tail = f"; {differing:,} missing or different" if differing else ""
+    say(f"{counted(comparison.identical, 'tensor')} identical{tail}")

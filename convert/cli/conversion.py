@@ -1,0 +1,115 @@
+"""The `convert` command, which is also what runs when no command is named."""
+
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from ...format.layouts import LAYOUTS
+from ..cluster import cluster_executor
+from ..conversion import Summary, convert
+from ..policy import KEEP, TYPE_NAMES
+from ..targets import TARGETS
+from .printing import abridged, counted, say, say_table, shape_text, size_text
+
+
+def _parse_tensor_types(_: click.Context, __: click.Parameter, rules: list[str]) -> dict[str, str]:
+    types: dict[str, str] = {}
+    for rule in rules:
+        pattern, _equals, name = rule.rpartition("=")
+        if not pattern or name not in (*TYPE_NAMES, KEEP):
+            raise click.BadParameter(
+                f"{rule!r} is not GLOB=T with T in {', '.join(TYPE_NAMES)}, {KEEP}"
+            )
+        types.pop(pattern, None)  # so that a repeated pattern still counts as the later one
+        types[pattern] = name
+    return types
+
+
+@click.command("convert")
+@click.argument("src", metavar="IN", type=click.Path(readable=False))
+@click.argument("dst", metavar="OUT", type=click.Path(readable=False))
+@click.option(
+    "--dtype",
+    type=click.Choice(TYPE_NAMES),
+    metavar="T",
+    help=f"One of {', '.join(TYPE_NAMES)}. Without it, every tensor stays as it came.",
+)
+@click.option(
+    "--layout",
+    type=click.Choice(["native", *LAYOUTS]),
+    default="portable",
+    metavar="L",
+    help=f"The order of quantised weights: native (this CPU's), {', '.join(LAYOUTS)}. "
+    "The default is portable. Every CPU loads every layout.",
+)
+@click.option(
+    "--tensor-type",
+    "tensor_types",
+    multiple=True,
+    metavar="GLOB=T",
+    callback=_parse_tensor_types,
+    help=f"Another type, or '{KEEP}', for matching tensors. May be repeated; the last match wins.",
+)
+@click.option("--key", help="The part of a training checkpoint to convert, such as 'ema'.")
+@click.option(
+    "--to",
+    type=click.Choice(list(TARGETS)),
+    metavar="FORMAT",
+    help=f"One of {', '.join(TARGETS)}. The default follows OUT's suffix.",
+)
+@click.option(
+    "--alphas",
+    type=click.Path(dir_okay=False),
+    help="Activation multipliers for intgemm8shiftedAlpha.",
+)
+@click.option(
+    "--threads", type=click.IntRange(min=1), metavar="N", help="The default is all cores."
+)
+@click.option(
+    "--scheduler",
+    metavar="ADDRESS",
+    help="Run on this Dask cluster, whose workers must see IN and OUT at the same paths.",
+)
+@click.option("--dry-run", is_flag=True, help="Show the plan and the exact size; write nothing.")
+@click.option("--force", is_flag=True, help="Replace OUT even if it is not a llama-convert file.")
+@click.option("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")
+def convert_command(src: str, dst: str, scheduler: str | None, quiet: bool, **options: Any) -> None:
+    """Convert IN into OUT. The word 'convert' may be left out.
+
+    \b
+    Examples:
+      llama-convert in.pth out.bin
+      llama-convert in.pth q4.bin --dtype q4_0 --tensor-type '*.down_proj.weight=q8_0'
+    """
+    with ExitStack() as stack:
+        if scheduler and not options["dry_run"]:
+            options["executor"], workers = stack.enter_context(cluster_executor(scheduler))
+            options["threads"] = options["threads"] or workers
+        summary = convert(src, dst, progress=not quiet, **options)
+    if not quiet:
+        _report(summary, dst, dry_run=options["dry_run"])
+
+
+def _report(summary: Summary, dst: str, *, dry_run: bool) -> None:
+    dtypes = Counter(dtype for dtype, _ in summary.tensors.values())
+    by_type = ", ".join(f"{count} {dtype}" for dtype, count in dtypes.most_common())
+    tensors = f"{counted(len(summary.tensors), 'tensor')} ({by_type})"
+    if dry_run:
+        rows = (
+            (name, dtype, shape_text(shape)) for name, (dtype, shape) in summary.tensors.items()
+        )
+        say_table(("tensor", "dtype", "shape"), rows)
+        say(f"Would write {dst}: {tensors}, {size_text(summary.size)} ({summary.size} bytes)")
+    else:
+        say(f"Wrote {dst}: {tensors}, {size_text(summary.size)}, in {summary.seconds:.2f} s")
+    by_reason = defaultdict(list)
+    for name, reason in summary.unquantized.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        say(f"Left unquantised ({reason}): {abridged(names)}")
+    if summary.left_out:
+        say(f"Left out: {', '.join(summary.left_out)}")
+    for notice in summary.notices:
+        say(f"Note: {notice}")

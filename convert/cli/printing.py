@@ -1,0 +1,38 @@
+"""Output that the commands share. Text from files is escaped here."""
+
+from collections.abc import Iterable, Sequence
+
+import click
+from tqdm import tqdm
+
+from ...format.errors import printable
+
+_LISTED_NAMES = 3
+
+
+def say(line: str) -> None:
+    click.echo(printable(line))
+
+
+def size_text(size: int) -> str:
+    return str(tqdm.format_sizeof(size, "B", 1000)) if size >= 1000 else f"{size}B"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def abridged(names: Sequence[str]) -> str:
+    more = len(names) - _LISTED_NAMES
+    return ", ".join(names[:_LISTED_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def say_table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = [heading, *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    click.echo("\n".join(lines))
