@@ -1,5 +1,6 @@
 /* The Python bindings. Each checks every size and releases the GIL; _core.pyi lists them. */
 #include "arguments.h"
+#include "file_io.h"
 #include "threads.h"
 
 #define BINDING(name) static PyObject *py_##name(PyObject *module, PyObject *const *values, Py_ssize_t count)
@@ -253,6 +254,7 @@ BINDING(matmul) {
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL}
 
 static PyMethodDef methods[] = {
+    READ_RUNS_METHOD,
     METHOD(supported_isas),    METHOD(select_isa),        METHOD(isa),
     METHOD(usable_cores),      METHOD(share_threads),     METHOD(cast),
     METHOD(max_abs),           METHOD(quantize_blocks),   METHOD(dequantize_blocks),

@@ -25,6 +25,7 @@ lock_memory        keep pages resident until they are unmapped
 import os
 import sys
 
+from .. import _core
 from .buffers import Buffer, address_of, byte_view
 
 if sys.platform == "linux":
@@ -32,6 +33,8 @@ if sys.platform == "linux":
 elif sys.platform == "darwin":
     from . import macos as _system
 elif sys.platform == "win32":
+    import msvcrt
+
     from . import windows as _system
 else:
     from . import posix as _system
@@ -79,11 +82,5 @@ def write_at(fd: int, buffer: Buffer, offset: int) -> None:
 
 def read_runs(fd: int, buffer: Buffer, offset: int, run: int, stride: int) -> int:
     """Fill `buffer` with runs of `run` bytes that start `stride` apart; give the bytes read."""
-    view, done = byte_view(buffer), 0
-    while done < len(view):
-        count = read_at(fd, view[done : done + run], offset)
-        done += count
-        if count < run:
-            break
-        offset += stride
-    return done
+    handle = msvcrt.get_osfhandle(fd) if sys.platform == "win32" else fd
+    return _core.read_runs(handle, byte_view(buffer), offset, run, stride)
