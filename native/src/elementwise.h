@@ -1,7 +1,7 @@
 /* Casts and quantisers, as plain loops that the compiler vectorises.
  *
  * Each ISA's file includes this under its own target and gets a table called `elementwise`.
- * One that has f16 instructions first defines HALF_LANES, widen_halves and narrow_halves. */
+ * One that has f16 instructions first defines HALF_INSTRUCTIONS and its vector operations. */
 
 #define STAGE_BLOCKS 16 /* blocks whose scales are worked out together, in one vector */
 
@@ -16,8 +16,8 @@ static void widen(FloatType type, const uint8_t *restrict from, size_t count,
         for (; i < count; i++) store_f32(floats + 4 * i, bf16_to_f32(load_u16(from + 2 * i)));
         return;
     }
-#ifdef HALF_LANES
-    for (; i + HALF_LANES <= count; i += HALF_LANES) widen_halves(from + 2 * i, floats + 4 * i);
+#ifdef HALF_INSTRUCTIONS
+    for (; i + LANES <= count; i += LANES) store_reals(floats + 4 * i, load_halves(from + 2 * i));
 #endif
     for (; i < count; i++) store_f32(floats + 4 * i, f16_to_f32(load_u16(from + 2 * i)));
 }
@@ -34,8 +34,8 @@ static bool narrow(FloatType type, const uint8_t *restrict floats, size_t count,
         for (; i < count; i++) store_u16(to + 2 * i, f32_to_bf16(float_at(floats, i)));
         return !overflowed;
     }
-#ifdef HALF_LANES
-    for (; i + HALF_LANES <= count; i += HALF_LANES) narrow_halves(floats + 4 * i, to + 2 * i);
+#ifdef HALF_INSTRUCTIONS
+    for (; i + LANES <= count; i += LANES) store_halves(to + 2 * i, load_reals(floats + 4 * i));
 #endif
     for (; i < count; i++) store_u16(to + 2 * i, f32_to_f16(float_at(floats, i)));
     return !overflowed;

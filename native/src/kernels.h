@@ -28,6 +28,8 @@ typedef struct {
     size_t rows, run; /* row-major is {1, 0} */
 } Tiling;
 
+INLINE bool same_tiling(Tiling a, Tiling b) { return a.rows == b.rows && a.run == b.run; }
+
 /* What turns integer activations back into floats. A kernel that multiplies by unsigned weights
  * adds `offset`, which is -(the weights' zero) * (the sum of these activations). */
 typedef struct {

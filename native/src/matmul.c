@@ -91,7 +91,7 @@ static void multiply_item(void *context, size_t item) {
     Panel share = part_of(&product->whole, item * product->outputs_per_item, product->outputs_per_item);
     Tiling stored = product->matrix->tiling;
     Tiling own = has_blocks(type) ? kernels->block_tiling : kernels->intgemm_tiling;
-    if (stored.rows == own.rows && stored.run == own.run) {
+    if (same_tiling(stored, own)) {
         kernels->multiply[type](&share);
         return;
     }

@@ -15,6 +15,7 @@
 
 #if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
 #define X86_64 1
+#include <emmintrin.h>
 #elif defined(__aarch64__) || defined(_M_ARM64)
 #define ARM64 1
 #endif
@@ -44,6 +45,26 @@
 
 #define CACHE_LINE 64
 
+/* A hint, so it may point beyond the buffer. */
+INLINE void prefetch(const uint8_t *base, size_t offset) {
+    const char *address = (const char *)((uintptr_t)base + offset);
+#if defined(__GNUC__) || defined(__clang__)
+    __builtin_prefetch(address);
+#elif defined(X86_64)
+    _mm_prefetch(address, _MM_HINT_T0);
+#else
+    (void)address;
+#endif
+}
+
+/* A vector, worked out by now. gcc would otherwise put off a chain of additions until its end,
+ * and spill every term to the stack meanwhile. */
+#if defined(X86_64) && defined(__GNUC__) && !defined(__clang__)
+#define settled(vector) __extension__({ __typeof__(vector) v = vector; __asm__ volatile("" : "+v"(v)); v; })
+#else
+#define settled(vector) (vector)
+#endif
+
 #define F32_SIGN 0x80000000u
 #define F32_MAGNITUDE 0x7fffffff
 #define F32_INFINITY 0x7f800000
@@ -69,6 +90,7 @@ INLINE size_t round_up(size_t value, size_t step) { return divide_up(value, step
 
 INLINE uint16_t load_u16(const void *from) { uint16_t v; memcpy(&v, from, sizeof v); return v; }
 INLINE uint32_t load_u32(const void *from) { uint32_t v; memcpy(&v, from, sizeof v); return v; }
+INLINE uint64_t load_u64(const void *from) { uint64_t v; memcpy(&v, from, sizeof v); return v; }
 INLINE float load_f32(const void *from) { float v; memcpy(&v, from, sizeof v); return v; }
 INLINE void store_u16(void *to, uint16_t value) { memcpy(to, &value, sizeof value); }
 INLINE void store_f32(void *to, float value) { memcpy(to, &value, sizeof value); }

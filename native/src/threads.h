@@ -4,10 +4,6 @@
 
 #include "scalar.h"
 
-#ifdef X86_64
-#include <emmintrin.h>
-#endif
-
 /* pool.c */
 
 typedef void (*Task)(void *context, size_t item);

@@ -1,0 +1,42 @@
+/* The vector operations that AVX512BW and AVX512-VNNI share. ssse3.c explains them. */
+
+#define VECTOR_BYTES 64
+#define LANES 16
+
+typedef __m512i Ints;
+typedef __m512 Reals;
+
+INLINE Ints load_ints(const uint8_t *from) { return _mm512_loadu_si512(from); }
+INLINE Ints splat_int(int32_t value) { return _mm512_set1_epi32(value); }
+INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
+INLINE Ints high_halves(Ints v) { return _mm512_srai_epi32(v, 16); }
+
+INLINE Reals load_reals(const uint8_t *from) { return _mm512_loadu_ps(from); }
+INLINE void store_reals(uint8_t *to, Reals v) { _mm512_storeu_ps(to, v); }
+INLINE Reals splat_real(float value) { return _mm512_set1_ps(value); }
+INLINE Reals to_reals(Ints v) { return _mm512_cvtepi32_ps(v); }
+INLINE Reals add_reals(Reals a, Reals b) { return _mm512_add_ps(a, b); }
+INLINE Reals multiply_reals(Reals a, Reals b) { return _mm512_mul_ps(a, b); }
+INLINE Reals one_nan(Reals v) {
+    __mmask16 nan = _mm512_cmp_ps_mask(v, v, _CMP_UNORD_Q);
+    return _mm512_mask_mov_ps(v, nan, _mm512_castsi512_ps(splat_int(F32_NAN)));
+}
+
+#define HALF_INSTRUCTIONS
+INLINE Reals load_halves(const uint8_t *from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from)); }
+INLINE void store_halves(uint8_t *to, Reals v) {
+    _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE Ints dot_int16(Ints weights, Ints x) { return _mm512_madd_epi16(weights, x); }
+INLINE Ints low_nibbles(Ints bytes) { return _mm512_and_si512(bytes, _mm512_set1_epi8(15)); }
+INLINE Ints high_nibbles(Ints bytes) { return low_nibbles(_mm512_srli_epi16(bytes, 4)); }
+
+INLINE void sum_four(const Ints *v, int32_t *totals) {
+    Ints first = add_ints(_mm512_unpacklo_epi32(v[0], v[1]), _mm512_unpackhi_epi32(v[0], v[1]));
+    Ints second = add_ints(_mm512_unpacklo_epi32(v[2], v[3]), _mm512_unpackhi_epi32(v[2], v[3]));
+    Ints quarters = add_ints(_mm512_unpacklo_epi64(first, second), _mm512_unpackhi_epi64(first, second));
+    __m256i halves = _mm256_add_epi32(_mm512_castsi512_si256(quarters), _mm512_extracti64x4_epi64(quarters, 1));
+    __m128i whole = _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+    _mm_storeu_si128((__m128i *)totals, whole);
+}

@@ -1,0 +1,51 @@
+/* AVX-512 without VNNI. ssse3.c explains the vector operations. */
+#include "kernels.h"
+
+#ifdef X86_64
+#include "avx.h"
+
+BEGIN_TARGET("avx512f,avx512bw,avx512vl,f16c")
+#include "avx512.h"
+
+#define BLOCK_BATCH 4
+#define BLOCK_TILES 2
+#define INT8_BATCH 4
+
+#define UNSIGNED_WEIGHTS false
+typedef struct {
+    Ints magnitudes;
+    __mmask64 negative;
+} Int8Weights;
+
+INLINE Int8Weights prepare_int8(Ints weights) {
+    return (Int8Weights){_mm512_abs_epi8(weights), _mm512_movepi8_mask(weights)};
+}
+INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
+    Ints signed_x = _mm512_mask_sub_epi8(x, weights.negative, splat_int(0), x);
+    Ints pairs = _mm512_maddubs_epi16(weights.magnitudes, signed_x);
+    return settled(add_ints(sums, dot_int16(pairs, _mm512_set1_epi16(1))));
+}
+
+INLINE Ints begin_nibbles(int32_t offset) { (void)offset; return splat_int(0); }
+INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) {
+    return settled(_mm512_add_epi16(sums, _mm512_maddubs_epi16(nibbles, x)));
+}
+INLINE Ints end_nibbles(Ints sums, int32_t offset) {
+    return add_ints(dot_int16(sums, _mm512_set1_epi16(1)), splat_int(offset));
+}
+
+#include "elementwise.h"
+#include "multiply_blocks.h"
+#include "multiply_integers.h"
+
+END_TARGET
+
+const Kernels avx512bw_kernels = {
+    .name = "avx512bw",
+    .layout = "avx512",
+    .block_tiling = {LANES, BLOCK_RUN},
+    .intgemm_tiling = {INTGEMM_ROWS, VECTOR_BYTES},
+    .elementwise = &elementwise,
+    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16},
+};
+#endif

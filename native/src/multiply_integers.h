@@ -1,0 +1,73 @@
+/* The intgemm types' product, for any ISA that defines the vector operations which ssse3.c lists.
+ *
+ * A tile is 8 rows of weights, and a vector holds one run of one row:
+ *
+ *     | row 0: k..k+VECTOR_BYTES | row 1: the same | ... | row 7 | row 0: the next run | ...
+ *
+ * So each output has a vector of partial sums, which are added up at the end of the row. */
+
+#define HALF_TILE (INTGEMM_ROWS / 2) /* the outputs in registers at once */
+
+/* An int16 sum needs 48 bits. The sum of the terms' high halves fits in 32; so does that of their
+ * low halves, unsigned, since a row has at most 2^16 terms. The wrapping sum reveals the latter. */
+INLINE int64_t unwrap(int32_t wrapped, int32_t highs) {
+    return (int64_t)highs * 65536 + ((uint32_t)wrapped - ((uint32_t)highs << 16));
+}
+
+INLINE void store_half_tile(WeightType type, const Panel *panel, size_t row, size_t first,
+                            const Ints *sums, const Ints *highs) {
+    ActivationScale by = *row_scale(panel, row);
+    float scale = panel->weight_scale * by.scale, values[HALF_TILE];
+    int32_t totals[HALF_TILE], high_totals[HALF_TILE];
+    sum_four(sums, totals);
+    if (type == INT16) sum_four(highs, high_totals);
+    uint32_t offset = UNSIGNED_WEIGHTS ? (uint32_t)by.offset : 0;
+    for (size_t i = 0; i < HALF_TILE; i++)
+        values[i] = scale * (type == INT8 ? (float)(int32_t)((uint32_t)totals[i] + offset)
+                                          : (float)unwrap(totals[i], high_totals[i]));
+    for (size_t i = 0; i < HALF_TILE; i++) store_output(panel, row, first + i, values[i]);
+}
+
+INLINE void multiply_half_tile(WeightType type, size_t rows, const Panel *panel, size_t row, size_t first) {
+    size_t within = first % INTGEMM_ROWS;
+    const uint8_t *data = panel->data + (first - within) * panel->row_bytes + within * VECTOR_BYTES;
+    const uint8_t *x = panel->activations + row * panel->activation_stride;
+    Ints sums[INT8_BATCH][HALF_TILE], highs[INT8_BATCH][HALF_TILE];
+    UNROLL for (size_t r = 0; r < rows; r++)
+        UNROLL for (size_t i = 0; i < HALF_TILE; i++) sums[r][i] = highs[r][i] = splat_int(0);
+
+    for (const uint8_t *end = x + panel->row_bytes; x < end; x += VECTOR_BYTES) {
+        Ints values[INT8_BATCH];
+        UNROLL for (size_t r = 0; r < rows; r++) values[r] = load_ints(x + r * panel->activation_stride);
+        UNROLL for (size_t i = 0; i < HALF_TILE; i++) {
+            Ints weights = load_ints(data + i * VECTOR_BYTES);
+            Int8Weights prepared = prepare_int8(weights);
+            UNROLL for (size_t r = 0; r < rows; r++) {
+                if (type == INT8) {
+                    sums[r][i] = dot_int8(sums[r][i], prepared, values[r]);
+                } else {
+                    Ints terms = dot_int16(weights, values[r]);
+                    sums[r][i] = add_ints(sums[r][i], terms);
+                    highs[r][i] = add_ints(highs[r][i], high_halves(terms));
+                }
+            }
+        }
+        UNROLL for (size_t line = 0; line < HALF_TILE * VECTOR_BYTES; line += CACHE_LINE)
+            prefetch(data, INTGEMM_ROWS * panel->row_bytes + line);
+        data += INTGEMM_ROWS * VECTOR_BYTES;
+    }
+    UNROLL for (size_t r = 0; r < rows; r++) store_half_tile(type, panel, row + r, first, sums[r], highs[r]);
+}
+
+INLINE void multiply_integers(WeightType type, size_t rows, const Panel *panel) {
+    for (size_t first = 0; first < panel->outputs; first += HALF_TILE) {
+        size_t row = 0;
+        for (; row + rows <= panel->batch; row += rows) multiply_half_tile(type, rows, panel, row, first);
+        for (; rows > 2 && row + 2 <= panel->batch; row += 2) multiply_half_tile(type, 2, panel, row, first);
+        if (rows > 1 && row < panel->batch) multiply_half_tile(type, 1, panel, row, first);
+    }
+}
+
+static void multiply_int8(const Panel *panel) { multiply_integers(INT8, INT8_BATCH, panel); }
+/* It keeps two sums for each output. */
+static void multiply_int16(const Panel *panel) { multiply_integers(INT16, INT8_BATCH / 2, panel); }

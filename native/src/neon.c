@@ -1,0 +1,81 @@
+/* NEON with the dot-product extension, on SSSE3's tilings. ssse3.c explains the vector operations. */
+#include "kernels.h"
+
+#ifdef NEON_KERNELS
+#include <arm_neon.h>
+
+#if defined(__ARM_FEATURE_DOTPROD)
+#undef END_TARGET
+#define END_TARGET
+#elif defined(__clang__)
+BEGIN_TARGET("dotprod")
+#else
+BEGIN_TARGET("arch=armv8.2-a+dotprod")
+#endif
+
+#define VECTOR_BYTES 16
+#define LANES 4
+#define BLOCK_BATCH 4
+#define BLOCK_TILES 2
+#define INT8_BATCH 4
+
+typedef int32x4_t Ints;
+typedef float32x4_t Reals;
+
+INLINE Ints load_ints(const uint8_t *from) { return vreinterpretq_s32_u8(vld1q_u8(from)); }
+INLINE Ints splat_int(int32_t value) { return vdupq_n_s32(value); }
+INLINE Ints add_ints(Ints a, Ints b) { /* as unsigned, since it must wrap */
+    return vreinterpretq_s32_u32(vaddq_u32(vreinterpretq_u32_s32(a), vreinterpretq_u32_s32(b)));
+}
+INLINE Ints high_halves(Ints v) { return vshrq_n_s32(v, 16); }
+
+INLINE Reals load_reals(const uint8_t *from) { return vreinterpretq_f32_u8(vld1q_u8(from)); }
+INLINE void store_reals(uint8_t *to, Reals v) { vst1q_u8(to, vreinterpretq_u8_f32(v)); }
+INLINE Reals splat_real(float value) { return vdupq_n_f32(value); }
+INLINE Reals to_reals(Ints v) { return vcvtq_f32_s32(v); }
+INLINE Reals add_reals(Reals a, Reals b) { return vaddq_f32(a, b); }
+INLINE Reals multiply_reals(Reals a, Reals b) { return vmulq_f32(a, b); }
+INLINE Reals one_nan(Reals v) { return vbslq_f32(vceqq_f32(v, v), v, vreinterpretq_f32_s32(splat_int(F32_NAN))); }
+
+#define HALF_INSTRUCTIONS
+INLINE Reals load_halves(const uint8_t *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
+INLINE void store_halves(uint8_t *to, Reals v) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(v))); }
+
+INLINE Ints dot_int16(Ints weights, Ints x) {
+    int16x8_t a = vreinterpretq_s16_s32(weights), b = vreinterpretq_s16_s32(x);
+    return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+
+#define UNSIGNED_WEIGHTS false
+typedef Ints Int8Weights;
+
+INLINE Int8Weights prepare_int8(Ints weights) { return weights; }
+INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
+    return vdotq_s32(sums, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(x));
+}
+
+INLINE Ints low_nibbles(Ints bytes) { return vandq_s32(bytes, splat_int(0x0f0f0f0f)); }
+INLINE Ints high_nibbles(Ints bytes) { return vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(bytes), 4)); }
+INLINE Ints begin_nibbles(int32_t offset) { return splat_int(offset); }
+INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) { return dot_int8(sums, nibbles, x); }
+INLINE Ints end_nibbles(Ints sums, int32_t offset) { (void)offset; return sums; }
+
+INLINE void sum_four(const Ints *v, int32_t *totals) {
+    vst1q_s32(totals, vpaddq_s32(vpaddq_s32(v[0], v[1]), vpaddq_s32(v[2], v[3])));
+}
+
+#include "elementwise.h"
+#include "multiply_blocks.h"
+#include "multiply_integers.h"
+
+END_TARGET
+
+const Kernels neon_kernels = {
+    .name = "neon",
+    .layout = "ssse3",
+    .block_tiling = {LANES, BLOCK_RUN},
+    .intgemm_tiling = {INTGEMM_ROWS, VECTOR_BYTES},
+    .elementwise = &elementwise,
+    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16},
+};
+#endif

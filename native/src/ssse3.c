@@ -1,0 +1,99 @@
+/* SSSE3, and nothing newer. The comments here define the vector operations for every ISA. */
+#include "kernels.h"
+
+#ifdef X86_64
+#include <tmmintrin.h>
+
+BEGIN_TARGET("ssse3")
+
+#define VECTOR_BYTES 16
+#define LANES 4 /* of 32 bits */
+/* What the registers hold at once: rows of activations, and for q8_0 and q4_0 tiles of weights. */
+#define BLOCK_BATCH 2
+#define BLOCK_TILES 2
+#define INT8_BATCH 2
+
+typedef __m128i Ints;
+typedef __m128 Reals;
+
+INLINE Ints load_ints(const uint8_t *from) { return _mm_loadu_si128((const Ints *)from); }
+INLINE Ints splat_int(int32_t value) { return _mm_set1_epi32(value); }
+INLINE Ints add_ints(Ints a, Ints b) { return _mm_add_epi32(a, b); }
+INLINE Ints high_halves(Ints v) { return _mm_srai_epi32(v, 16); }
+
+INLINE Reals load_reals(const uint8_t *from) { return _mm_castsi128_ps(load_ints(from)); }
+INLINE void store_reals(uint8_t *to, Reals v) { _mm_storeu_si128((Ints *)to, _mm_castps_si128(v)); }
+INLINE Reals splat_real(float value) { return _mm_set1_ps(value); }
+INLINE Reals to_reals(Ints v) { return _mm_cvtepi32_ps(v); }
+INLINE Reals add_reals(Reals a, Reals b) { return _mm_add_ps(a, b); }
+INLINE Reals multiply_reals(Reals a, Reals b) { return _mm_mul_ps(a, b); }
+
+/* Replace every NaN by F32_NAN. */
+INLINE Reals one_nan(Reals v) {
+    Reals nan = _mm_cmpunord_ps(v, v);
+    return _mm_or_ps(_mm_andnot_ps(nan, v), _mm_and_ps(nan, _mm_castsi128_ps(splat_int(F32_NAN))));
+}
+
+/* LANES f16 scales. */
+INLINE Reals load_halves(const uint8_t *from) {
+    Ints halves = _mm_unpacklo_epi16(_mm_setzero_si128(), _mm_cvtsi64_si128((int64_t)load_u64(from)));
+    Ints sign = _mm_and_si128(halves, splat_int(INT32_MIN));
+    Ints shifted = _mm_srli_epi32(_mm_xor_si128(halves, sign), 16 - F16_SHIFT);
+    /* Read as a normal number, a subnormal h is (h + 2^-14) / 2. Undoing that gives the smaller
+     * result for subnormals and the larger for all others. */
+    Reals normal = _mm_castsi128_ps(add_ints(shifted, splat_int(F16_REBIAS)));
+    Reals subnormal = _mm_sub_ps(add_reals(normal, normal), splat_real(float_of(F16_LEAST_NORMAL)));
+    Ints not_finite = _mm_cmpgt_epi32(shifted, splat_int((F16_INFINITY << F16_SHIFT) - 1));
+    Ints marks = _mm_or_si128(sign, _mm_and_si128(not_finite, splat_int(F32_INFINITY)));
+    return _mm_or_ps(_mm_min_ps(normal, subnormal), _mm_castsi128_ps(marks));
+}
+
+/* Each lane gets the sum of its two int16 products. */
+INLINE Ints dot_int16(Ints weights, Ints x) { return _mm_madd_epi16(weights, x); }
+
+/* dot_int8 adds each lane's four int8 products to its sum. Where UNSIGNED_WEIGHTS is set it takes
+ * every weight for I8_ZERO more than it is. Here the weights' signs move to the activations, which
+ * are never -128, and so a pair of products cannot saturate 16 bits. */
+#define UNSIGNED_WEIGHTS false
+typedef struct {
+    Ints magnitudes, signs;
+} Int8Weights;
+
+INLINE Int8Weights prepare_int8(Ints weights) { return (Int8Weights){_mm_abs_epi8(weights), weights}; }
+INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
+    Ints pairs = _mm_maddubs_epi16(weights.magnitudes, _mm_sign_epi8(x, weights.signs));
+    return settled(add_ints(sums, dot_int16(pairs, _mm_set1_epi16(1))));
+}
+
+/* The same for unsigned nibbles; either begin_nibbles or end_nibbles adds the offset. Here a block
+ * is summed in 16 bits, where it reaches at most 16 * 15 * 127. */
+INLINE Ints low_nibbles(Ints bytes) { return _mm_and_si128(bytes, _mm_set1_epi8(15)); }
+INLINE Ints high_nibbles(Ints bytes) { return low_nibbles(_mm_srli_epi16(bytes, 4)); }
+INLINE Ints begin_nibbles(int32_t offset) { (void)offset; return splat_int(0); }
+INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) {
+    return settled(_mm_add_epi16(sums, _mm_maddubs_epi16(nibbles, x)));
+}
+INLINE Ints end_nibbles(Ints sums, int32_t offset) {
+    return add_ints(dot_int16(sums, _mm_set1_epi16(1)), splat_int(offset));
+}
+
+/* Add up the lanes of each of four vectors, wrapping. */
+INLINE void sum_four(const Ints *v, int32_t *totals) {
+    _mm_storeu_si128((Ints *)totals, _mm_hadd_epi32(_mm_hadd_epi32(v[0], v[1]), _mm_hadd_epi32(v[2], v[3])));
+}
+
+#include "elementwise.h"
+#include "multiply_blocks.h"
+#include "multiply_integers.h"
+
+END_TARGET
+
+const Kernels ssse3_kernels = {
+    .name = "ssse3",
+    .layout = "ssse3",
+    .block_tiling = {LANES, BLOCK_RUN},
+    .intgemm_tiling = {INTGEMM_ROWS, VECTOR_BYTES},
+    .elementwise = &elementwise,
+    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16},
+};
+#endif

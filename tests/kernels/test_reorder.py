@@ -1,0 +1,61 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llama_convert import native
+from llama_convert.format.dtypes import DTYPES
+from llama_convert.format.layouts import LAYOUTS, ROW_MAJOR, tiling_for
+from support.reference import assert_same_bits, tile
+
+BLOCKS = [tiling_for(DTYPES["q8_0"], layout) for layout in LAYOUTS]
+INTGEMM = [tiling_for(DTYPES["intgemm8"], layout) for layout in LAYOUTS]
+SCALES = [(rows, 2 if run else 0) for rows, run in BLOCKS]
+
+
+@pytest.mark.parametrize("tilings", [BLOCKS, SCALES, INTGEMM], ids=["blocks", "scales", "intgemm"])
+@given(groups=st.integers(1, 3), runs=st.integers(1, 40), seed=st.integers(0, 1000))
+def test_every_tiling_turns_into_every_other_and_back(tilings, groups, runs, seed):
+    noise = np.random.default_rng(seed).integers(0, 256, (groups * 16, runs * 64), np.uint8)
+    for old, new in itertools.product(tilings, repeat=2):
+        row_bytes = runs * max(old[1], new[1], 1)
+        plane = noise[: groups * max(old[0], new[0]), :row_bytes]
+        source = tile(plane, old)
+        target = np.empty_like(source)
+        native.reorder(source, target, row_bytes, old, new)
+        assert_same_bits(target, tile(plane, new))
+        native.reorder(target, target, row_bytes, new, old)
+        assert_same_bits(target, source)
+
+
+def test_any_contiguous_buffer_will_do():
+    target = bytearray(33)
+    native.reorder(bytes(range(32)), memoryview(target)[1:], 8, ROW_MAJOR, (4, 4))
+    assert list(target[1::4]) == [0, 8, 16, 24, 4, 12, 20, 28]
+    native.reorder(b"", bytearray(), 8, ROW_MAJOR, (4, 4))
+
+
+@pytest.mark.parametrize("case", ["a", "b", "edge"])
+@pytest.mark.parametrize(
+    ("width", "kernel", "layout"),
+    [
+        ("i8", "ssse3", "ssse3"),
+        ("i8", "avx2", "avx2"),
+        ("i8", "avx512bw", "avx512"),
+        ("i8", "avx512vnni", "avx512"),
+        ("i16", "sse2", "ssse3"),
+        ("i16", "avx2", "avx2"),
+        ("i16", "avx512bw", "avx512"),
+    ],
+)
+def test_layouts_are_intgemms_prepared_bytes(shared, case, width, kernel, layout):
+    with np.load(shared / "reference" / "intgemm_golden.npz") as golden:
+        rows = np.ascontiguousarray(golden[f"{case}_{width}_canonical"])
+        expected = golden[f"{case}_{width}_{kernel}"]
+    prepared = np.empty_like(expected)
+    native.reorder(
+        rows, prepared, rows[0].nbytes, ROW_MAJOR, tiling_for(DTYPES["intgemm8"], layout)
+    )
+    assert_same_bits(prepared, expected)
