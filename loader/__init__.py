@@ -1,5 +1,6 @@
 """Loading converted models, and multiplying with their weights."""
 
+from .experts import ExpertCache
 from .model import Model
 from .multiply import matmul
 from .opening import load
@@ -7,6 +8,7 @@ from .packed import PackedTensor
 from .state import State, load_state, save_state, state_size
 
 __all__ = [
+    "ExpertCache",
     "Model",
     "PackedTensor",
     "State",

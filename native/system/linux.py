@@ -34,7 +34,9 @@ __all__ = [
     "write_some",
 ]
 
-# From the kernel's headers; Python 3.11 has no names for these.
+# From the kernel's headers; many builds of Python, conda's among them, have no names for these.
+_F_OFD_SETLK = 37
+_RWF_NOWAIT = 8
 _MADV_POPULATE_READ = 22
 _MAP_NORESERVE = 0x4000
 _MLOCK_ONFAULT = 1
@@ -45,6 +47,8 @@ _FIEMAP = struct.Struct("=QQIII4x")  # start, length, flags, extents found, capa
 _FIEMAP_EXTENT = struct.Struct("=QQQ32x")  # offset in the file, offset on the disk, length
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
+_PROBED_BYTE = ctypes.c_char()  # never looked at, so threads can share it
+_PROBE = (ctypes.c_size_t * 2)(ctypes.addressof(_PROBED_BYTE), 1)  # a struct iovec
 _EXTENTS_A_CALL = 512
 _LOCKED_BYTE = 1 << 62  # beyond any data, because SMB mounts enforce locks on reads and writes
 
@@ -70,7 +74,7 @@ def start_writeback(fd: int, offset: int, size: int) -> None:
 def try_lock(fd: int, *, shared: bool = False) -> bool | None:
     kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
     try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, _LOCKED_BYTE, 1, 0))
+        fcntl.fcntl(fd, _F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, _LOCKED_BYTE, 1, 0))
     except OSError as error:
         return False if error.errno in (errno.EAGAIN, errno.EACCES) else None
     return True
@@ -124,10 +128,8 @@ def populate(view: memoryview) -> None:
 
 def is_cached(fd: int, offset: int) -> bool:
     # Not mincore, which calls every page resident unless the caller may write the file.
-    try:
-        return os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
-    except (OSError, NotImplementedError):
-        return False
+    read = getattr(posix.libc(), "preadv2", None)  # musl has it only from 1.2.5
+    return read is not None and read(fd, _PROBE, 1, ctypes.c_int64(offset), _RWF_NOWAIT) == 1
 
 
 def is_rotational(fd: int) -> bool:

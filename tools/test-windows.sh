@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Run the tests that need no torch on Windows' Python under Wine. Arguments go to pytest instead
+# of the default list of tests. Debian: wine wine64 gcc-mingw-w64-x86-64-win32.
+set -euo pipefail
+source "$(dirname "$0")/foreign.sh"
+
+root=build/windows
+install_python $root win-64 --platform win_amd64 colorama
+copy_package $root
+x86_64-w64-mingw32-gcc "${EXTENSION_FLAGS[@]}" -DMS_WIN64 -I$root/python/include native/src/*.c \
+    -static-libgcc -L$root/python/libs -lpython3 -o $root/site/llama_convert/native/_core.pyd
+
+export WINEPREFIX=$PWD/$root/wine WINEDEBUG=-all
+# No installer or debugger windows; numpy needs Python's own ucrtbase rather than Wine's.
+export WINEDLLOVERRIDES='mscoree,mshtml=;winedbg.exe=d;ucrtbase=n,b'
+export PYTHONPATH="Z:$PWD/$root/site" PYTHONPYCACHEPREFIX="Z:$PWD/$root/bytecode"
+[ -d "$WINEPREFIX" ] || wine winecfg -v win10 </dev/null 2>&1 | cat
+
+[ $# -gt 0 ] || set -- $(torch_free_tests)
+# Python cannot start under Wine unless its standard streams are pipes or /dev/null.
+wine $root/python/python.exe -m pytest -q -p no:cacheprovider "$@" </dev/null 2>&1 | cat
