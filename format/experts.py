@@ -8,7 +8,9 @@ from dataclasses import replace
 from .records import Entry, Expert
 
 # Mixtral and Qwen-MoE: `….experts.3.w1.weight`
-_NUMBERED = re.compile(r"(?P<block>(?:.*?\.)??experts)\.(?P<number>0|[1-9][0-9]{0,5})(?P<rest>\..+)")
+_NUMBERED = re.compile(
+    r"(?P<block>(?:.*?\.)??experts)\.(?P<number>0|[1-9][0-9]{0,5})(?P<rest>\..+)"
+)
 # transformers 5: `….experts.gate_up_proj`; GGUF: `blk.0.ffn_up_exps.weight`
 _STACKED = re.compile(r"(?P<block>(?:.*?\.)??experts)\..+|(?P<gguf>.*)\.ffn_\w+_exps\.\w+")
 _LAYER_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,6}(?![0-9])")
@@ -20,6 +22,11 @@ def role_name(name: str) -> str:
     """Give an expert tensor's name less the expert's number."""
     match = _NUMBERED.fullmatch(name)
     return match["block"] + match["rest"] if match else name
+
+
+def number_in_name(name: str) -> int | None:
+    match = _NUMBERED.fullmatch(name)
+    return int(match["number"]) if match else None
 
 
 def find_experts(shapes: Shapes) -> dict[str, Expert]:
@@ -69,7 +76,9 @@ def _is_regular(numbers: Mapping[str, int | None], shapes: Shapes) -> bool:
             counts.add(shapes[name][0])
         else:
             roles[role_name(name)][number] = shapes[name]
-    for members in roles.values():
+    for role, members in roles.items():
+        if role in numbers:  # a stack has the same name
+            return False
         if max(members) != len(members) - 1 or len(set(members.values())) > 1:
             return False
         counts.add(len(members))
