@@ -2,13 +2,46 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := convert format loader native
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard native/src/*)
+export VENV
 
-.PHONY: lint
+.PHONY: demo test lint bench fuzz test-older-cpus test-sanitizers test-packaging test-windows test-arm
 
-lint:
+# Convert SmolLM2-135M-Instruct, or IN=your.pth, to q8_0; then load it and multiply.
+demo: $(VENV)/.has-hub
+	mkdir -p build
+	$(BIN)/llama-convert "$(or $(IN),hf://HuggingFaceTB/SmolLM2-135M-Instruct)" build/demo.bin --dtype q8_0
+	$(BIN)/python examples/multiply.py build/demo.bin
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/view/llama_convert
 	for package in $(PACKAGES); do ln -sfn ../../../$$package build/view/llama_convert/$$package; done
 	$(BIN)/mypy
 	PYTHONPATH=build/view $(BIN)/lint-imports
+
+# ARGS="conversion matmul" runs only those; ARGS=--write rewrites docs/performance.md.
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# ARGS="--seconds 60 gguf" runs one parser for a minute.
+fuzz: $(VENV)/.has-test $(VENV)/.has-fuzz
+	$(BIN)/python -m fuzz $(ARGS)
+
+test-older-cpus test-sanitizers test-windows test-arm: $(VENV)/.has-test
+	bash tools/$@.sh
+
+test-packaging: $(VENV)/.has-test $(VENV)/.has-release
+	bash tools/$@.sh
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Installs the project, in place, with the extra that the stamp is named after.
+$(VENV)/.has-%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
