@@ -1,12 +1,43 @@
-"""Run the benchmarks: `python -m benchmarks [NAME]...`."""
+"""Run the benchmarks: `python -m benchmarks [--write] [NAME]...`."""
 
-import importlib
-import sys
+import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
-for name in sys.argv[1:]:
-    for r in importlib.import_module(f"benchmarks.{name}").run():
-        print(
-            f"{r.work}: {r.ours:.4g} {r.unit}; {r.peer_name} {r.peer:.4g}; "
-            f"ratio {r.ratio:.3g} {r.target} {'MISSED' if r.missed else ''}",
-            flush=True,
-        )
+from . import report
+
+NAMES = [
+    "conversion",
+    "strided",
+    "growth",
+    "verify",
+    "extents",
+    "loading",
+    "workers",
+    "reorder",
+    "matmul",
+    "kernels",
+    "decoding",
+    "state",
+    "experts",
+]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(NAMES):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    print(report.HEADING, flush=True)
+    for name in arguments.names or NAMES:
+        # A process each, so that no benchmark inherits another's threads or memory.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            process.submit(report.collect, name).result()
+    if arguments.write:
+        report.write(NAMES)
+
+
+if __name__ == "__main__":
+    main()
