@@ -27,6 +27,11 @@ def not_finite(dtype: DType) -> UnrepresentableError:
     return UnrepresentableError(f"holds NaN or infinity, which {dtype} cannot", "f32")
 
 
+def _overflow(what: str, values: Array) -> UnrepresentableError:
+    fits_bf16 = native.cast(values, np.empty(values.shape, BF16.array_dtype))
+    return UnrepresentableError(f"overflows {what}", "bf16" if fits_bf16 else "f32")
+
+
 def as_floats(tensor: Tensor) -> Tensor:
     """Give a quantised tensor as f32, in the model's own orientation; others as they are."""
     if tensor.dtype.family is Family.PLAIN:
@@ -81,13 +86,12 @@ class _Cast(Derived):
     def read_into(self, box: Box, out: Array, reader: Reader) -> None:
         values = self.inner.read(box, reader)
         if values.dtype == np.float64:
-            values = _narrow_doubles(values, final=self.target is F32)
+            values = _narrow_doubles(values, final=self.target == F32)
         elif values.itemsize == 1:
             values = values.astype(np.float32)  # exact for every float8
         result = _contiguous_like(out)
         if not native.cast(values, result):
-            sufficient = "bf16" if self.target is F16 else "f32"
-            raise UnrepresentableError(f"overflows {self.target}", sufficient)
+            raise _overflow(self.target.name, values)
         out[...] = result
 
 
@@ -135,7 +139,7 @@ class _Quantized(Derived):
             if status == native.NOT_FINITE:
                 raise not_finite(self.target)
             if status == native.SCALE_OVERFLOW:
-                raise UnrepresentableError(f"overflows the f16 scales of {self.target}", "bf16")
+                raise _overflow(f"the f16 scales of {self.target}", values)
         out[...] = result
 
 
