@@ -1,10 +1,12 @@
 """Checking every byte of a file."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .container import Container, StrPath, map_container
 from .errors import FETCH_AGAIN, FormatError
+from .forms import Piece
 from .parallel import batched, run_jobs
+from .pieces import Planes
 from .placement import gaps
 
 
@@ -26,14 +28,17 @@ def check_data(container: Container) -> None:
     container.metadata()
 
 
-def check_records(container: Container, numbers: Iterable[int]) -> None:
-    """Check the checksums of some records, on all cores."""
-    index = container.index
+def check_records(
+    container: Container,
+    numbers: Iterable[int],
+    read: Callable[[int, Piece], Planes] | None = None,
+) -> None:
+    """Check the checksums of some records, on all cores. `read` replaces the mapping."""
+    index, read = container.index, read or container.planes
 
     def check(job: list[tuple[int, int]]) -> None:
         for number, piece in job:
-            planes = container.planes(number, index.form(number).piece(piece))
-            container.check_piece(number, piece, planes)
+            container.check_piece(number, piece, read(number, index.form(number).piece(piece)))
 
     def size_of(item: tuple[int, int]) -> int:
         form = index.form(item[0])

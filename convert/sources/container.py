@@ -6,12 +6,12 @@ import numpy as np
 
 from ...format.container import map_container
 from ...format.dtypes import U8, Family
-from ...format.forms import SCALE_BYTES, Form
+from ...format.forms import SCALE_BYTES, Form, Piece
 from ...format.header import MAGIC
-from ...format.pieces import scale_tiling
+from ...format.pieces import Planes, scale_tiling
 from ...format.records import Entry
-from ...format.validation import validate
-from ..inputs import InputFile, Region
+from ...format.validation import check_records
+from ..inputs import InputFile, Reader, Region
 from ..lazy import LazyArray
 from ..strided import row_major_strides, strided
 from ..tensors import Source, Tensor, element_dtype
@@ -40,8 +40,25 @@ def read(file: InputFile) -> Source:
         metadata=container.metadata(),
         assets={name: container.attachment(number) for name, number in index.assets.items()},
         dtype=container.header.dtype,
-        verify=partial(validate, file.path),
+        verify=partial(_verify, file),
     )
+
+
+def _verify(file: InputFile) -> None:
+    """Read rather than map: touching the mapping of a file that has shrunk kills the process."""
+    container = map_container(file.path)
+
+    def read_planes(number: int, piece: Piece) -> Planes:
+        planes = Planes(
+            *(np.empty(at.stop - at.start, np.uint8) for at in (piece.data, piece.side))
+        )
+        tensor = file.region(container.index.offset(number), container.index.form(number).size)
+        with Reader() as reader:
+            reader.read(tensor, piece.data.start, planes.data)
+            reader.read(tensor, piece.side.start, planes.side)
+        return planes
+
+    check_records(container, container.index.owners.tolist(), read_planes)
 
 
 def _tensor(entry: Entry, region: Region) -> Tensor:
