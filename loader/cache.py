@@ -22,6 +22,9 @@ from ..native import system
 from .image import FileImage
 from .sizes import parse_size
 from .variant import Variant
+from .views import Moved
+
+Opened = tuple[FileImage, Moved]
 
 DEFAULT_LIMIT = "128G"
 _VARIANT_SUFFIX, _LOCK_SUFFIX = ".variant", ".lock"
@@ -56,16 +59,16 @@ class Cache:
             folder = platformdirs.user_cache_dir("llama-convert", appauthor=False)
         self.folder = os.path.expanduser(folder)
 
-    def fetch(self, variant: Variant, io: str, *, writable: bool, verify: bool) -> FileImage:
+    def fetch(self, variant: Variant, io: str, *, writable: bool, verify: bool) -> Opened:
         """Open a variant, first building it if need be. OSError means that the cache cannot."""
         path = self._path(variant.key, _VARIANT_SUFFIX)
 
-        def attempt() -> FileImage | None:
+        def attempt() -> Opened | None:
             return _open_if_sound(path, variant, io, writable, verify)
 
-        if image := attempt():
+        if opened := attempt():
             self._note_use(variant.key)
-            return image
+            return opened
         plan, limit = variant.plan(), size_limit()
         if plan.size > limit:
             raise OSError(
@@ -73,12 +76,12 @@ class Cache:
             )
         os.makedirs(self.folder, exist_ok=True)
         with self._turn_to_build(variant.key, plan.size):
-            if image := attempt():
-                return image
+            if opened := attempt():
+                return opened
             self.prune(limit - plan.size)
             variant.write(plan, path)
-            if image := attempt():
-                return image
+            if opened := attempt():
+                return opened
         raise OSError(errno.EIO, "the variant could not be read back")
 
     def contents(self) -> list[Cached]:
@@ -177,15 +180,17 @@ def _identity(path: str) -> tuple[int, int] | None:
 
 def _open_if_sound(
     path: str, variant: Variant, io: str, writable: bool, verify: bool
-) -> FileImage | None:
-    with suppress(OSError, FormatError), ExitStack() as unless_sound:
+) -> Opened | None:
+    with suppress(OSError, FormatError):
         image = FileImage(path, io, writable=writable)
-        unless_sound.callback(image.close)
-        if variant.is_held_by(image.container):
+        try:
+            moved = variant.locate(image.container)
             system.try_lock(image.fd, shared=True)  # the mapping keeps a duplicate of `fd` open
             if verify:
                 image.fill(image.spans())
                 check_data(image.container)
-            unless_sound.pop_all()
-            return image
+        except BaseException:
+            image.close()
+            raise
+        return image, moved
     return None

@@ -1,12 +1,13 @@
 """A loaded model."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, KeysView, Mapping
+from typing import Any, NoReturn, Self
 
-from ..format.container import Container, plain_view
-from ..format.dtypes import Array, Family
+from ..format.container import Container
+from ..format.dtypes import Array
 from .packed import PackedTensor
 from .prefetch import Prefetch
+from .views import Moved, Views
 
 Reopen = tuple[Callable[..., "Model"], tuple[Any, ...]]  # a call that loads the model again
 
@@ -21,15 +22,15 @@ class Model(Mapping[str, Array | PackedTensor]):
     def __init__(
         self,
         source: Container,
-        variant: Container | None,
+        moved: Moved | None,
         prefetch: Prefetch | None,
         reopen: Reopen | None,
     ) -> None:
         self.dtype: str = source.header.dtype
-        self.layout: str = (variant or source).header.layout
+        self.layout: str = (moved.variant if moved else source).header.layout
         self.content_id: str = source.header.content_id.hex()
         self._label = source.label
-        self._tensors: _Tensors | None = _Tensors(source, variant)
+        self._views: Views | None = Views(source, moved)
         self._metadata: dict[str, Any] | None = None
         self._prefetch, self._reopen = prefetch, reopen
 
@@ -48,17 +49,17 @@ class Model(Mapping[str, Array | PackedTensor]):
         """Let go of the file. Tensors already handed out stay valid until they are dropped."""
         if self._prefetch:
             self._prefetch.stop()
-        self._tensors = self._prefetch = None
+        self._views = self._prefetch = None
 
     @property
     def _container(self) -> Container:
-        return (self._tensors or self._closed()).source
+        return (self._views or self._closed()).source
 
-    def _closed(self) -> "_Tensors":
+    def _closed(self) -> NoReturn:
         raise ValueError(f"{self._label}: the model is closed; load it again")
 
     def __getitem__(self, name: str) -> Array | PackedTensor:
-        return (self._tensors or self._closed()).view(name)
+        return (self._views or self._closed()).make(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._container.index.tensors
@@ -68,6 +69,9 @@ class Model(Mapping[str, Array | PackedTensor]):
 
     def __len__(self) -> int:
         return len(self._container.index.tensors)
+
+    def keys(self) -> KeysView[str]:
+        return self._container.index.tensors.keys()
 
     # Mapping would compare the arrays, which has no single answer.
     __eq__ = object.__eq__
@@ -88,34 +92,8 @@ class Model(Mapping[str, Array | PackedTensor]):
         return self._reopen
 
     def __repr__(self) -> str:
-        count = f"{len(self)} tensors" if self._tensors else "closed"
+        count = f"{len(self)} tensors" if self._views else "closed"
         return f"<Model {self._label!r}: {count}, {self.dtype}, {self.layout}>"
-
-
-class _Tensors:
-    """Makes views. Records are held as lists, which Python indexes far faster than arrays."""
-
-    def __init__(self, source: Container, variant: Container | None) -> None:
-        self.source, self._variant = source, variant
-        records = source.index.records
-        self._numbers = source.index.tensors
-        self._forms: list[int] = records["form"].tolist()
-        self._offsets: list[int] = records["offset"].tolist()
-
-    def view(self, name: str) -> Array | PackedTensor:
-        number = self._numbers[name]
-        holder = self.source
-        form = holder.index.forms[self._forms[number]]
-        if form.dtype.family is Family.PLAIN:
-            return plain_view(form, holder.bytes, self._offsets[number])
-        offset, *_, owner, _, _, multiplier, alpha, _ = holder.index.records[number].item()
-        if self._variant:
-            # By its owner's name, so that tied names share memory in any variant.
-            moved = self._variant.index.tensors.get(holder.index.names[owner])
-            if moved is not None:
-                holder = self._variant
-                form, offset = holder.index.form(moved), holder.index.offset(moved)
-        return PackedTensor(form, holder.header.layout, holder.bytes, offset, multiplier, alpha)
 
 
 class _Assets(Mapping[str, bytes]):

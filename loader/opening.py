@@ -20,6 +20,7 @@ from .image import FileImage, Image, Span, lend_buffer
 from .model import Model
 from .prefetch import prefetch as start_prefetch
 from .variant import Variant
+from .views import Moved
 
 if TYPE_CHECKING:
     from multiprocessing.shared_memory import SharedMemory
@@ -107,9 +108,10 @@ def open_model(
         if options.verify:
             _verify(image, skipped)
 
-        variant, wanted = None, None if skipped is None else ~skipped
+        variant = moved = None
+        wanted = None if skipped is None else ~skipped
         if recipe := _recipe(image, layout, skipped):
-            variant = _obtain(recipe, options)
+            variant, moved = _obtain(recipe, options)
             files.callback(variant.close)
             wanted = ~recipe.moved if wanted is None else wanted & ~recipe.moved
         needed = [(image, image.spans(wanted))]
@@ -130,7 +132,7 @@ def open_model(
         if options.cache_dir:
             options = options._replace(cache_dir=_anchored(os.path.expanduser(options.cache_dir)))
         reopen = open_model, (_anchored(source), options, container.header.content_id)
-    return Model(container, variant.container if variant else None, reading, reopen)
+    return Model(container, moved, reading, reopen)
 
 
 def _anchored(path: StrPath) -> str:
@@ -173,7 +175,7 @@ def _recipe(image: Image, layout: str, skipped: Array | None) -> Variant | None:
     return Variant(image, moved, layout, partial=partial) if count else None
 
 
-def _obtain(recipe: Variant, options: Options) -> Image:
+def _obtain(recipe: Variant, options: Options) -> tuple[Image, Moved]:
     if options.reorder == "cache":
         cache = Cache(options.cache_dir)
         try:

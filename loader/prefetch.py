@@ -90,8 +90,9 @@ def _is_resident(image: FileImage, spans: Sequence[Span]) -> bool:
     step = _total(spans) // _PROBES + 1
     ahead = step // 2  # wanted bytes before the next probe
     for start, stop in spans:
-        probes = range(start + ahead, stop, step)
-        if not all(system.is_cached(image.fd, offset) for offset in probes):
-            return False
-        ahead += len(probes) * step - (stop - start)
+        while start + ahead < stop:
+            if not system.is_cached(image.fd, start + ahead):
+                return False
+            ahead += step
+        ahead -= stop - start
     return True

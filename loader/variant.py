@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress, repeat
 
 import numpy as np
 
 from ..format.atomic import publishing
 from ..format.container import Container, StrPath
 from ..format.dtypes import Array
+from ..format.errors import FormatError
 from ..format.forms import PAGE, Form, Piece, round_up
 from ..format.header import VARIANT
 from ..format.layouts import LAYOUT_VERSION, ROW_MAJOR
@@ -17,6 +19,7 @@ from ..format.placement import FilePlan
 from ..format.sinks import BufferSink, FileSink, Sink, job_sink, write_piece
 from ..native import system
 from .image import Image
+from .views import Moved
 
 _Step = tuple[int, Form, int, int]  # a source record, its new form and offset, a piece's number
 
@@ -32,28 +35,25 @@ class Variant:
         self.key = f"{self._parent_id.hex()}-{layout}-v{LAYOUT_VERSION}{scope}"
         self.label = source.container.label
 
-    def is_held_by(self, candidate: Container) -> bool:
-        header = candidate.header
-        if (header.kind, header.layout, header.parent_id) != (
-            VARIANT,
-            self._layout,
-            self._parent_id,
-        ):
-            return False
-        ours, theirs = self._source.container.index, candidate.index
-        numbers = self.moved.nonzero()[0]
-        try:
-            matches = [theirs.tensors[ours.names[number]] for number in numbers.tolist()]
-        except KeyError:
-            return False
-        own, found = ours.records[numbers], theirs.records[matches]
-        pairs = set(zip(own["form"].tolist(), found["form"].tolist(), strict=True))
-        if any(ours.forms[a].in_layout(self._layout) != theirs.forms[b] for a, b in pairs):
-            return False
+    def locate(self, candidate: Container) -> Moved:
+        """Find each moved tensor in a file; raise FormatError if that is not this variant."""
+        header, ours, theirs = candidate.header, self._source.container.index, candidate.index
+        names = compress(ours.names, self.moved.tolist())
+        matches = np.fromiter(map(theirs.tensors.get, names, repeat(-1)), np.intp)
+        numbers, found = self.moved.nonzero()[0], theirs.records["form"][matches]
+        pairs = set(zip(ours.records["form"][numbers].tolist(), found.tolist(), strict=True))
         # Equal tensors may be tied in one copy of a model and apart in another. Apart, a write
         # to one must not reach the other.
-        owned = found["owner"][own["owner"] == numbers].tolist()
-        return len(set(owned)) == len(owned)
+        owned = theirs.records["owner"][matches[ours.records["owner"][numbers] == numbers]]
+        if (
+            (header.kind, header.layout) != (VARIANT, self._layout)
+            or header.parent_id != self._parent_id
+            or np.count_nonzero(matches < 0)
+            or any(_untiled(ours.forms[a]) != _untiled(theirs.forms[b]) for a, b in pairs)
+            or len(set(owned.tolist())) < len(owned)
+        ):
+            raise FormatError(f"{candidate.label}: not a variant of {self.label}")
+        return Moved(candidate, numbers, matches)
 
     def plan(self) -> FilePlan:
         index = self._source.container.index
@@ -73,13 +73,14 @@ class Variant:
             self._reorder(plan, lambda: job_sink(partial.fd))
             plan.finish(FileSink(partial.fd))
 
-    def build_in_memory(self, *, writable: bool) -> Image:
+    def build_in_memory(self, *, writable: bool) -> tuple[Image, Moved]:
         plan = self.plan()
         memory = memoryview(system.allocate(plan.size))
         sink = BufferSink(np.frombuffer(memory, np.uint8))
         self._reorder(plan, lambda: nullcontext(sink))
         plan.finish(sink)
-        return Image(Container(memory if writable else memory.toreadonly(), self.label))
+        container = Container(memory if writable else memory.toreadonly(), self.label)
+        return Image(container), self.locate(container)
 
     def _reorder(
         self, plan: FilePlan, open_sink: Callable[[], AbstractContextManager[Sink]]
@@ -118,6 +119,10 @@ class Variant:
         if form.tiling != ROW_MAJOR:
             retile(form, planes, planes, form.tiling, ROW_MAJOR)
         return planes
+
+
+def _untiled(form: Form) -> tuple[object, ...]:
+    return form.dtype.name, form.shape, form.transposed, form.stacked
 
 
 def _piece_bytes(step: _Step) -> int:

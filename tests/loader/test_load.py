@@ -38,10 +38,12 @@ def test_arrays_come_back_exactly_and_read_only(tmp_path, io):
         "layers.0.experts.up": np.arange(24, dtype=np.float16).reshape(2, 3, 4),
         "empty": np.zeros((0, 3), np.float16),
     }
+    arrays |= {f"1.{name}": np.asarray(array + array) for name, array in arrays.items()}
     save(arrays, tmp_path / "a.bin")
     model = load(tmp_path / "a.bin", io=io)
     assert list(model) == list(arrays)
     for name, array in arrays.items():
+        assert type(model[name]) is np.ndarray
         np.testing.assert_array_equal(model[name], array, strict=True)
         with pytest.raises(ValueError, match="WRITEABLE"):
             model[name].setflags(write=True)
