@@ -1,9 +1,9 @@
 """Writing arrays that are in memory."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,14 +13,28 @@ from .container import StrPath
 from .dtypes import Array, dtype_of
 from .errors import FormatError
 from .experts import mark_experts
-from .forms import Form, Piece
-from .parallel import batched, run_jobs
-from .pieces import Digests, Planes
+from .forms import PIECE_BYTES, Form
+from .parallel import JOB_BYTES, batched, run_jobs
+from .pieces import Digests, Planes, checksum
 from .placement import FilePlan
 from .records import Entry
-from .sinks import BufferSink, FileSink, Sink, job_sink, write_piece
+from .sinks import BufferSink, FileSink, Sink, job_sink
 
-_Step = tuple[Array, Form, int, Piece]  # an array, its form, its offset and one of its pieces
+_THREADED_ARRAY_BYTES = 32 << 10  # with less in the mean array, threads only fight for the GIL
+_RUN_PARTS = 64  # bounds the objects that a job of tiny arrays holds
+
+
+class _Part(NamedTuple):
+    """A piece of an array: its elements from `first` on fill the file from `start` to `stop`."""
+
+    array: Array
+    dtype: np.dtype[Any]  # as stored, so little-endian
+    first: int
+    start: int
+    stop: int
+
+
+_Run = list[_Part]  # neighbours in the file, assembled together and stored in one write
 
 
 def save(
@@ -49,17 +63,21 @@ def save(
 def describe_arrays(tensors: Mapping[str, Any], label: str) -> tuple[dict[str, Array], list[Entry]]:
     """Give the values as arrays, and an entry for each, without touching their data."""
     arrays, entries = {}, []
+    forms: dict[object, Form] = {}  # one object a form, so that its geometry is worked out once
     for name, value in tensors.items():
         if not isinstance(name, str):
             raise FormatError(f"{label}: the name {name!r} is not a string; rename it")
         array = arrays[name] = np.asarray(value) if _is_array_like(value) else np.empty(0, object)
-        dtype = dtype_of(array.dtype)
-        if not dtype:
-            raise FormatError(
-                f"{label}: cannot store '{name}' ({type(value).__name__} of {array.dtype}): it "
-                "has no portable fixed-size elements; give a numeric array"
-            )
-        entries.append(Entry(name, Form(dtype, array.shape)))
+        form = forms.get((array.dtype, array.shape))
+        if form is None:
+            dtype = dtype_of(array.dtype)
+            if not dtype:
+                raise FormatError(
+                    f"{label}: cannot store '{name}' ({type(value).__name__} of {array.dtype}): "
+                    "it has no portable fixed-size elements; give a numeric array"
+                )
+            form = forms[array.dtype, array.shape] = Form(dtype, array.shape)
+        entries.append(Entry(name, form))
     return arrays, entries
 
 
@@ -84,22 +102,48 @@ def _write_arrays(
     arrays: Mapping[str, Array],
     open_sink: Callable[[], AbstractContextManager[Sink]],
 ) -> None:
-    def write(job: list[_Step]) -> list[Digests]:
+    def write(job: list[_Run]) -> list[Digests]:
         with open_sink() as sink:
-            return [_write_step(sink, *step) for step in job]
+            return [digests for run in job for digests in _write_run(sink, run)]
 
-    steps = (
-        (arrays[entry.name], entry.form, offset, piece)
-        for entry, offset in plan.owners()
-        for piece in entry.form.pieces()
-    )
-    run_jobs(write, batched(steps, lambda step: step[3].units * step[1].unit_bytes), plan.note)
+    jobs = batched(_runs(plan, arrays), lambda run: run[-1].stop - run[0].start)
+    if plan.size > max(JOB_BYTES, len(arrays) * _THREADED_ARRAY_BYTES):
+        run_jobs(write, jobs, plan.note)
+    else:
+        for job in jobs:
+            plan.note(write(job))
 
 
-def _write_step(sink: Sink, array: Array, form: Form, offset: int, piece: Piece) -> Digests:
-    # Hashing the copy rather than the array keeps the file sound even if the array is changing.
-    data = sink.staging(offset + piece.data.start, piece.units * form.unit_bytes)
-    first = piece.slab * form.units + piece.first
-    for box, target in box_targets(array.shape, first, data.view(form.dtype.array_dtype)):
-        target[...] = array[(*box, ...)]
-    return write_piece(sink, form, offset, piece, Planes(data, data[:0]))
+def _runs(plan: FilePlan, arrays: Mapping[str, Array]) -> Iterator[_Run]:
+    run: _Run = []
+    for entry, offset in plan.owners():
+        form = entry.form
+        for piece in form.pieces():
+            start, stop = offset + piece.data.start, offset + piece.data.stop
+            if run and (stop - run[0].start > PIECE_BYTES or len(run) == _RUN_PARTS):
+                yield run
+                run = []
+            first = piece.slab * form.units + piece.first
+            run.append(_Part(arrays[entry.name], form.dtype.array_dtype, first, start, stop))
+    if run:
+        yield run
+
+
+def _write_run(sink: Sink, run: _Run) -> list[Digests]:
+    base = end = run[0].start
+    staged = sink.staging(base, run[-1].stop - base)
+    digests = []
+    for array, dtype, first, start, stop in run:
+        if start > end:
+            staged[end - base : start - base] = 0
+        data, end = staged[start - base : stop - base], stop
+        if data.size == array.nbytes:
+            np.ndarray(array.shape, dtype, data)[...] = array
+        else:
+            for box, target in box_targets(array.shape, first, data.view(dtype)):
+                target[...] = array[(*box, ...)]
+        # Hashing the copy rather than the array keeps the file sound even if the array is changing.
+        digest = checksum(Planes(data, data[:0]))
+        digests.append(Digests(digest, digest))
+    sink.write(base, staged)
+    return digests

@@ -1,0 +1,62 @@
+"""Sizing and saving 512 MB of state."""
+
+import tracemalloc
+
+import numpy as np
+
+from llama_convert.loader import load_state, save_state, state_size
+
+from .harness import Result, interleave, timed
+
+MB = 1 << 20
+ARRAYS, HEADS, WIDTH = 64, 8, 128  # the keys and values of 32 layers, in float16
+TOKENS_A_MB = MB // (ARRAYS * HEADS * WIDTH * 2)
+ROUNDS = 9
+
+
+def kv_cache(megabytes, spare_tokens=0):
+    """Give the used part of a cache, which is strided if there is room to spare."""
+    tokens = megabytes * TOKENS_A_MB
+    shape = (HEADS, tokens + spare_tokens, WIDTH)
+    return {f"kv.{n}": np.full(shape, n, np.float16)[:, :tokens] for n in range(ARRAYS)}
+
+
+def peak_allocation(function):
+    tracemalloc.start()
+    function()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak / MB
+
+
+def sizing():
+    large, small = kv_cache(512), kv_cache(1)
+    contenders = {
+        "large": timed(lambda: state_size(large), 20),
+        "small": timed(lambda: state_size(small), 20),
+    }
+    micros = {name: 1e6 * s for name, s in interleave(contenders, 5 * ROUNDS).items()}
+    # The two do the same work, so the margin is for noise.
+    return Result("state_size of 512 MB", "of 1 MB", *micros.values(), "µs", at_most=1.1)
+
+
+def saving(label, arrays):
+    buffer = np.ones(state_size(arrays), np.uint8)
+    source = np.ones_like(buffer)
+    contenders = {
+        "ours": timed(lambda: save_state(arrays, buffer)),
+        "copy": timed(lambda: np.copyto(buffer, source)),
+    }
+    millis = [1e3 * seconds for seconds in interleave(contenders, ROUNDS).values()]
+    work = f"save_state of 512 MB to a buffer, {label}"
+    yield Result(work, "one plain copy", *millis, "ms", at_most=1.5)
+    peak = peak_allocation(lambda: save_state(arrays, buffer))
+    yield Result(f"{work}: temporaries", "the state", peak, buffer.size / MB, "MB", at_most=0.002)
+    if not all(np.array_equal(arrays[name], found) for name, found in load_state(buffer).items()):
+        raise RuntimeError("the state did not come back as it was saved")
+
+
+def run():
+    yield sizing()
+    yield from saving("contiguous", kv_cache(512))
+    yield from saving("strided", kv_cache(512, spare_tokens=512))
