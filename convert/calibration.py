@@ -10,6 +10,8 @@ from .. import native
 from ..format.dtypes import DType, Family
 from ..format.sinks import Sink
 from .inputs import Reader
+from .marian import INTGEMM16
+from .notices import some_tensors
 from .pipeline import Pipeline
 from .policy import Choice
 from .retyping import cast, for_kernels, keeps_integers, not_finite, quantize
@@ -17,6 +19,7 @@ from .tasks import Task
 from .tensors import Source
 
 _INT8_LIMIT = np.float32(127)
+_INT16_LIMIT = np.iinfo(np.int16).max
 _INT16_MULTIPLIER = 1024.0  # Marian's, whatever the weights
 
 
@@ -48,7 +51,10 @@ def measure(source: Source, changes: Mapping[str, Choice], pipeline: Pipeline) -
 
 
 def apply_types(
-    source: Source, changes: Mapping[str, Choice], largest: Mapping[str, float]
+    source: Source,
+    changes: Mapping[str, Choice],
+    largest: Mapping[str, float],
+    alphas: Mapping[str, float],
 ) -> Source:
     """Without `largest`, the result is good for planning sizes only."""
     tensors = dict(source.tensors)
@@ -60,13 +66,30 @@ def apply_types(
             )
         else:
             tensors[name] = cast(tensors[name], dtype)
+    for name, alpha in alphas.items():
+        tensors[name] = replace(tensors[name], activation_multiplier=alpha)
     return replace(source, tensors=tensors)
+
+
+def clamping_warnings(changes: Mapping[str, Choice], largest: Mapping[str, float]) -> list[str]:
+    """Only intgemm16 can clamp, since its multiplier does not follow the weights."""
+    clamped = [
+        name
+        for name, value in largest.items()
+        if changes[name].dtype is INTGEMM16 and round(value * _INT16_MULTIPLIER) > _INT16_LIMIT
+    ]
+    if not clamped:
+        return []
+    return [
+        f"intgemm16 clamps weights to ±{_INT16_LIMIT / _INT16_MULTIPLIER:.0f}, and larger ones are "
+        f"in {some_tensors(clamped)}; use intgemm8, or keep them as floats with --tensor-type"
+    ]
 
 
 def _multiplier(dtype: DType, largest: float) -> float:
     if dtype.family is not Family.INTGEMM:
         return 0.0
-    if dtype.block_bytes == 2:
+    if dtype is INTGEMM16:
         return _INT16_MULTIPLIER
     if not largest:
         return 1.0

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..format.dtypes import DTYPES, Q4_0, Q8_0, DType, Family
+from ..format.dtypes import DTYPES, DType, Family
 from ..format.errors import FormatError
 from ..format.forms import Form
-from .conventions import Conventions
+from .conventions import DOES_NOT_FIT, Conventions
 from .lazy import swap_last_two
 from .retyping import KERNEL_FLOATS, keeps_integers
 from .tensors import Source, Tensor
@@ -73,16 +73,13 @@ def choose_types(
 def _by_default(
     names: list[str], tensor: Tensor, dtype: DType, conventions: Conventions, choices: Choices
 ) -> Choice | None:
-    if (
-        dtype is Q4_0
-        and tensor.dtype is not Q4_0
-        and not conventions.output_heads.isdisjoint(names)
-    ):
-        dtype = Q8_0  # errors in the head go straight into the logits
+    if tensor.dtype is not dtype:
+        stand_ins = (conventions.type_for(name, dtype) for name in names)
+        dtype = next((other for other in stand_ins if other is not dtype), dtype)
     choice = _fit(names[0], tensor, dtype, conventions)
     if not dtype.packed or keeps_integers(tensor.dtype, dtype):
         return None if isinstance(choice, str) else choice
-    reason = conventions.reason_to_keep(names[0], tensor.model_shape)
+    reason = conventions.reason_to_keep(names[0], tensor.model_shape, dtype)
     if tensor.dtype.is_float and tensor.dtype.block_bytes == 1:
         reason = "float8"  # no smaller when quantised, and it has scales of its own
     if isinstance(choice, Choice) and not reason:
@@ -101,7 +98,7 @@ def _fit(name: str, tensor: Tensor, dtype: DType, conventions: Conventions) -> C
         return "not a matrix"
     transpose = not tensor.transposed and conventions.is_transposed(name)
     shape = swap_last_two(tensor.shape) if transpose else tensor.shape
-    return "shape does not fit" if Form(dtype, shape).defect() else Choice(dtype, transpose)
+    return DOES_NOT_FIT if Form(dtype, shape).defect() else Choice(dtype, transpose)
 
 
 def _match_patterns(
