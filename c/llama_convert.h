@@ -533,7 +533,7 @@ static inline lcv_status lcv_i_read_header(lcv_file *file, const uint8_t *at, si
     lcv_i_type type;
     memset(file, 0, sizeof *file);
     file->bad_record = LCV_NONE;
-    if (size < sizeof magic || memcmp(at, magic, sizeof magic) != 0) return LCV_BAD_MAGIC;
+    if (size && memcmp(at, magic, size < sizeof magic ? size : sizeof magic)) return LCV_BAD_MAGIC;
     if (size < LCV_HEADER_BYTES) return LCV_TRUNCATED;
     if (lcv_i_u32(at + 8) == 0) return LCV_BAD_VERSION;
     if (lcv_i_u32(at + 8) > LCV_VERSION) return LCV_UPGRADE_VERSION;

@@ -99,6 +99,7 @@ _OPAQUE = {
 }
 # Byte strings, text, dates and durations: a family of types each, named as numpy names them.
 _PARAMETRIC_KINDS = "SUMm"
+_PARAMETRIC_NAME = re.compile(r"[SU][1-9][0-9]{0,6}|[Mm]8(\[([1-9][0-9]{0,8})?[A-Za-z]{1,2}\])?")
 _MAX_ELEMENT_BYTES = 1 << 20
 
 
@@ -132,8 +133,10 @@ def dtype_of(array_dtype: np.dtype[Any]) -> DType | None:
     """Give the type that holds these numpy elements, in either byte order, if one does."""
     if not array_dtype.isnative:
         array_dtype = array_dtype.newbyteorder("=")
-    if array_dtype.kind in _PARAMETRIC_KINDS and 0 < array_dtype.itemsize <= _MAX_ELEMENT_BYTES:
-        return _plain(array_dtype.str[1:], array_dtype)
+    if array_dtype.kind in _PARAMETRIC_KINDS:
+        name = array_dtype.str[1:]
+        fits = _PARAMETRIC_NAME.fullmatch(name) and array_dtype.itemsize <= _MAX_ELEMENT_BYTES
+        return _plain(name, array_dtype) if fits else None
     return _BY_ARRAY_DTYPE.get(array_dtype)
 
 
@@ -142,7 +145,7 @@ def dtype_named(name: str) -> DType | None:
     if name in DTYPES:
         return DTYPES[name]
     # The pattern keeps a file's text away from numpy's much larger dtype grammar.
-    if not re.fullmatch(r"[SU][1-9][0-9]{0,6}|[Mm]8(\[([1-9][0-9]{0,8})?[A-Za-z]{1,2}\])?", name):
+    if not _PARAMETRIC_NAME.fullmatch(name):
         return None
     try:
         dtype = dtype_of(np.dtype(name))

@@ -1,5 +1,6 @@
 """The fixed-size header at the start of every file."""
 
+import re
 import struct
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ MODEL, VARIANT, STATE = "model", "variant", "state"
 
 # Magic, version and required flags; the fields of Header; reserved space. The checksum follows.
 _FIELDS = struct.Struct("<8sII 24s16s8s QQQ IIII Q 16s16s16s 80x")
+_LABEL = re.compile(rb"([!-~]+)\0*")
 
 
 class Header(NamedTuple):
@@ -49,7 +51,9 @@ class Header(NamedTuple):
 
 
 def decode_label(field: bytes) -> str:
-    return field.rstrip(b"\0").decode("latin-1")
+    """Give "" for what no release can have written: that is damage, and no upgrade would help."""
+    match = _LABEL.fullmatch(field)
+    return match[1].decode() if match else ""
 
 
 def decode_header(head: bytes, file_size: int, label: str) -> Header:
@@ -67,6 +71,8 @@ def decode_header(head: bytes, file_size: int, label: str) -> Header:
         raise FormatError(f"{label}: the header is damaged (checksum or version); {FETCH_AGAIN}")
 
     header = Header(decode_label(dtype), decode_label(layout), decode_label(kind), *numbers)
+    if not (header.dtype and header.layout and header.kind):
+        raise FormatError(f"{label}: its dtype, layout or kind is not a label; {FETCH_AGAIN}")
     if header.dtype != NO_DTYPE and not dtype_named(header.dtype):
         raise FormatError(f"{label}: unknown dtype '{header.dtype}'; {UPGRADE}")
     if header.layout not in LAYOUTS:

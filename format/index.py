@@ -182,7 +182,7 @@ class Index:
             ("activation_multiplier", [dtype.has_alpha for dtype in dtypes]),
         ):
             values = self.records[field]
-            bad = values != 0
+            bad = values.view(np.uint32) != 0  # not even -0.0, since the content id takes the bits
             if any(needed):
                 usable = (values > 0) & np.isfinite(values)
                 bad = np.where(self._per_record(needed, np.bool_), ~usable, bad)

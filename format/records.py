@@ -72,9 +72,10 @@ def encode_form(form: Form) -> bytes:
 def decode_form(encoded: bytes, layout: str) -> Form | str:
     """Give the form, or else what is wrong with it."""
     label, rank, flags, tile_rows, tile_run, *axes = FORM.unpack(encoded)
-    dtype = dtype_named(decode_label(label))
+    name = decode_label(label)
+    dtype = dtype_named(name)
     if not dtype:
-        return f"unknown dtype '{decode_label(label)}'; {UPGRADE}"
+        return f"unknown dtype '{name}'; {UPGRADE}" if name else "its dtype is not a label"
     if flags & ~(_TRANSPOSED | _STACKED):
         return f"unknown tensor flags {flags:#x}; {UPGRADE}"
     if rank > MAX_RANK or any(axes[rank:]):
