@@ -1,21 +1,85 @@
 """The input formats: a module each, with `recognises(file, head)` and `read(file)`."""
 
+import errno
+import os
 from pathlib import Path
 
 from ..inputs import InputFile
 from ..tensors import Source
-from . import container
+from . import container, folders, hub, huggingface, meta, npy, safetensors, torch_legacy, zipped
+from .bad_input import read_head, unrecognised
+from .keys import within_key
+from .limits import check_source
+from .names import META_SHARD, SHARD
 
-_HEAD_BYTES = 4096
-_FORMATS = (container,)
+# Those with a magic number come first.
+_FORMATS = (
+    container,
+    zipped,
+    torch_legacy,
+    npy,
+    safetensors,
+)
+_NESTED = (zipped, torch_legacy)  # their `read` also takes the key
 
 
 def open_source(path: str | Path, key: str | None = None) -> Source:
     """Describe a file, a folder or an hf:// name, recognised by content. No tensor is read."""
-    file = InputFile.at(Path(path))
-    with file.path.open("rb") as stream:
-        head = stream.read(_HEAD_BYTES)
+    if isinstance(path, str) and path.startswith(hub.PREFIX):
+        source = _read_model(hub.download(path), key, is_whole_folder=True)
+    elif os.path.isdir(path):
+        folder = Path(path).absolute()
+        source = _read_model(folders.find_weights(folder, _recognised), key, is_whole_folder=True)
+        source.path = folder
+        folders.note_unused(source, folder)
+    else:
+        source = _read_model(Path(path), key, is_whole_folder=False)
+    check_source(source)
+    _warn_of_empty_weights(source)
+    return source
+
+
+def _read_model(path: Path, key: str | None, *, is_whole_folder: bool) -> Source:
+    """Read the model that a file holds, indexes or is a shard of."""
+    file = InputFile.at(path)
+    if not path.is_file():
+        raise OSError(errno.ESPIPE, "not a regular file; save it to disk first", str(path))
+    if META_SHARD.fullmatch(path.name):
+        source = meta.read(file.path, _read_file)
+    elif huggingface.is_index(path, read_head(file)):
+        source = huggingface.read_indexed(file, _read_file)
+    elif index := huggingface.index_of(file.path):
+        source = huggingface.read_indexed(InputFile.at(index), _read_file)
+    elif SHARD.fullmatch(path.name):
+        source = huggingface.read_numbered(file.path, _read_file)
+    else:
+        source = _read_file(file, key)
+        has_company = is_whole_folder or huggingface.has_standard_name(path)
+        return huggingface.with_assets(source, file.path) if has_company else source
+    return within_key(source, key)
+
+
+def _recognised(file: InputFile) -> bool:
+    head = read_head(file)
+    return bool(head) and any(module.recognises(file, head) for module in _FORMATS)
+
+
+def _read_file(file: InputFile, key: str | None) -> Source:
+    head = read_head(file)
     for module in _FORMATS:
-        if module.recognises(file, head):
-            return module.read(file)
-    raise file.error("unknown format")
+        if head and module.recognises(file, head):
+            source: Source = (
+                module.read(file, key) if module in _NESTED else within_key(module.read(file), key)
+            )
+            return source
+    raise unrecognised(file, head)
+
+
+def _warn_of_empty_weights(source: Source) -> None:
+    weights = [tensor for name, tensor in source.tensors.items() if name.endswith("weight")]
+    empty = sum(0 in tensor.shape for tensor in weights)
+    if empty > 1 and empty * 4 >= len(weights):  # ZeRO-3 leaves the small ones, such as norms
+        source.warnings.append(
+            f"{source.path}: {empty} of {len(weights)} weights are empty, as in a DeepSpeed ZeRO-3 "
+            "save that was not gathered; if so, run the checkpoint's zero_to_fp32.py first"
+        )

@@ -1,0 +1,45 @@
+"""Finding the model in a folder, amid whatever else lies there."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from ...format.errors import FormatError
+from ..inputs import InputFile
+from ..tensors import Source
+from .assets import Folder
+from .names import WEIGHTS_SUFFIXES, choose_weights
+from .wording import listed
+
+_SEARCHED_BELOW = ("*/*", "snapshots/*/*")  # training runs and pipelines; a download cache
+
+
+def find_weights(folder: Path, recognised: Callable[[InputFile], bool]) -> Path:
+    names = sorted(name for name in os.listdir(folder) if not (folder / name).is_dir())
+
+    def is_model(name: str) -> bool:
+        return (folder / name).is_file() and recognised(InputFile.at(folder / name))
+
+    # Failing that, opening what is named like a model says what is wrong with it.
+    name = choose_weights(folder, names, is_model) or choose_weights(
+        folder, names, lambda name: name.endswith(WEIGHTS_SUFFIXES)
+    )
+    if name:
+        return Folder(folder / name).file(name).path
+    below = {
+        path.parent.relative_to(folder).as_posix()
+        for pattern in _SEARCHED_BELOW
+        for path in folder.glob(pattern)
+        if path.name.endswith(WEIGHTS_SUFFIXES)
+    }
+    remedy = f"give one of its folders: {listed(sorted(below))}" if below else "download them first"
+    raise FormatError(f"{folder}: this folder holds no model weights; {remedy}")
+
+
+def note_unused(source: Source, folder: Path) -> None:
+    used = {file.path.name for file in source.files}
+    unused = [
+        n for n in sorted(os.listdir(folder)) if n.endswith(WEIGHTS_SUFFIXES) and n not in used
+    ]
+    if unused:
+        source.left_out.append(listed(unused))

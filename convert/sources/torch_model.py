@@ -1,0 +1,149 @@
+"""Finding the model among the parts of a checkpoint."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from .keys import EVERYTHING
+from .limits import MAX_NESTING
+from .torch_tree import Part, Tree
+from .unpickling import Object
+from .wording import listed, with_count
+
+_MODEL_KEYS = ("state_dict", "model", "module", "model_state_dict", "model_state")
+_LIKELY_MODEL_KEYS = (*_MODEL_KEYS, "net", "network", "weights", "params")
+_TRAINING_STATE = re.compile(
+    r"(.*[_.-])?(optim(i[sz]er)?s?|opt|(lr_?)?schedulers?|(grad|loss|amp)_?scaler|rng|random_state"
+    r"|callbacks|loops|hyper_parameters|hparams|args)([_-].*|[A-Z0-9])?"
+)
+_AVERAGED_COPY = re.compile(r"(.*[_.-])?(ema|swa)([_.-].*)?", re.IGNORECASE)
+_MOST_REPORTED = 24
+_UNNAMED = "tensor"
+
+
+@dataclass
+class Model:
+    tensors: dict[str, Any] = field(default_factory=dict)  # name: its object in the pickle
+    left_out: list[str] = field(default_factory=list)
+
+
+def find_model(tree: Tree, key: str | None) -> Model:
+    omitted: list[Part] = []
+    if key is None:
+        roots = _guess(tree, omitted)
+    elif key in ("", EVERYTHING):
+        roots = [("", tree.root)]
+    else:
+        roots = _follow(tree, key.removesuffix("."), omitted)
+    model = Model()
+    for root_name, root in roots:
+        for name, value in tree.flatten(root_name, root, omitted):
+            if model.tensors.setdefault(name or _UNNAMED, value) is not value:
+                raise tree.file.error(f"two tensors are both named '{name}'; choose with --key")
+    omitted.sort(key=lambda part: not tree.holds_tensors(part[1]))
+    model.left_out = [_describe(tree, part) for part in omitted[:_MOST_REPORTED]]
+    if len(omitted) > _MOST_REPORTED:
+        model.left_out.append(f"{len(omitted) - _MOST_REPORTED} more entries")
+    return model
+
+
+def _describe(tree: Tree, part: Part) -> str:
+    name, value = part
+    return with_count(name, tree.count(value)) if tree.holds_tensors(value) else name
+
+
+def _follow(tree: Tree, key: str, omitted: list[Part]) -> list[Part]:
+    """Find what lies under a dotted path, whether its dots are levels or parts of a name."""
+    roots, waiting = [], [("", tree.root)]
+    while waiting:
+        path, value = waiting.pop()
+        for name, part in tree.parts(value):
+            name = tree.join(path, name)
+            if not tree.holds_tensors(part):
+                omitted.append((name, part))
+            elif name == key:
+                roots.append((key.rpartition(".")[2] if tree.is_tensor(part) else "", part))
+            elif name.startswith(key + "."):
+                roots.append((name.removeprefix(key + "."), part))
+            elif key.startswith(name + ".") and not tree.is_tensor(part):
+                waiting.append((name, part))
+            else:
+                omitted.append((name, part))
+    if not roots:
+        choices = [name for name, part in omitted if tree.holds_tensors(part)]
+        raise tree.file.error(f"no tensors lie under --key {key}; it holds {listed(choices)}")
+    return roots
+
+
+def _guess(tree: Tree, omitted: list[Part]) -> list[Part]:
+    path, value = "", tree.root
+    for _ in range(MAX_NESTING):
+        if tree.is_tensor(value) or tree.is_module(value):
+            return [("", value)]
+        if _is_optimizer(tree, value):
+            raise tree.file.error(
+                "it holds an optimizer's state and no model; "
+                f"give the model's file, or keep it all with --key {EVERYTHING}"
+            )
+        parts = tree.parts(value)
+        kept = [p for p in parts if tree.holds_tensors(p[1]) and not _is_side_data(tree, p)]
+        inner = _inner_model(tree, path, kept) if isinstance(value, Object) else None
+        chosen = {id(part) for part in ([inner] if inner else kept)}
+        omitted += [(tree.join(path, p[0]), p[1]) for p in parts if id(p) not in chosen]
+        if not inner:
+            if not kept and tree.holds_tensors(value):
+                names = [name for name, part in omitted if tree.holds_tensors(part)]
+                raise tree.file.error(
+                    f"it holds training state ({listed(names)}) and no model; choose with --key"
+                )
+            return kept
+        path, value = tree.join(path, inner[0]), inner[1]
+    raise tree.file.error(f"its nesting is over the limit of {MAX_NESTING} levels")
+
+
+def _inner_model(tree: Tree, path: str, parts: list[Part]) -> Part | None:
+    """Give the one part that is the model, or None if they make it up together."""
+    groups = [part for part in parts if not tree.is_tensor(part[1])]
+    loose = [part for part in parts if tree.is_tensor(part[1])]
+    known = [part for part in groups if part[0] in _MODEL_KEYS]
+    if known and not path:
+        if len({id(value) for _, value in known}) == 1:
+            return known[0]
+        rivals = known
+    else:
+        groups = [part for part in groups if not _AVERAGED_COPY.fullmatch(part[0])] or groups
+        if any("." in name for name, _ in loose):  # a state dict with some compound entries
+            return None
+        rivals = [part for part in groups if _is_state_dict(tree, part[1])]
+        if len(groups) == 1 and groups[0][0] in _LIKELY_MODEL_KEYS and not (path and loose):
+            return groups[0]
+        if path or any(not _is_scalar(value) for _, value in loose):
+            return None
+        if len(rivals) < 2:
+            return rivals[0] if len(groups) == len(rivals) == 1 else None
+    raise tree.file.error(
+        f"it holds several models: {listed([_describe(tree, p) for p in rivals[:_MOST_REPORTED]])}"
+        f"; choose one with --key, or keep everything with --key {EVERYTHING}"
+    )
+
+
+def _is_side_data(tree: Tree, part: Part) -> bool:
+    name, value = part
+    if tree.is_tensor(value) or len(name) > 64:  # a long name would make the pattern slow
+        return False
+    return bool(_TRAINING_STATE.fullmatch(name)) or _is_optimizer(tree, value)
+
+
+def _is_optimizer(tree: Tree, value: Any) -> bool:
+    return {"state", "param_groups"} <= {name for name, _ in tree.parts(value)}
+
+
+def _is_state_dict(tree: Tree, value: Any) -> bool:
+    """Whether this is a whole model's table, rather than one level of a tree of weights."""
+    names = (name for name, _ in tree.parts(value))
+    return tree.is_module(value) or any(name == "_metadata" or "." in name[:256] for name in names)
+
+
+def _is_scalar(value: Any) -> bool:
+    """Whether this is a loss or a step count, say."""
+    return isinstance(value, Object) and value.args[2:3] == ((),)

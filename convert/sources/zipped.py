@@ -1,0 +1,26 @@
+"""Telling apart the formats that are zip archives."""
+
+from ..inputs import InputFile
+from ..tensors import Source
+from . import npz, pytorch
+from .archive import SIGNATURE, Archive
+from .keys import within_key
+from .wording import listed
+
+_EMPTY_ARCHIVE = b"PK\5\6"
+
+
+def recognises(file: InputFile, head: bytes) -> bool:
+    return head.startswith((SIGNATURE, _EMPTY_ARCHIVE))
+
+
+def read(file: InputFile, key: str | None = None) -> Source:
+    with Archive(file) as archive:
+        if pytorch.holds_checkpoint(archive):
+            return pytorch.read_zip(archive, key)
+        if npz.holds_arrays(archive) or not archive.members:
+            return within_key(npz.read(archive), key)
+    raise file.error(
+        f"a zip archive of {listed(archive.members)}, neither a PyTorch checkpoint nor an npz; "
+        "unzip it and give the model inside"
+    )
