@@ -15,7 +15,6 @@ _PARTS = [
     for pattern, place in [
         (r"post_attention|ffn_norm|ln_2", 6),
         (r"input_layernorm|attention_norm|attn_norm|ln_1", 0),
-        (r"experts\.|_exps", 8),
         (r"q_proj|wq|attn_q|query|c_attn", 1),
         (r"k_proj|wk|attn_k|key", 2),
         (r"v_proj|wv|attn_v|value", 3),
@@ -26,7 +25,7 @@ _PARTS = [
         (r"down|w2|c_proj", 11),
     ]
 ]
-_UNKNOWN_PART = 9
+_EXPERTS_PART, _UNKNOWN_PART = 8, 9
 _BEFORE_LAYERS, _LAYERS, _AFTER_LAYERS, _HEAD = range(4)
 
 
@@ -43,8 +42,10 @@ def forward_order(names: Iterable[str]) -> list[str]:
             stack = stacks.setdefault(name[: layer.start()], len(stacks))
             rest = name[layer.end() :]
             part = next((at for pattern, at in _PARTS if pattern.search(rest)), _UNKNOWN_PART)
-            numbers = map(int, _LAYER.findall(rest))  # experts and sublayers
-            return (in_decoder, _LAYERS, stack, int(layer[1]), part, *numbers)
+            numbers = map(int, _LAYER.findall(rest))  # of an expert or a sublayer
+            is_expert = "experts." in rest or "_exps" in rest
+            within = (_EXPERTS_PART, *numbers, part) if is_expert else (part, *numbers)
+            return (in_decoder, _LAYERS, stack, int(layer[1]), *within)
         is_first = _EMBEDDING.search(name) or not (stacks or _LAST.search(name))
         return (in_decoder, _BEFORE_LAYERS if is_first else _AFTER_LAYERS)
 
