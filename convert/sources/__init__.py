@@ -6,7 +6,19 @@ from pathlib import Path
 
 from ..inputs import InputFile
 from ..tensors import Source
-from . import container, folders, hub, huggingface, meta, npy, safetensors, torch_legacy, zipped
+from . import (
+    container,
+    folders,
+    ggml,
+    gguf,
+    hub,
+    huggingface,
+    meta,
+    npy,
+    safetensors,
+    torch_legacy,
+    zipped,
+)
 from .bad_input import read_head, unrecognised
 from .keys import within_key
 from .limits import check_source
@@ -15,6 +27,8 @@ from .names import META_SHARD, SHARD
 # Those with a magic number come first.
 _FORMATS = (
     container,
+    gguf,
+    ggml,
     zipped,
     torch_legacy,
     npy,

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..tensors import Source
-from . import container, marian, npz
+from . import container, gguf, marian, npz
 from .blueprint import Blueprint, Request
 
 OURS = "llama-convert"
 TARGETS: dict[str, Callable[[Source, Request], Blueprint]] = {
     OURS: container.plan,
+    "gguf": gguf.plan,
     "npz": npz.plan,
     "marian": marian.plan_upstream,
     "bergamot": marian.plan_fork,

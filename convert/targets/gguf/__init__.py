@@ -1,0 +1,21 @@
+"""Writing GGUF: a model that came from it as it was, or a Llama that llama.cpp runs."""
+
+from ....format.errors import FormatError
+from ....loader.extras import needs_extra
+from ...sources.gguf_codes import TYPES_ASSET
+from ...tensors import Source
+from ..blueprint import Blueprint, Request
+from .content import RefusalError
+from .file import plan_file
+from .llama import llama_content
+from .returning import returning_content
+
+
+def plan(source: Source, request: Request) -> Blueprint:
+    with needs_extra("gguf"):
+        import gguf  # noqa: F401 (the modules below import it where they use it)
+    describe = returning_content if TYPES_ASSET in source.assets else llama_content
+    try:
+        return plan_file(describe(source))
+    except RefusalError as error:
+        raise FormatError(f"{source.path}: cannot export to GGUF: {error}") from None

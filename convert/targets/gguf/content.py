@@ -1,0 +1,100 @@
+"""What goes into a GGUF file, and the tensor types that llama.cpp needs."""
+
+import struct
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ....format.dtypes import F32, DType, Family, dtype_of
+from ....format.errors import FormatError
+from ...jsonfiles import parse_json_object
+from ...retyping import _Cast, _Quantized, as_floats, cast
+from ...sources.gguf_codes import ValueType
+from ...tensors import Source, Tensor
+
+OTHER_CONVERTER = "use llama.cpp's own converter, or export to another format"
+FILE_TYPE_KEY = "general.file_type"
+QUANTIZATION_KEY = "general.quantization_version"
+
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
+
+Fields = dict[str, tuple[Any, ValueType]]
+
+
+class RefusalError(Exception):
+    """GGUF cannot hold the model, or llama.cpp would run it wrongly."""
+
+
+@dataclass
+class Content:
+    fields: Fields
+    tensors: dict[str, Tensor]
+    notices: list[str]
+
+
+def json_asset(source: Source, name: str) -> dict[str, Any]:
+    """Parse an asset; one that is absent is empty."""
+    return parse_json_object(source.assets.get(name, b"{}"), source.path, name)
+
+
+@contextmanager
+def well_formed(what: str) -> Iterator[None]:
+    """Blame `what` when code that walks it meets a missing or mistyped member."""
+    try:
+        yield
+    except FormatError:
+        raise
+    except _MALFORMED as error:
+        raise RefusalError(
+            f"{what} is malformed ({type(error).__name__}: {error!s:.200}); "
+            "mend it or download it again"
+        ) from None
+
+
+def as_f32(tensor: Tensor) -> Tensor:
+    """Give f32 from the input's own values, not from what `--dtype` rounded them to."""
+    array = tensor.array
+    while isinstance(array, _Cast | _Quantized) and not tensor.transposed:
+        array = array.inner
+    original = dtype_of(array.dtype) if array is not tensor.array else None
+    return cast(Tensor(original, array) if original else tensor, F32)
+
+
+def without_foreign_packing(tensors: dict[str, Tensor], notices: list[str]) -> dict[str, Tensor]:
+    foreign = {
+        name: as_floats(tensor)
+        for name, tensor in tensors.items()
+        if tensor.dtype.family is Family.INTGEMM or tensor.transposed
+    }
+    if foreign:
+        notices.append(
+            f"GGUF has no intgemm or transposed types, so {len(foreign)} tensors are dequantised "
+            "to f32; --dtype q8_0 gives a smaller file"
+        )
+    return tensors | foreign
+
+
+def type_fields(tensors: Iterable[Tensor]) -> Fields:
+    """Announce the type that most of the matrices have."""
+    import gguf
+
+    counts: Counter[DType] = Counter(tensor.dtype for tensor in tensors if len(tensor.shape) > 1)
+    narrow = [dtype for dtype, _ in counts.most_common() if dtype != F32]
+    name = narrow[0].name.upper() if narrow else ""
+    known = gguf.LlamaFileType.__members__
+    labels = (f"MOSTLY_{name}", f"MOSTLY_{name}_M") if narrow else ("ALL_F32",)
+    file_type = next((known[label] for label in labels if label in known), known["GUESSED"])
+    return {
+        FILE_TYPE_KEY: (int(file_type), "u32"),
+        QUANTIZATION_KEY: (gguf.GGML_QUANT_VERSION, "u32"),
+    }
