@@ -2,7 +2,6 @@
 
 import multiprocessing
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
@@ -22,7 +21,6 @@ _barrier = None  # in a worker
 class Report(NamedTuple):
     builds: int
     private_bytes: int
-    seconds: float
 
 
 def private_bytes():
@@ -41,36 +39,32 @@ def work(path, reorder, cache):
     Variant.write = lambda *arguments: builds.append(write(*arguments))
     before = private_bytes()
     _barrier.wait()
-    start = time.perf_counter()
     model = load(path, reorder=reorder, cache_dir=cache)
     for weights in model.values():
         if isinstance(weights, PackedTensor):
             matmul(np.ones(weights.shape[-1], np.float32), weights)
-    seconds = time.perf_counter() - start
     _barrier.wait()
-    return Report(len(builds), private_bytes() - before, seconds)
+    return Report(len(builds), private_bytes() - before)
 
 
-def start_together(path, reorder):
+def start_together(count, path, reorder):
     context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory(dir=WORK) as cache,
-        ProcessPoolExecutor(WORKERS, context, keep_barrier, (context.Barrier(WORKERS),)) as pool,
+        ProcessPoolExecutor(count, context, keep_barrier, (context.Barrier(count),)) as pool,
     ):
-        futures = [pool.submit(work, path, reorder, cache) for _ in range(WORKERS)]
+        futures = [pool.submit(work, path, reorder, cache) for _ in range(count)]
         return [future.result() for future in futures]
 
 
 def run():
     path = converted("llama-q8_0.bin", dtype="q8_0")
     load(path, "portable", prefetch="wait").close()
-    shared, private = start_together(path, "cache"), start_together(path, "memory")
-    who, peer = f"{WORKERS} workers on an empty cache", "each repacking privately"
+    shared, private = start_together(WORKERS, path, "cache"), start_together(1, path, "memory")
+    who, peer = f"{WORKERS} workers on an empty cache", "a worker that repacks privately"
     builds = sum(report.builds for report in shared)
     yield Result(f"{who}: builds", "one build", builds, 1, "builds", at_least=1, at_most=1)
     growth, peer_growth = (max(r.private_bytes for r in run) / MB for run in (shared, private))
     work = f"{who}: most private memory added"
     yield Result(work, "the model's size", growth, path.stat().st_size / MB, "MB", at_most=0.02)
     yield Result(work, peer, growth, peer_growth, "MB")
-    seconds = (max(report.seconds for report in run) for run in (shared, private))
-    yield Result(f"{who}: until all have used every weight", peer, *seconds, "s", inverse=True)

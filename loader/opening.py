@@ -46,7 +46,8 @@ class Options(NamedTuple):
     verify: bool = False
     cache_dir: StrPath | None = None
     # Leave experts to an ExpertCache: never prefetch, lock, verify, reorder or cache them. They
-    # are still handed out, over the mapping and in the file's own layout.
+    # are still handed out, in the file's own layout, but for their shapes only: where the file
+    # cannot be mapped, their bytes are never read.
     skip_experts: bool = False
     require_cache: bool = False  # raise OSError rather than reorder in memory
 
