@@ -20,6 +20,7 @@ from ..format.forms import PIECE_BYTES
 from .inputs import InputFile, Region
 
 METHODS = (zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_ZLIB_ERROR = cast(type[Exception], zlib_ng.error)  # its stub calls it an instance
 _INPUT_BYTES = 64 << 10
 _LZMA_HEADER = struct.Struct("<4xBI")  # after version and length: coder settings, dictionary size
 _LZMA_DICTIONARY_BYTES = 64 << 20  # that of the highest preset
@@ -63,7 +64,7 @@ class Compressed(Region):
                     return
             try:
                 chunk = decoder.decompress(data, chunk_bytes)
-            except (OSError, lzma.LZMAError, zlib_ng.error) as error:  # OSError is bzip2's
+            except (OSError, lzma.LZMAError, _ZLIB_ERROR) as error:  # OSError is bzip2's
                 raise self.damaged(error) from None
             yield chunk
 

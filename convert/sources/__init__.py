@@ -13,6 +13,7 @@ from . import (
     gguf,
     hub,
     huggingface,
+    marian,
     meta,
     npy,
     safetensors,
@@ -33,14 +34,15 @@ _FORMATS = (
     torch_legacy,
     npy,
     safetensors,
+    marian,
 )
 _NESTED = (zipped, torch_legacy)  # their `read` also takes the key
 
 
 def open_source(path: str | Path, key: str | None = None) -> Source:
     """Describe a file, a folder or an hf:// name, recognised by content. No tensor is read."""
-    if isinstance(path, str) and path.startswith(hub.PREFIX):
-        source = _read_model(hub.download(path), key, is_whole_folder=True)
+    if str(path).startswith(hub.PREFIX):
+        source = _read_model(hub.download(str(path)), key, is_whole_folder=True)
     elif os.path.isdir(path):
         folder = Path(path).absolute()
         source = _read_model(folders.find_weights(folder, _recognised), key, is_whole_folder=True)

@@ -48,7 +48,7 @@ class Folder:
         if not os.path.isfile(path):
             raise FormatError(f"{path}: this part of the model is missing; {FETCH_AGAIN}")
         real = Path(os.path.realpath(path))
-        in_cache = "blobs" in real.parts[-3:-1]
+        in_cache = "blobs" in real.parts[-3:-1] or "/.git/annex/objects/" in real.as_posix()
         if not in_cache and not any(real.is_relative_to(home) for home in self._homes):
             raise FormatError(
                 f"{path}: a link that leads outside the model's folder, to {real}; "

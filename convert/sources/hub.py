@@ -12,8 +12,8 @@ from .assets import Folder, assets_of, check_inside
 from .huggingface import read_index
 from .names import INDEX, META_SHARD, WEIGHTS_SUFFIXES, choose_weights, sibling_shards
 
-PREFIX = "hf://"
-_ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+(/[\w.-]+)?)/?(@(?P<revision>\S+))?")
+PREFIX = "hf:/"  # pathlib drops the second slash
+_ADDRESS = re.compile(r"hf://?(?P<repo>[\w.-]+(/[\w.-]+)?)/?(@(?P<revision>\S+))?")
 
 
 def download(address: str) -> Path:
@@ -26,25 +26,25 @@ def download(address: str) -> Path:
     repo, revision = parsed["repo"], parsed["revision"]
 
     with _explained(address):
-        # Fetching nothing settles the commit, for every file alike; offline it finds the cache.
-        snapshot = Path(hub.snapshot_download(repo, revision=revision, allow_patterns=[]))
         try:
-            names = hub.list_repo_files(repo, revision=snapshot.name)
+            names = hub.list_repo_files(repo, revision=revision)
         except Exception:
-            if not snapshot.is_dir():
+            # Without the hub, what was downloaded before will do.
+            config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
+            if not isinstance(config, str):
                 raise
-            names = Folder(snapshot / "any").names()
+            names = Folder(Path(config)).names()
 
-    def fetch(name: str) -> Path:
+    def fetch(name: str, revision: str | None) -> Path:
         check_inside(name, address)
         with _explained(address):
-            return Path(hub.hf_hub_download(repo, name, revision=snapshot.name))
+            return Path(hub.hf_hub_download(repo, name, revision=revision))
 
     top = [name for name in names if "/" not in name]
     main = choose_weights(address, top, lambda name: name.endswith(WEIGHTS_SUFFIXES))
     if not main:
         raise FormatError(f"{address}: it has no weights of a supported kind at its top level")
-    path = fetch(main)
+    path = fetch(main, revision)
     if INDEX.fullmatch(main):
         shards = sorted(set(read_index(InputFile.at(path))[0].values()))
     elif META_SHARD.fullmatch(main):
@@ -54,7 +54,7 @@ def download(address: str) -> Path:
     if missing := sorted(set(shards) - set(names)):
         raise FormatError(f"{address}: the shard {missing[0]} is missing; try another revision")
     for name in (*filter(assets_of(main).fullmatch, names), *shards):
-        fetch(name)
+        fetch(name, path.parent.name)  # the same commit, even if the branch moves meanwhile
     return path
 
 

@@ -29,8 +29,9 @@ def is_index(path: Path, head: bytes) -> bool:
 
 def index_of(shard: Path) -> Path | None:
     """Find the index beside `shard` that lists it."""
-    for name in sorted(filter(INDEX.fullmatch, os.listdir(shard.parent))):
-        index = shard.with_name(name)
+    for index in sorted(shard.parent.glob("*.index*.json")):
+        if not INDEX.fullmatch(index.name):
+            continue
         try:
             if index.is_file() and shard.name in read_index(InputFile.at(index))[0].values():
                 return index
@@ -56,8 +57,8 @@ def read_index(file: InputFile) -> tuple[dict[str, str], Any]:
 def read_indexed(index: InputFile, read_file: ReadFile) -> Source:
     shard_of, total_size = read_index(index)
     expected = defaultdict(list)
-    for tensor, shard in shard_of.items():
-        expected[shard].append(tensor)
+    for name, shard in shard_of.items():
+        expected[shard].append(name)
     parts = _read_shards(index.path, sorted(expected), read_file)
     source = _joined(index.path, parts)
     source.files.append(index)

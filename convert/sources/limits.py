@@ -15,6 +15,7 @@ MAX_NESTING = 64
 MAX_ASSET_BYTES = 256 << 20  # all of a model's together
 # Compression and expanded views make more bytes than an input holds.
 _FREE_BYTES = 256 << 20
+_FREE_PICKLE_BYTES = 1 << 20
 _MAX_EXPANSION = 64
 _MAX_NAMES_A_BYTE = 16  # further room for tied tensors, which some outputs store once a name
 
@@ -34,6 +35,11 @@ def checked_shape(file: InputFile, name: str, shape: Any) -> tuple[int, ...]:
             f"tensor '{name}' has an impossible shape, or more axes than the limit of {MAX_RANK}"
         )
     return tuple(shape)
+
+
+def pickle_limit(file: InputFile) -> int:
+    """Give the bytes that this file's pickle may take in memory."""
+    return min(MAX_PICKLE_BYTES, _FREE_PICKLE_BYTES + _MAX_EXPANSION * file.size)
 
 
 def read_whole(file: InputFile, limit: int) -> bytes:

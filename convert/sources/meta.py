@@ -138,25 +138,24 @@ def _without_repeated_heads(
 
 
 def _check_whole(source: Source, params: dict[str, Any], shards: int) -> None:
-    """Nothing states the number of shards, but without the last ones the queries are too few."""
-    query, stated = source.tensors.get(_QUERY), _count(params, "dim")
-    if not query or len(query.shape) != 2:
-        return
-    rows, width = query.shape
+    """Nothing states the number of shards, but without the last ones the matrices are too small."""
+    width, stated = _width(source.tensors, params), _count(params, "dim")
     if stated not in (None, width):
         raise FormatError(
             f"{source.path}: params.json does not match the weights: it has dim {stated} and "
             f"they have {width}; use the one from their release"
         )
     heads, head_width = _count(params, "n_heads"), _count(params, "head_dim")
-    expected = heads * head_width if heads and head_width else width
-    if rows < expected:
-        raise FormatError(
-            f"{source.path}: {_shard_name(shards)} is missing, and any after it: '{_QUERY}' has "
-            f"{rows} of its {expected} rows; download every shard into this folder"
-        )
-    if rows > expected and shards > 1:
-        raise FormatError(
-            f"{source.path}: the {shards} shards do not match: '{_QUERY}' would have {rows} rows, "
-            f"not {expected}; {_ONE_RELEASE}"
-        )
+    query_rows = heads * head_width if heads and head_width else width
+    for name, axis, expected in ((_QUERY, 0, query_rows), (_EMBEDDING, 1, width)):
+        shape = source.tensors[name].shape if name in source.tensors else ()
+        if not expected or len(shape) != 2:
+            continue
+        found = f"'{name}' has {shape[axis]} {('rows', 'columns')[axis]}, not {expected}"
+        if shape[axis] < expected:
+            raise FormatError(
+                f"{source.path}: {_shard_name(shards)} is missing, and any after it: {found}; "
+                "download every shard into this folder"
+            )
+        if shape[axis] > expected and shards > 1:
+            raise FormatError(f"{source.path}: mismatched shards: {found}; {_ONE_RELEASE}")

@@ -43,7 +43,7 @@ def described_dtype(description: Any) -> tuple[DType, int] | None:
         dtype = dtype_of(np.dtype(code))
     else:
         dtype = dtype_named(code) if code[:1] in ("S", "U", "M", "m") else None
-    return dtype and (dtype, swap_width(dtype) if description[0] == ">" else 0)
+    return (dtype, swap_width(dtype) if description[0] == ">" else 0) if dtype else None
 
 
 def swap_width(dtype: DType) -> int:

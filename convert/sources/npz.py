@@ -3,6 +3,7 @@
 from ..tensors import Source
 from . import npy
 from .archive import Archive
+from .marian_npz import with_marian_config
 
 _SUFFIX = ".npy"
 
@@ -20,4 +21,4 @@ def read(archive: Archive) -> Source:
         else:
             archive.region(member)  # an array whose name is damaged must not pass for a note
             source.left_out.append(member)
-    return source
+    return with_marian_config(source, archive)

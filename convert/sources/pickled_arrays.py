@@ -10,7 +10,7 @@ from ...format.forms import Form
 from ..inputs import InputFile
 from ..lazy import Constant
 from ..tensors import Tensor
-from .limits import MAX_PICKLE_BYTES, checked_shape
+from .limits import checked_shape, pickle_limit
 from .npy import described_dtype
 from .unpickling import Object
 
@@ -18,7 +18,7 @@ from .unpickling import Object
 class PickledArrays:
     def __init__(self, file: InputFile) -> None:
         self._file = file
-        self._bytes_left = MAX_PICKLE_BYTES  # many arrays can name the same data
+        self._bytes_left = pickle_limit(file)  # many arrays can name the same data
 
     def tensor(self, name: str, value: Object) -> Tensor:
         file = self._file
@@ -38,8 +38,10 @@ class PickledArrays:
         if content is None or len(content) != math.prod(shape) * dtype.block_bytes:
             raise malformed
         self._bytes_left -= len(content)
-        if self._bytes_left < 0 or Form(dtype, shape).defect():
-            raise file.error(f"its pickled arrays are over the limit of {MAX_PICKLE_BYTES} bytes")
+        if self._bytes_left < 0:
+            raise file.error(f"its pickled arrays are over the limit of {pickle_limit(file)} bytes")
+        if defect := Form(dtype, shape).defect():
+            raise file.error(f"array '{name}': {defect}")
         if swap > 1:
             content = np.frombuffer(content, f"u{swap}").byteswap().tobytes()
         array = np.frombuffer(content, dtype.array_dtype).reshape(shape, order=order)

@@ -9,15 +9,13 @@ from ..inputs import InputFile, Region
 from ..tensors import Source
 from . import unpickling
 from .archive import Archive
-from .limits import MAX_PICKLE_BYTES
+from .limits import pickle_limit
 from .torch_model import find_model
 from .torch_tensors import Rebuilder
 from .torch_tree import Tree
 from .wording import listed
 
 _PICKLE = "data.pkl"
-_MAX_PICKLE_EXPANSION = 64  # real ones compress about tenfold
-_FREE_PICKLE_BYTES = 1 << 20
 
 
 def _folders(archive: Archive) -> list[str]:
@@ -54,8 +52,7 @@ def read_zip(archive: Archive, key: str | None) -> Source:
         member = f"{folder}data/{storage_key}"
         return archive.region(member) if member in archive.members else None
 
-    limit = min(MAX_PICKLE_BYTES, _FREE_PICKLE_BYTES + _MAX_PICKLE_EXPANSION * file.size)
-    content = archive.read(folder + _PICKLE, limit)
+    content = archive.read(folder + _PICKLE, pickle_limit(file))
     loaded = unpickling.load(io.BytesIO(content), file, len(content))
     return source_of(file, "PyTorch zip", loaded, find_storage, key, byte_order == b"big")
 

@@ -32,10 +32,10 @@ _LENGTH_BYTES = 8
 
 
 def recognises(file: InputFile, head: bytes) -> bool:
-    # There is no magic number, but the length's upper half is zero and an object follows.
+    # There is no magic number, but the length is not text, and an object follows it.
     text = head[_LENGTH_BYTES:].lstrip()
     opens_object = text[:1] == b"{" and text[1:].lstrip()[:1] in b'"}'
-    return head[4:_LENGTH_BYTES] == bytes(4) and opens_object
+    return opens_object and not head[:_LENGTH_BYTES].strip().decode("latin1").isprintable()
 
 
 def read(file: InputFile) -> Source:

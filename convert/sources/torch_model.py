@@ -18,6 +18,7 @@ _TRAINING_STATE = re.compile(
 )
 _AVERAGED_COPY = re.compile(r"(.*[_.-])?(ema|swa)([_.-].*)?", re.IGNORECASE)
 _MOST_REPORTED = 24
+_VERSIONS = "_metadata"  # an attribute of what state_dict() returns
 _UNNAMED = "tensor"
 
 
@@ -40,16 +41,23 @@ def find_model(tree: Tree, key: str | None) -> Model:
         for name, value in tree.flatten(root_name, root, omitted):
             if model.tensors.setdefault(name or _UNNAMED, value) is not value:
                 raise tree.file.error(f"two tensors are both named '{name}'; choose with --key")
-    omitted.sort(key=lambda part: not tree.holds_tensors(part[1]))
-    model.left_out = [_describe(tree, part) for part in omitted[:_MOST_REPORTED]]
-    if len(omitted) > _MOST_REPORTED:
-        model.left_out.append(f"{len(omitted) - _MOST_REPORTED} more entries")
+    model.left_out = _report(tree, omitted, set(map(id, model.tensors.values())))
     return model
 
 
-def _describe(tree: Tree, part: Part) -> str:
-    name, value = part
-    return with_count(name, tree.count(value)) if tree.holds_tensors(value) else name
+def _report(tree: Tree, omitted: list[Part], kept: set[int]) -> list[str]:
+    """Describe what is left out, tensors first. Further names for kept tensors are no loss."""
+    omitted = [p for p in omitted if tree.holds_tensors(p[1]) or not p[0].endswith(_VERSIONS)]
+    omitted.sort(key=lambda part: not tree.holds_tensors(part[1]))
+    report = []
+    for name, value in omitted[:_MOST_REPORTED]:
+        if not tree.holds_tensors(value):
+            report.append(name)
+        elif lost := tree.tensors_in(value) - kept:
+            report.append(with_count(name, len(lost)))
+    if len(omitted) > _MOST_REPORTED:
+        report.append(f"{len(omitted) - _MOST_REPORTED} more entries")
+    return report
 
 
 def _follow(tree: Tree, key: str, omitted: list[Part]) -> list[Part]:
@@ -87,7 +95,7 @@ def _guess(tree: Tree, omitted: list[Part]) -> list[Part]:
             )
         parts = tree.parts(value)
         kept = [p for p in parts if tree.holds_tensors(p[1]) and not _is_side_data(tree, p)]
-        inner = _inner_model(tree, path, kept) if isinstance(value, Object) else None
+        inner = _inner_model(tree, path, kept)
         chosen = {id(part) for part in ([inner] if inner else kept)}
         omitted += [(tree.join(path, p[0]), p[1]) for p in parts if id(p) not in chosen]
         if not inner:
@@ -122,7 +130,7 @@ def _inner_model(tree: Tree, path: str, parts: list[Part]) -> Part | None:
         if len(rivals) < 2:
             return rivals[0] if len(groups) == len(rivals) == 1 else None
     raise tree.file.error(
-        f"it holds several models: {listed([_describe(tree, p) for p in rivals[:_MOST_REPORTED]])}"
+        f"it holds several models: {', '.join(_report(tree, rivals, set()))}"
         f"; choose one with --key, or keep everything with --key {EVERYTHING}"
     )
 
@@ -141,7 +149,7 @@ def _is_optimizer(tree: Tree, value: Any) -> bool:
 def _is_state_dict(tree: Tree, value: Any) -> bool:
     """Whether this is a whole model's table, rather than one level of a tree of weights."""
     names = (name for name, _ in tree.parts(value))
-    return tree.is_module(value) or any(name == "_metadata" or "." in name[:256] for name in names)
+    return tree.is_module(value) or any(name == _VERSIONS or "." in name[:256] for name in names)
 
 
 def _is_scalar(value: Any) -> bool:

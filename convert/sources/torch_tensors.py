@@ -1,5 +1,6 @@
 """What the objects in a torch pickle say about a tensor's values."""
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -41,6 +42,7 @@ _STORAGE_TYPES = {
     "QUInt2x4": "u8",
 }
 _STORAGE_CLASS = re.compile(r"torch\.(?:\w+\.)?(\w+)Storage")
+_MAX_KEY_LENGTH = 256
 _SUB_BYTE_STORAGES = ("QUInt4x2", "QUInt2x4")
 # torch.float8_e5m2 is f8_e5m2, torch.uint16 is u16, and so on.
 _DTYPE_WORDS = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
@@ -71,9 +73,22 @@ _UNRECOVERABLE = {
 
 def is_tensor(value: Any) -> bool:
     """Whether this stands for a tensor, recoverable or not."""
-    if isinstance(value, Object):
-        return bool(_TENSOR_MAKER.fullmatch(value.maker))
-    return storage_id(value) is not None
+    if not isinstance(value, Object):  # of references, only classes are not storages
+        return isinstance(value, Reference) and not _is_class(value)
+    if _makes_tensor(value.maker):
+        return True
+    # What an unknown function makes of a tensor must not be passed off as that tensor.
+    first = value.args[0] if value.args and not value.is_instance else None
+    return isinstance(first, Object) and _makes_tensor(first.maker)
+
+
+def _is_class(reference: Reference) -> bool:
+    return isinstance(reference.id, tuple) and reference.id[:1] == ("module",)
+
+
+@functools.lru_cache(maxsize=256)
+def _makes_tensor(maker: str) -> bool:
+    return bool(_TENSOR_MAKER.fullmatch(maker))
 
 
 @dataclass(frozen=True)
@@ -89,13 +104,12 @@ class StorageId:
 
 
 def storage_id(value: Any) -> StorageId | None:
-    if isinstance(value, Reference) and isinstance(value.id, tuple):
-        match value.id[:6]:
-            case ("storage" | b"storage", Global(name), str(key), _, count, *view) if are_sizes(
-                [count]
-            ):
+    match value:
+        case Reference(("storage", Global(name), str(key), _, count, *_) as fields):
+            if are_sizes([count]) and len(key) <= _MAX_KEY_LENGTH:
                 kind = _STORAGE_CLASS.fullmatch(name)
-                return StorageId(kind[1] if kind else name, key, count, view[0] if view else None)
+                view = fields[5] if len(fields) > 5 else None
+                return StorageId(kind[1] if kind else name, key, count, view)
     return None
 
 
@@ -138,6 +152,8 @@ class Rebuilder:
         if value.maker.startswith("numpy."):
             return self._arrays.tensor(self._name, value)
         function, args = value.maker.rpartition(".")[2], value.args[:9]
+        if not _makes_tensor(value.maker):
+            function = ""
         if function in _UNRECOVERABLE:
             raise self._error(_UNRECOVERABLE[function])
         match function, args:

@@ -18,6 +18,8 @@ Part = tuple[str, Any]  # name, value
 _FREE_VISITS = 1 << 17
 _VISITS_A_STEP = 2
 _NAME_CHARACTERS_A_VISIT = 64
+_COMPOUND = (Object, Reference, list, tuple)
+_LONG_NAME = "a very long key".ljust(MAX_NAME_BYTES + 1, ".")  # one object, so cheap to compare
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _PACKED_WEIGHTS = "_packed_params"  # a plain attribute, but where quantised modules keep weights
 
@@ -45,15 +47,15 @@ class Tree:
         self._spend(len(parts))
         return parts
 
-    def count(self, value: Any) -> int:
-        """Count the distinct tensors in `value`."""
+    def tensors_in(self, value: Any) -> set[int]:
+        """Give the identities of the tensors in `value`."""
         seen, waiting = {id(value)}, [value]
         while waiting:
             for _, part in self.parts(waiting.pop()):
                 if self.holds_tensors(part) and id(part) not in seen:
                     seen.add(id(part))
                     waiting.append(part)
-        return len(seen & self._tensors)
+        return seen & self._tensors
 
     def join(self, prefix: str, name: str) -> str:
         joined = f"{prefix}.{name}" if prefix and name else prefix or name
@@ -88,7 +90,7 @@ class Tree:
     def _spend(self, visits: int) -> None:
         self._visits_left -= visits
         if self._visits_left < 0:
-            raise self.file.error("its pickle refers to the same parts over the limit of times")
+            raise self.file.error("its pickle repeats shared parts, to a size over the limit")
 
     def _find_holders(self) -> set[int]:
         parents: dict[int, list[int]] = defaultdict(list)
@@ -102,7 +104,7 @@ class Tree:
                 continue
             parts = self._parts[id(value)] = self._list_parts(value)
             for _, part in (*parts, *self._unsaved.get(id(value), ())):
-                if isinstance(part, Object | Reference | list | tuple):
+                if isinstance(part, _COMPOUND):
                     parents[id(part)].append(id(value))
                     waiting.append(part)
         holders, climbing = set(self._tensors), list(self._tensors)
@@ -135,10 +137,12 @@ class Tree:
 
     def _module_parts(self, module: Object, attributes: dict[str, Any]) -> list[Part]:
         parameters, buffers, modules = (self._entries(attributes.pop(t)) for t in _MODULE_TABLES)
-        transient = attributes.pop("_non_persistent_buffers_set", None)
-        if isinstance(transient, Object) and transient.args:  # before protocol 4: set([…])
-            transient = transient.args[0]
-        unsaved = {name for _, name in self._entries(transient) if isinstance(name, str)}
+        match attributes.pop("_non_persistent_buffers_set", None):
+            case Object(args=(list(names),)):  # before protocol 4: set([…])
+                self._spend(len(names))
+            case other:
+                names = [name for _, name in self._entries(other)]
+        unsaved = {_key_text(name, 0) for name in names}
         if _PACKED_WEIGHTS in attributes:
             modules.append((_PACKED_WEIGHTS, attributes.pop(_PACKED_WEIGHTS)))
         self._unsaved[id(module)] = [b for b in buffers if b[0] in unsaved] + [*attributes.items()]
@@ -147,7 +151,7 @@ class Tree:
     def _entries(self, value: Any) -> list[Part]:
         if isinstance(value, list | tuple):
             self._spend(len(value))
-            return [(str(index), part) for index, part in enumerate(value)]
+            return [(str(i), part) for i, part in enumerate(value) if isinstance(part, _COMPOUND)]
         if not isinstance(value, Object):
             return []
         pairs = _pairs_argument(value)
@@ -168,7 +172,7 @@ def _is_pair(value: Any) -> bool:
 
 def _key_text(key: Any, position: int) -> str:
     if isinstance(key, str):
-        return key
+        return key if len(key) <= MAX_NAME_BYTES else _LONG_NAME
     if isinstance(key, bytes) and len(key) <= _NAME_CHARACTERS_A_VISIT:
         return key.decode(errors="backslashreplace")
     if key is None or isinstance(key, float) or (isinstance(key, int) and key.bit_length() <= 64):

@@ -17,8 +17,8 @@ from ..inputs import InputFile
 from .limits import MAX_PICKLE_BYTES
 
 # A tensor takes about 35 steps, and more than twice as many bytes.
-_FREE_STEPS = 1 << 19
-MAX_STEPS = 1 << 23
+_FREE_STEPS = 1 << 18
+_MAX_STEPS = 1 << 23
 _MAX_LINE_BYTES = 1024
 _MALFORMED = (
     pickle.UnpicklingError,
@@ -51,6 +51,7 @@ class Object:
 
     maker: str = ""
     args: tuple[Any, ...] = ()
+    is_instance: bool = False  # `maker` is surely a class, and `args` are its content
     state: Any = None
     entries: list[tuple[Any, Any]] = field(default_factory=list)  # appended items have no key
 
@@ -104,7 +105,7 @@ class _Steps:
 
     def __init__(self, file: InputFile) -> None:
         self._file = file
-        self._limit = min(MAX_STEPS, _FREE_STEPS + file.size // 2)
+        self._limit = min(_MAX_STEPS, _FREE_STEPS + file.size // 2)
         self.taken = 0
 
     def __getitem__(self, opcode: int) -> Callable[[Any], None]:
@@ -115,7 +116,6 @@ class _Steps:
 
 
 class _InertUnpickler(pickle._Unpickler):
-    dispatch: Any
     stack: list[Any]
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[Any]]
@@ -123,7 +123,8 @@ class _InertUnpickler(pickle._Unpickler):
     def __init__(self, stream: _Input, file: InputFile) -> None:
         # Python 2's strings are names or array data; this decoding can be undone.
         super().__init__(stream, encoding="utf-8", errors="surrogateescape")
-        self.dispatch, self.memo = _Steps(file), _Memo()
+        self.steps = _Steps(file)
+        vars(self).update(dispatch=self.steps, memo=_Memo())
         self.references: list[Reference] = []
 
     def find_class(self, module: str, name: str) -> Global:
@@ -137,8 +138,9 @@ class _InertUnpickler(pickle._Unpickler):
         return self.references[-1]
 
     def _instantiate(self, maker: Any, args: Any) -> None:
-        if not isinstance(maker, Global | Object) or not isinstance(args, tuple | list):
+        if not isinstance(maker, Global | Object | Reference) or not isinstance(args, tuple | list):
             raise pickle.UnpicklingError("a call is malformed")
+        # A legacy checkpoint gives a module's class as a reference, with its source code.
         name = maker.name if isinstance(maker, Global) else "a computed function"
         self.stack.append(Object(name, args if isinstance(args, tuple) else tuple(args)))
 
@@ -146,9 +148,13 @@ class _InertUnpickler(pickle._Unpickler):
         args = self.stack.pop()
         self._instantiate(self.stack.pop(), args if isinstance(args, tuple) else None)
 
-    def _call_with_keywords(self) -> None:
-        keywords = self.stack.pop()
+    def _new(self) -> None:
         self._call()
+        self.stack[-1].is_instance = True
+
+    def _new_with_keywords(self) -> None:
+        keywords = self.stack.pop()
+        self._new()
         self.stack[-1].state = keywords
 
     def _build(self) -> None:
@@ -169,8 +175,8 @@ class _InertUnpickler(pickle._Unpickler):
 _STANDARD: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch
 _HANDLERS = _STANDARD | {
     pickle.REDUCE[0]: _InertUnpickler._call,
-    pickle.NEWOBJ[0]: _InertUnpickler._call,
-    pickle.NEWOBJ_EX[0]: _InertUnpickler._call_with_keywords,
+    pickle.NEWOBJ[0]: _InertUnpickler._new,
+    pickle.NEWOBJ_EX[0]: _InertUnpickler._new_with_keywords,
     pickle.BUILD[0]: _InertUnpickler._build,
     pickle.DICT[0]: _InertUnpickler._dict,
     pickle.EMPTY_DICT[0]: lambda self: self.stack.append(Object()),
@@ -201,4 +207,4 @@ def load(stream: BinaryIO, file: InputFile, size: int) -> Loaded:
         ) from None
     except _MALFORMED as error:
         raise file.error(f"its pickle is damaged ({error!s:.200}); {FETCH_AGAIN}") from None
-    return Loaded(value, unpickler.references, unpickler.dispatch.taken)
+    return Loaded(value, unpickler.references, unpickler.steps.taken)
