@@ -14,6 +14,7 @@ from .dtypes import Array, dtype_of
 from .errors import FormatError
 from .experts import mark_experts
 from .forms import PIECE_BYTES, Form
+from .header import HEADER_BYTES
 from .parallel import JOB_BYTES, batched, run_jobs
 from .pieces import Digests, Planes, checksum
 from .placement import FilePlan
@@ -88,6 +89,7 @@ def write_to_file(plan: FilePlan, arrays: Mapping[str, Array], path: StrPath) ->
 
 
 def write_to_buffer(plan: FilePlan, arrays: Mapping[str, Array], buffer: Array) -> None:
+    buffer[:HEADER_BYTES] = 0  # so that an interrupted write cannot pass for what was there
     sink = BufferSink(buffer)
     _write_arrays(plan, arrays, lambda: nullcontext(sink))
     plan.finish(sink)

@@ -60,10 +60,11 @@ class ExpertCache:
         if (slots is None) == (budget is None):
             raise ValueError("give either slots or budget")
         layout = resolve_layout(layout)
-        self._file = ExpertFile(path)
+        file = ExpertFile(path)
+        self._close_file = file.close
         self._workers = Workers()
         try:
-            container = self._file.image.container
+            container = file.image.container
             self._label = printable(container.label)
             layers = expert_layers(container)
             self.content_id: str = container.header.content_id.hex()
@@ -74,10 +75,10 @@ class ExpertCache:
             self._layers: dict[int, Slots] = {}
             for number, layer in layers.items():
                 own, memory = np.split(memory, [_memory_for([layer], self.slots)])
-                store = SlotStore(self._file, layer, own, layout, verify=verify)
+                store = SlotStore(file, layer, own, layout, verify=verify)
                 self._layers[number] = Slots(number, store, self._workers)
         except BaseException:
-            self._file.close()
+            self._close_file()
             raise
         self._final_stats: Stats | None = None  # set by `close`
         weakref.finalize(self, self._workers.stop).atexit = False
@@ -145,7 +146,7 @@ class ExpertCache:
             slots.close()
         self._final_stats, self._layers = self.stats, {}
         self._workers.stop()
-        self._file.close()
+        self._close_file()
 
     def __enter__(self) -> Self:
         return self
