@@ -112,7 +112,7 @@ def hugging_face_config(params: Mapping[str, Any], shapes: Shapes, where: object
     """Translate params.json. `shapes` has Meta's names; `where` opens each error message."""
 
     def setting(key: str, default: float | None = None) -> float:
-        value = default if params.get(key) is None else params[key]
+        value: Any = default if params.get(key) is None else params[key]
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise FormatError(
                 f"{where}: params.json needs a positive number as '{key}', found {value!r}; "

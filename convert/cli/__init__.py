@@ -16,6 +16,7 @@ from .cache import cache, warm
 from .compare import diff
 from .conversion import convert_command
 from .describe import inspect, verify
+from .generate import generate
 
 _INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
 
@@ -79,7 +80,7 @@ def _terminating_cleanly() -> Iterator[None]:
 @click.group(
     "llama-convert",
     cls=_Commands,
-    commands=[convert_command, inspect, verify, diff, warm, cache],
+    commands=[convert_command, inspect, verify, diff, warm, cache, generate],
     subcommand_metavar="IN OUT | COMMAND [ARGS]...",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -1,0 +1,122 @@
+"""Saving a generation in mid-flow, and resuming it."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...format.dtypes import Array
+from ...format.errors import FormatError
+from ..state import Place, State, load_state, save_state
+from .tensors import as_array, as_tensor
+
+if TYPE_CHECKING:
+    from transformers import Cache, PreTrainedModel
+
+_KIND = "transformers generation"
+
+
+class Generation(NamedTuple):
+    tokens: Tensor  # (batch, length)
+    cache: "Cache"
+
+
+def save_generation(model: "PreTrainedModel", target: Place, tokens: Tensor, cache: "Cache") -> int:
+    """Save tokens, their KV cache and torch's random state to a path or buffer; give the size.
+
+    `model` comes from `load_model`, and the state is bound to its weights in any layout.
+    """
+    arrays = {"tokens": as_array(tokens), "random": as_array(torch.get_rng_state())}
+    parts = {name: _describe(name, part, arrays) for name, part in _parts(cache).items()}
+    metadata = {"kind": _KIND, "dtype": str(model.dtype), "caches": parts}
+    return save_state(arrays, target, model=_content_id(model), metadata=metadata)
+
+
+def load_generation(
+    model: "PreTrainedModel", source: Place, *, restore_rng: bool = True
+) -> Generation:
+    """Give what `save_generation` saved, with the cache mapped copy-on-write.
+
+    Unless `restore_rng` is false, torch's random state is set so that sampling goes on as it
+    would have. State saved for another model or compute type raises FormatError.
+    """
+    state = load_state(source, model=_content_id(model))
+    label = state._container.label
+    if state.metadata.get("kind") != _KIND:
+        raise FormatError(f"{label}: save_generation did not write this; open it with load_state")
+    if (saved := state.metadata.get("dtype")) != str(model.dtype):
+        raise FormatError(
+            f"{label}: the state was computed in {saved}, but the model runs in {model.dtype}; "
+            "give load_model that dtype"
+        )
+    try:
+        generation = Generation(as_tensor(state["tokens"], "tokens"), _restore(state))
+        if restore_rng:
+            torch.set_rng_state(as_tensor(state["random"], "random").clone())
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise FormatError(
+            f"{label}: the saved generation is malformed ({error}); compute it again"
+        ) from None
+    return generation
+
+
+def _content_id(model: Any) -> str:
+    if not hasattr(model, "content_id"):
+        raise TypeError("state is bound to a converted file; give a model from load_model")
+    return str(model.content_id)
+
+
+def _parts(cache: Any) -> dict[str, Any]:
+    from transformers import EncoderDecoderCache
+
+    if type(cache) is EncoderDecoderCache:
+        return {"self": cache.self_attention_cache, "cross": cache.cross_attention_cache}
+    return {"self": cache}
+
+
+def _describe(part: str, cache: Any, arrays: dict[str, Array]) -> list[dict[str, Any]]:
+    """Add a cache's tensors to `arrays`, and give what else its layers know."""
+    from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+    kinds = {type(cache), *map(type, getattr(cache, "layers", ()))}
+    # Exact types: a subclass has state of its own, which would be lost.
+    if others := kinds - {DynamicCache, DynamicLayer, DynamicSlidingWindowLayer}:
+        raise TypeError(
+            f"cannot save a {min(kind.__name__ for kind in others)}; only the default cache of "
+            "keys and values, DynamicCache, is supported"
+        )
+    layers = []
+    for number, layer in enumerate(cache.layers):
+        if length := layer.get_seq_length():
+            arrays[f"{part}.{number}.keys"] = as_array(layer.keys)
+            arrays[f"{part}.{number}.values"] = as_array(layer.values)
+        layers.append({"length": length, "window": getattr(layer, "sliding_window", None)})
+    return layers
+
+
+def _restore(state: State) -> Any:
+    from transformers import EncoderDecoderCache
+
+    caches = state.metadata["caches"]
+    own = _restore_part("self", caches["self"], state)
+    if "cross" not in caches:
+        return own
+    return EncoderDecoderCache(own, _restore_part("cross", caches["cross"], state))
+
+
+def _restore_part(part: str, layers: list[dict[str, Any]], state: State) -> Any:
+    from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+    cache = DynamicCache()
+    for number, saved in enumerate(layers):
+        window = saved["window"]
+        layer: Any = DynamicLayer() if window is None else DynamicSlidingWindowLayer(window)
+        if saved["length"]:
+            names = f"{part}.{number}.keys", f"{part}.{number}.values"
+            keys, values = (as_tensor(state[name], name) for name in names)
+            layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values  # `update` would copy them
+            if window is not None:
+                layer.cumulative_length = saved["length"]
+        cache.layers.append(layer)
+    return cache
