@@ -79,10 +79,12 @@ class MarianConventions:
     def __init__(self, source: Source, target: str) -> None:
         self._for_fork = target == "bergamot"
         self._for_marian = target in _MARIAN_TARGETS
-        self._output_layer = next((n for n in _MARIAN_OUTPUT_LAYERS if n in source.tensors), None)
+        tensors = source.tensors
+        output = next(filter(None, map(tensors.get, _MARIAN_OUTPUT_LAYERS)), None)
+        self._output_names = {name for name, tensor in tensors.items() if tensor == output}
 
     def type_for(self, name: str, dtype: DType) -> DType:
-        if name == self._output_layer:
+        if name in self._output_names:
             return _for_output_layer(dtype)
         # Neither an alpha nor a table that is only looked up is multiplied by activations.
         is_operand = not (marian.is_embedding(name) or name.endswith(marian.ALPHA_SUFFIX))

@@ -105,7 +105,7 @@ def _match_patterns(
     source: Source, conventions: Conventions, patterns: Mapping[str, str]
 ) -> dict[str, Choice]:
     """A pattern applies to the matching tensors that can take its type; later patterns win."""
-    overrides = {}
+    overrides: dict[str, Choice] = {}
     for pattern, type_name in patterns.items():
         dtype = None if type_name == KEEP else target_type(type_name)
         fits = {

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..tensors import Source
-from . import container, gguf, marian, npz
+from . import container, gguf, hf, marian, npz, safetensors
 from .blueprint import Blueprint, Request
 
 OURS = "llama-convert"
 TARGETS: dict[str, Callable[[Source, Request], Blueprint]] = {
     OURS: container.plan,
+    "safetensors": safetensors.plan,
+    "hf": hf.plan,
     "gguf": gguf.plan,
     "npz": npz.plan,
     "marian": marian.plan_upstream,

@@ -106,7 +106,7 @@ def _holds(name: str, tensor: Tensor) -> bool:
 def _npy_header(tensor: Tensor) -> bytes:
     fields = {"descr": tensor.dtype.array_dtype.str, "fortran_order": False, "shape": tensor.shape}
     stream = io.BytesIO()
-    np.lib.format.write_array_header_1_0(stream, fields)
+    np.lib.format.write_array_header_1_0(stream, fields)  # type: ignore[no-untyped-call]
     return stream.getvalue()
 
 

@@ -1,0 +1,79 @@
+"""Writing safetensors: a header's length, the JSON header, then the tensors end to end."""
+
+import json
+import struct
+from functools import partial
+from typing import Any
+
+from ...format.errors import FormatError
+from ...format.forms import ALIGNMENT, round_up
+from ..sources.limits import MAX_HEADER_BYTES
+from ..sources.safetensors import SAFETENSORS_DTYPES
+from ..tasks import Copy
+from ..tensors import Source, Tensor
+from .blueprint import Blueprint, Request
+from .exporting import omission_notices, storable_tensors, unusable_name, write_bytes
+
+_LABELS = {dtype: label for label, dtype in SAFETENSORS_DTYPES.items()}
+_METADATA = "__metadata__"
+_LENGTH = struct.Struct("<Q")
+
+
+def plan(source: Source, request: Request) -> Blueprint:
+    tensors, notices = storable_tensors(source, "safetensors", _holds)
+    notices += omission_notices("safetensors", list(source.assets), metadata=False)
+    if _METADATA in tensors:
+        raise unusable_name(source, _METADATA, "safetensors")
+
+    # The format allows no gaps, so only putting the widest elements first aligns every tensor.
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.block_bytes)
+    entries, size = {}, 0
+    for name in names:
+        entries[name] = _entry(source, name, tensors[name], size)
+        size += tensors[name].nbytes
+    header = _header(source, entries)
+    tasks = [
+        Copy(name, tensors[name].array, len(header) + entry["data_offsets"][0])
+        for name, entry in entries.items()
+    ]
+    finish = partial(write_bytes, {0: header})
+    return Blueprint(len(header) + size, tensors, tasks, finish, notices=notices)
+
+
+def _holds(name: str, tensor: Tensor) -> bool:
+    return tensor.dtype in _LABELS
+
+
+def _entry(source: Source, name: str, tensor: Tensor, start: int) -> dict[str, Any]:
+    label, shape = _LABELS[tensor.dtype], list(tensor.shape)
+    if label == "F4":  # its shape counts single values where ours counts pairs
+        if not shape:
+            raise FormatError(
+                f"{source.path}: tensor '{name}' is a 0-d {tensor.dtype}, which safetensors cannot "
+                "hold; choose another output format"
+            )
+        shape[-1] *= 2
+    return {"dtype": label, "shape": shape, "data_offsets": [start, start + tensor.nbytes]}
+
+
+def _header(source: Source, entries: dict[str, Any]) -> bytes:
+    """Give all that precedes the data, padded with spaces."""
+    metadata = {
+        key: value if isinstance(value, str) else json.dumps(value)
+        for key, value in source.metadata.items()
+    }
+    table = ({_METADATA: metadata} if metadata else {}) | entries
+    try:
+        text = json.dumps(table, separators=(",", ":"), ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise FormatError(
+            f"{source.path}: its metadata is not valid Unicode, which safetensors needs; "
+            "choose another output format"
+        ) from None
+    length = round_up(_LENGTH.size + len(text), ALIGNMENT) - _LENGTH.size
+    if length > MAX_HEADER_BYTES:
+        raise FormatError(
+            f"{source.path}: the safetensors header would be over its limit of "
+            f"{MAX_HEADER_BYTES} bytes; choose another output format"
+        )
+    return _LENGTH.pack(length) + text.ljust(length)
