@@ -25,7 +25,8 @@ static void begin(Arguments *call, PyObject *const *values, Py_ssize_t count, Py
     call->next = values;
     call->held = 0;
     call->failed = count != expected;
-    if (call->failed) PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, count);
+    if (call->failed)
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, count);
 }
 
 /* Release the buffers and pass `result` on. */
@@ -98,8 +99,8 @@ static Tiling read_tiling(Arguments *call) {
     tiling.run = read_size(call);
     bool blocks = (tiling.rows == 4 || tiling.rows == 8 || tiling.rows == 16) &&
                   (tiling.run == BLOCK_RUN || tiling.run == SCALE_BYTES);
-    bool intgemm = tiling.rows == INTGEMM_ROWS &&
-                   (tiling.run == 16 || tiling.run == 32 || tiling.run == 64);
+    bool intgemm =
+        tiling.rows == INTGEMM_ROWS && (tiling.run == 16 || tiling.run == 32 || tiling.run == 64);
     require(call, blocks || intgemm || (tiling.rows == 1 && tiling.run == 0), "no such tiling");
     return tiling;
 }

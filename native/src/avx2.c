@@ -11,6 +11,7 @@ BEGIN_TARGET("avx2,f16c")
 #define BLOCK_BATCH 4
 #define BLOCK_TILES 1
 #define INT8_BATCH 2
+#define INT8_OUTPUTS 4
 
 typedef __m256i Ints;
 typedef __m256 Reals;
@@ -21,17 +22,22 @@ INLINE Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
 INLINE Ints high_halves(Ints v) { return _mm256_srai_epi32(v, 16); }
 
 INLINE Reals load_reals(const uint8_t *from) { return _mm256_castsi256_ps(load_ints(from)); }
-INLINE void store_reals(uint8_t *to, Reals v) { _mm256_storeu_si256((Ints *)to, _mm256_castps_si256(v)); }
+INLINE void store_reals(uint8_t *to, Reals v) {
+    _mm256_storeu_si256((Ints *)to, _mm256_castps_si256(v));
+}
 INLINE Reals splat_real(float value) { return _mm256_set1_ps(value); }
 INLINE Reals to_reals(Ints v) { return _mm256_cvtepi32_ps(v); }
 INLINE Reals add_reals(Reals a, Reals b) { return _mm256_add_ps(a, b); }
 INLINE Reals multiply_reals(Reals a, Reals b) { return _mm256_mul_ps(a, b); }
 INLINE Reals one_nan(Reals v) {
-    return _mm256_blendv_ps(v, _mm256_castsi256_ps(splat_int(F32_NAN)), _mm256_cmp_ps(v, v, _CMP_UNORD_Q));
+    return _mm256_blendv_ps(v, _mm256_castsi256_ps(splat_int(F32_NAN)),
+                            _mm256_cmp_ps(v, v, _CMP_UNORD_Q));
 }
 
 #define HALF_INSTRUCTIONS
-INLINE Reals load_halves(const uint8_t *from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from)); }
+INLINE Reals load_halves(const uint8_t *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+}
 INLINE void store_halves(uint8_t *to, Reals v) {
     _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -43,7 +49,9 @@ typedef struct {
     Ints magnitudes, signs;
 } Int8Weights;
 
-INLINE Int8Weights prepare_int8(Ints weights) { return (Int8Weights){_mm256_abs_epi8(weights), weights}; }
+INLINE Int8Weights prepare_int8(Ints weights) {
+    return (Int8Weights){_mm256_abs_epi8(weights), weights};
+}
 INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
     Ints pairs = _mm256_maddubs_epi16(weights.magnitudes, _mm256_sign_epi8(x, weights.signs));
     return settled(add_ints(sums, dot_int16(pairs, _mm256_set1_epi16(1))));
@@ -51,7 +59,10 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
 
 INLINE Ints low_nibbles(Ints bytes) { return _mm256_and_si256(bytes, _mm256_set1_epi8(15)); }
 INLINE Ints high_nibbles(Ints bytes) { return low_nibbles(_mm256_srli_epi16(bytes, 4)); }
-INLINE Ints begin_nibbles(int32_t offset) { (void)offset; return splat_int(0); }
+INLINE Ints begin_nibbles(int32_t offset) {
+    (void)offset;
+    return splat_int(0);
+}
 INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) {
     return settled(_mm256_add_epi16(sums, _mm256_maddubs_epi16(nibbles, x)));
 }
@@ -61,7 +72,8 @@ INLINE Ints end_nibbles(Ints sums, int32_t offset) {
 
 INLINE void sum_four(const Ints *v, int32_t *totals) {
     Ints halves = _mm256_hadd_epi32(_mm256_hadd_epi32(v[0], v[1]), _mm256_hadd_epi32(v[2], v[3]));
-    __m128i whole = _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+    __m128i whole =
+        _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
     _mm_storeu_si128((__m128i *)totals, whole);
 }
 

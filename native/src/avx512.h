@@ -23,7 +23,9 @@ INLINE Reals one_nan(Reals v) {
 }
 
 #define HALF_INSTRUCTIONS
-INLINE Reals load_halves(const uint8_t *from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from)); }
+INLINE Reals load_halves(const uint8_t *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
+}
 INLINE void store_halves(uint8_t *to, Reals v) {
     _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -35,8 +37,11 @@ INLINE Ints high_nibbles(Ints bytes) { return low_nibbles(_mm512_srli_epi16(byte
 INLINE void sum_four(const Ints *v, int32_t *totals) {
     Ints first = add_ints(_mm512_unpacklo_epi32(v[0], v[1]), _mm512_unpackhi_epi32(v[0], v[1]));
     Ints second = add_ints(_mm512_unpacklo_epi32(v[2], v[3]), _mm512_unpackhi_epi32(v[2], v[3]));
-    Ints quarters = add_ints(_mm512_unpacklo_epi64(first, second), _mm512_unpackhi_epi64(first, second));
-    __m256i halves = _mm256_add_epi32(_mm512_castsi512_si256(quarters), _mm512_extracti64x4_epi64(quarters, 1));
-    __m128i whole = _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+    Ints quarters =
+        add_ints(_mm512_unpacklo_epi64(first, second), _mm512_unpackhi_epi64(first, second));
+    __m256i halves =
+        _mm256_add_epi32(_mm512_castsi512_si256(quarters), _mm512_extracti64x4_epi64(quarters, 1));
+    __m128i whole =
+        _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
     _mm_storeu_si128((__m128i *)totals, whole);
 }

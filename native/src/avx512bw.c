@@ -9,7 +9,8 @@ BEGIN_TARGET("avx512f,avx512bw,avx512vl,f16c")
 
 #define BLOCK_BATCH 4
 #define BLOCK_TILES 2
-#define INT8_BATCH 4
+#define INT8_BATCH 3
+#define INT8_OUTPUTS 8
 
 #define UNSIGNED_WEIGHTS false
 typedef struct {
@@ -26,7 +27,10 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
     return settled(add_ints(sums, dot_int16(pairs, _mm512_set1_epi16(1))));
 }
 
-INLINE Ints begin_nibbles(int32_t offset) { (void)offset; return splat_int(0); }
+INLINE Ints begin_nibbles(int32_t offset) {
+    (void)offset;
+    return splat_int(0);
+}
 INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) {
     return settled(_mm512_add_epi16(sums, _mm512_maddubs_epi16(nibbles, x)));
 }

@@ -9,7 +9,8 @@ BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512vnni,f16c")
 
 #define BLOCK_BATCH 4
 #define BLOCK_TILES 2
-#define INT8_BATCH 6
+#define INT8_BATCH 3
+#define INT8_OUTPUTS 8
 
 /* One instruction multiplies unsigned bytes by signed ones and adds them up in 32 bits. */
 INLINE Ints dot_unsigned(Ints sums, Ints weights, Ints x) {
@@ -25,12 +26,21 @@ INLINE Ints dot_unsigned(Ints sums, Ints weights, Ints x) {
 #define UNSIGNED_WEIGHTS true
 typedef Ints Int8Weights;
 
-INLINE Int8Weights prepare_int8(Ints weights) { return _mm512_xor_si512(weights, _mm512_set1_epi8(-I8_ZERO)); }
-INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) { return dot_unsigned(sums, weights, x); }
+INLINE Int8Weights prepare_int8(Ints weights) {
+    return _mm512_xor_si512(weights, _mm512_set1_epi8(-I8_ZERO));
+}
+INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
+    return dot_unsigned(sums, weights, x);
+}
 
 INLINE Ints begin_nibbles(int32_t offset) { return splat_int(offset); }
-INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) { return dot_unsigned(sums, nibbles, x); }
-INLINE Ints end_nibbles(Ints sums, int32_t offset) { (void)offset; return sums; }
+INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) {
+    return dot_unsigned(sums, nibbles, x);
+}
+INLINE Ints end_nibbles(Ints sums, int32_t offset) {
+    (void)offset;
+    return sums;
+}
 
 #include "elementwise.h"
 #include "multiply_blocks.h"

@@ -52,7 +52,8 @@ size_t supported_kernels(const Kernels *tables[MAX_ISAS]) {
     if (!has(cpuid(1, ECX), LEAF1_ECX_SSSE3)) return count;
     tables[count++] = &ssse3_kernels;
     if (!has(cpuid(1, ECX), LEAF1_ECX_OSXSAVE | LEAF1_ECX_AVX | LEAF1_ECX_F16C) ||
-        !has(saved_registers(), XCR0_AVX) || cpuid(0, EAX) < 7 || !has(cpuid(7, EBX), LEAF7_EBX_AVX2))
+        !has(saved_registers(), XCR0_AVX) || cpuid(0, EAX) < 7 ||
+        !has(cpuid(7, EBX), LEAF7_EBX_AVX2))
         return count;
     tables[count++] = &avx2_kernels;
     if (!has(saved_registers(), XCR0_AVX512) ||
@@ -73,7 +74,8 @@ static bool has_dot_product(void) { return true; }
 static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_DOT_PRODUCT; }
 #elif defined(NEON_KERNELS) && defined(_WIN32)
 #include <windows.h>
-#define FEATURE_DOT_PRODUCT 43 /* PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE, which older headers lack */
+#define FEATURE_DOT_PRODUCT 43 /* PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE, which older headers lack   \
+                                */
 static bool has_dot_product(void) { return IsProcessorFeaturePresent(FEATURE_DOT_PRODUCT); }
 #else
 #undef NEON_KERNELS

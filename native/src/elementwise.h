@@ -50,14 +50,17 @@ INLINE float largest_magnitude(const uint8_t *floats, size_t count) {
     return float_of((uint32_t)peak);
 }
 
-static float max_abs(const uint8_t *floats, size_t count) { return largest_magnitude(floats, count); }
+static float max_abs(const uint8_t *floats, size_t count) {
+    return largest_magnitude(floats, count);
+}
 
 /* The first value of a block that has its largest magnitude, sign included. */
-INLINE float signed_peak(const uint8_t *floats) {
+INLINE float
+signed_peak(const uint8_t *floats) {
     /* Where both signs occur, these find the largest positive and the largest negative. */
     int32_t positive = INT32_MIN;
     uint32_t negative = 0;
-    for (size_t i = 0; i < BLOCK; i++) {
+    NO_UNROLL for (size_t i = 0; i < BLOCK; i++) {
         uint32_t bits = load_u32(floats + i * sizeof(float));
         positive = (int32_t)bits > positive ? (int32_t)bits : positive;
         negative = bits > negative ? bits : negative;
@@ -81,11 +84,12 @@ INLINE void round_q8_0(const uint8_t *restrict floats, float inverse, uint8_t *r
 }
 
 INLINE void round_q4_0(const uint8_t *restrict floats, float inverse, uint8_t *restrict to) {
-    for (size_t i = 0; i < BLOCK / 2; i++) {
-        int32_t low = (int32_t)(float_at(floats, i) * inverse + (Q4_ZERO + 0.5f));
-        int32_t high = (int32_t)(float_at(floats, i + BLOCK / 2) * inverse + (Q4_ZERO + 0.5f));
-        to[i] = (uint8_t)((low < 15 ? low : 15) | (high < 15 ? high : 15) << 4);
+    uint8_t nibbles[BLOCK];
+    for (size_t i = 0; i < BLOCK; i++) {
+        float shifted = float_at(floats, i) * inverse + (Q4_ZERO + 0.5f);
+        nibbles[i] = (uint8_t)(int32_t)(shifted < 15 ? shifted : 15);
     }
+    NO_UNROLL for (size_t i = 0; i < BLOCK / 2; i++) to[i] = (uint8_t)(nibbles[i] | nibbles[i + BLOCK / 2] << 4);
 }
 
 INLINE QuantizeStatus quantize_stage(WeightType type, const uint8_t *floats, size_t blocks,

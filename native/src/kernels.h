@@ -4,14 +4,14 @@
 
 #include "scalar.h"
 
-#define BLOCK 32       /* weights that share a scale in q8_0 and q4_0 */
-#define SCALE_BYTES 2  /* f16 */
-#define ROW_GROUP 16   /* matrices are padded to a multiple of this many rows */
-#define BLOCK_RUN 4    /* bytes of a run in every tiling of q8_0 and q4_0 */
-#define INTGEMM_ROWS 8 /* rows of a tile in every tiling of the intgemm types */
+#define BLOCK 32             /* weights that share a scale in q8_0 and q4_0 */
+#define SCALE_BYTES 2        /* f16 */
+#define ROW_GROUP 16         /* matrices are padded to a multiple of this many rows */
+#define BLOCK_RUN 4          /* bytes of a run in every tiling of q8_0 and q4_0 */
+#define INTGEMM_ROWS 8       /* rows of a tile in every tiling of the intgemm types */
 #define MAX_INPUTS (1 << 17) /* the longest row whose int8 sum fits in 32 bits */
-#define Q4_ZERO 8      /* the nibble that means 0 */
-#define I8_ZERO 128    /* the same for an int8 that is made unsigned by flipping its top bit */
+#define Q4_ZERO 8            /* the nibble that means 0 */
+#define I8_ZERO 128 /* the same for an int8 that is made unsigned by flipping its top bit */
 
 typedef enum { F32, F16, BF16, FLOAT_TYPES } FloatType;
 typedef enum { Q8_0, Q4_0, INT8, INT16, WEIGHT_TYPES } WeightType;
@@ -62,7 +62,8 @@ typedef struct {
     void (*widen)(FloatType, const uint8_t *from, size_t count, uint8_t *floats);
     bool (*narrow)(FloatType, const uint8_t *floats, size_t count, uint8_t *to);
     float (*max_abs)(const uint8_t *floats, size_t count);
-    QuantizeStatus (*quantize_blocks)(WeightType, const uint8_t *floats, size_t blocks, uint8_t *to);
+    QuantizeStatus (*quantize_blocks)(WeightType, const uint8_t *floats, size_t blocks,
+                                      uint8_t *to);
     void (*quantize_integers)(WeightType, const uint8_t *floats, size_t count, float multiplier,
                               uint8_t *to);
     void (*quantize_activations)(const uint8_t *floats, size_t blocks, int32_t weight_zero,
@@ -82,6 +83,18 @@ INLINE void store_output(const Panel *panel, size_t row, size_t output, float va
     if (panel->bias) value += load_f32(panel->bias + output * sizeof(float));
     store_f32(panel->out + row * panel->out_stride + output * sizeof(float),
               value == value ? value : float_of(F32_NAN));
+}
+
+/* The same for a few, in a way that the compiler makes one vector of. */
+INLINE void
+store_outputs(const Panel *panel, size_t row, size_t first, float *values, size_t count) {
+    if (first + count > panel->outputs) {
+        for (size_t i = 0; i < count; i++) store_output(panel, row, first + i, values[i]);
+        return;
+    }
+    if (panel->bias) NO_UNROLL for (size_t i = 0; i < count; i++) values[i] += load_f32(panel->bias + (first + i) * sizeof(float));
+    NO_UNROLL for (size_t i = 0; i < count; i++) values[i] = values[i] == values[i] ? values[i] : float_of(F32_NAN);
+    memcpy(panel->out + row * panel->out_stride + first * sizeof(float), values, count * sizeof(float));
 }
 
 INLINE const ActivationScale *row_scale(const Panel *panel, size_t row) {

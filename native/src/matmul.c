@@ -6,14 +6,14 @@
 #include "sync.h"
 
 /* Quantised activations held at once. It bounds scratch, and they are read again from L2. */
-#define SLICE_BYTES (768 << 10)
-#define SLICE_STEP 12   /* rows: a multiple of what each kernel keeps in registers */
-#define PANEL_ROWS 32   /* rows of weights: the same */
-#define FREE_BATCH 3    /* rows whose arithmetic takes about as long as fetching the weights */
+#define SLICE_BYTES (512 << 10)
+#define SLICE_STEP 12 /* rows: a multiple of what each kernel keeps in registers */
+#define PANEL_ROWS 32 /* rows of weights: the same */
+#define FREE_BATCH 3  /* rows whose arithmetic takes about as long as fetching the weights */
 /* Work is counted in weights fetched. Less than this is done before another thread could help. */
 #define WORK_PER_THREAD (256 << 10)
 #define WORK_PER_ITEM (64 << 10)
-#define ITEMS_PER_THREAD 32       /* the last item leaves threads idle for 1/64 of the time */
+#define ITEMS_PER_THREAD 32        /* the last item leaves threads idle for 1/64 of the time */
 #define FLOATS_PER_ITEM (16 << 10) /* of x, when threads quantise it */
 
 #define INT16_MULTIPLIER 1024.0f /* Marian's */
@@ -48,7 +48,8 @@ static void quantize_row(const Elementwise *kernels, const Matrix *matrix, const
                          uint8_t *to) {
     if (has_blocks(matrix->type)) {
         kernels->quantize_activations(x, matrix->inputs / BLOCK,
-                                      matrix->type == Q4_0 ? Q4_ZERO : I8_ZERO, (ActivationBlock *)to);
+                                      matrix->type == Q4_0 ? Q4_ZERO : I8_ZERO,
+                                      (ActivationBlock *)to);
         return;
     }
     ActivationScale *by = (ActivationScale *)(to + matrix->row_bytes);
@@ -88,7 +89,8 @@ static void multiply_item(void *context, size_t item) {
     Product *product = context;
     WeightType type = product->matrix->type;
     const Kernels *kernels = product->kernels;
-    Panel share = part_of(&product->whole, item * product->outputs_per_item, product->outputs_per_item);
+    Panel share =
+        part_of(&product->whole, item * product->outputs_per_item, product->outputs_per_item);
     Tiling stored = product->matrix->tiling;
     Tiling own = has_blocks(type) ? kernels->block_tiling : kernels->intgemm_tiling;
     if (same_tiling(stored, own)) {
@@ -96,7 +98,8 @@ static void multiply_item(void *context, size_t item) {
         return;
     }
 
-    uint8_t *data = thread_scratch(WEIGHT_SCRATCH, PANEL_ROWS * (share.row_bytes + share.scale_row_bytes));
+    uint8_t *data =
+        thread_scratch(WEIGHT_SCRATCH, PANEL_ROWS * (share.row_bytes + share.scale_row_bytes));
     if (!data) {
         atomic_set(&product->out_of_memory, 1);
         return;
@@ -127,7 +130,8 @@ static void multiply_slice(Product *product, size_t threads) {
     product->outputs_per_item = round_up(threads == 1 ? matrix->outputs : share, PANEL_ROWS);
     product->x_rows_per_item = divide_up(FLOATS_PER_ITEM, matrix->inputs);
     run_parallel(quantize_item, product, divide_up(batch, product->x_rows_per_item), threads);
-    run_parallel(multiply_item, product, divide_up(matrix->outputs, product->outputs_per_item), threads);
+    run_parallel(multiply_item, product, divide_up(matrix->outputs, product->outputs_per_item),
+                 threads);
 }
 
 bool matmul(const Kernels *kernels, const Matrix *matrix, const uint8_t *x, size_t batch,
@@ -143,18 +147,19 @@ bool matmul(const Kernels *kernels, const Matrix *matrix, const uint8_t *x, size
         .kernels = kernels,
         .matrix = matrix,
         .activations = activations,
-        .whole = {
-            .data = matrix->data,
-            .scales = matrix->scales,
-            .row_bytes = matrix->row_bytes,
-            .scale_row_bytes = matrix->scale_row_bytes,
-            .outputs = matrix->outputs,
-            .weight_scale = has_blocks(matrix->type) ? 0 : 1 / matrix->multiplier,
-            .activations = activations,
-            .activation_stride = stride,
-            .bias = bias,
-            .out_stride = matrix->outputs * sizeof(float),
-        },
+        .whole =
+            {
+                .data = matrix->data,
+                .scales = matrix->scales,
+                .row_bytes = matrix->row_bytes,
+                .scale_row_bytes = matrix->scale_row_bytes,
+                .outputs = matrix->outputs,
+                .weight_scale = has_blocks(matrix->type) ? 0 : 1 / matrix->multiplier,
+                .activations = activations,
+                .activation_stride = stride,
+                .bias = bias,
+                .out_stride = matrix->outputs * sizeof(float),
+            },
     };
     for (size_t row = 0; row < batch; row += slice) {
         product.x = x + row * matrix->inputs * sizeof(float);

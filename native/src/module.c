@@ -3,15 +3,19 @@
 #include "file_io.h"
 #include "threads.h"
 
-#define BINDING(name) static PyObject *py_##name(PyObject *module, PyObject *const *values, Py_ssize_t count)
-#define BEGIN(expected) Arguments call; (void)module; begin(&call, values, count, expected)
-#define WITHOUT_GIL(statement)                         \
-    do {                                               \
-        PyThreadState *state = PyEval_SaveThread();    \
-        uint64_t float_mode = enter_default_floats();  \
-        statement;                                     \
-        leave_default_floats(float_mode);              \
-        PyEval_RestoreThread(state);                   \
+#define BINDING(name)                                                                              \
+    static PyObject *py_##name(PyObject *module, PyObject *const *values, Py_ssize_t count)
+#define BEGIN(expected)                                                                            \
+    Arguments call;                                                                                \
+    (void)module;                                                                                  \
+    begin(&call, values, count, expected)
+#define WITHOUT_GIL(statement)                                                                     \
+    do {                                                                                           \
+        PyThreadState *state = PyEval_SaveThread();                                                \
+        uint64_t float_mode = enter_default_floats();                                              \
+        statement;                                                                                 \
+        leave_default_floats(float_mode);                                                          \
+        PyEval_RestoreThread(state);                                                               \
     } while (0)
 
 #define OVERLAP "the input and the output overlap"
@@ -25,7 +29,8 @@ BINDING(supported_isas) {
     PyObject *result = call.failed ? NULL : PyDict_New();
     for (size_t i = 0; result && i < supported_count; i++) {
         PyObject *layout = PyUnicode_FromString(supported[i]->layout);
-        if (!layout || PyDict_SetItemString(result, supported[i]->name, layout) < 0) Py_CLEAR(result);
+        if (!layout || PyDict_SetItemString(result, supported[i]->name, layout) < 0)
+            Py_CLEAR(result);
         Py_XDECREF(layout);
     }
     return result;
@@ -132,7 +137,9 @@ BINDING(reorder) {
     size_t longer_run = max_size(1, max_size(old.run, wanted.run));
     require(&call, from.size == to.size, "the input and the output differ in length");
     require(&call, from.bytes == to.bytes || apart(from, to), OVERLAP);
-    require(&call, !old.run || !wanted.run || old.run == wanted.run || min_size(old.run, wanted.run) > BLOCK_RUN,
+    require(&call,
+            !old.run || !wanted.run || old.run == wanted.run ||
+                min_size(old.run, wanted.run) > BLOCK_RUN,
             "the tilings belong to different types");
     if (!require(&call, row_bytes && row_bytes % longer_run == 0, "a row does not hold whole runs"))
         return finish(&call, NULL);
@@ -143,8 +150,7 @@ BINDING(reorder) {
     bool done = true;
     if (rows && from.bytes == to.bytes)
         WITHOUT_GIL(done = reorder_in_place(to.bytes, rows, row_bytes, old, wanted));
-    else if (rows)
-        WITHOUT_GIL(reorder_rows(from.bytes, to.bytes, rows, row_bytes, old, wanted));
+    else if (rows) WITHOUT_GIL(reorder_rows(from.bytes, to.bytes, rows, row_bytes, old, wanted));
     return finish(&call, done ? Py_NewRef(Py_None) : PyErr_NoMemory());
 }
 
@@ -179,9 +185,11 @@ BINDING(matrix) {
     m.multiplier = read_float(&call);
     m.activation_multiplier = read_float(&call);
     bool blocks = has_blocks(m.type);
-    require(&call, m.tiling.rows == 1 || (blocks ? m.tiling.run == BLOCK_RUN : m.tiling.run > BLOCK_RUN),
+    require(&call,
+            m.tiling.rows == 1 || (blocks ? m.tiling.run == BLOCK_RUN : m.tiling.run > BLOCK_RUN),
             "the tiling belongs to another type");
-    if (!require(&call, m.outputs && m.inputs && m.inputs <= MAX_INPUTS && !(blocks && m.inputs % BLOCK),
+    if (!require(&call,
+                 m.outputs && m.inputs && m.inputs <= MAX_INPUTS && !(blocks && m.inputs % BLOCK),
                  "the type cannot hold this shape"))
         return finish(&call, NULL);
     m.row_bytes = round_up(m.inputs * block_bytes(m.type) / BLOCK, blocks ? 1 : CACHE_LINE);
@@ -219,8 +227,9 @@ BINDING(dequantize_rows) {
     Bytes ids = read_bytes(&call, PyBUF_SIMPLE), out = read_bytes(&call, PyBUF_WRITABLE);
     if (call.failed) return finish(&call, NULL);
     const Matrix *matrix = &held->matrix;
-    require(&call, ids.size % sizeof(uint64_t) == 0 &&
-                       holds(out.size, ids.size / sizeof(uint64_t), matrix->inputs * sizeof(float)),
+    require(&call,
+            ids.size % sizeof(uint64_t) == 0 &&
+                holds(out.size, ids.size / sizeof(uint64_t), matrix->inputs * sizeof(float)),
             "the ids and the output differ in length");
     if (!require(&call, apart(held->slab, out), OVERLAP)) return finish(&call, NULL);
     bool in_range;
@@ -239,9 +248,12 @@ BINDING(matmul) {
     if (call.failed) return finish(&call, NULL);
     const Matrix *matrix = &held->matrix;
     size_t batch = x.size / (matrix->inputs * sizeof(float));
-    require(&call, holds(x.size, batch, matrix->inputs * sizeof(float)), "x does not hold whole rows");
-    require(&call, holds(out.size, batch, matrix->outputs * sizeof(float)), "out has the wrong size");
-    require(&call, !biased || holds(bias.size, matrix->outputs, sizeof(float)), "bias has the wrong size");
+    require(&call, holds(x.size, batch, matrix->inputs * sizeof(float)),
+            "x does not hold whole rows");
+    require(&call, holds(out.size, batch, matrix->outputs * sizeof(float)),
+            "out has the wrong size");
+    require(&call, !biased || holds(bias.size, matrix->outputs, sizeof(float)),
+            "bias has the wrong size");
     if (!require(&call, apart(out, x) && apart(out, bias) && apart(out, held->slab),
                  "out overlaps x, w or bias; give it memory of its own"))
         return finish(&call, NULL);
@@ -255,11 +267,21 @@ BINDING(matmul) {
 
 static PyMethodDef methods[] = {
     READ_RUNS_METHOD,
-    METHOD(supported_isas),    METHOD(select_isa),        METHOD(isa),
-    METHOD(usable_cores),      METHOD(share_threads),     METHOD(cast),
-    METHOD(max_abs),           METHOD(quantize_blocks),   METHOD(dequantize_blocks),
-    METHOD(quantize_integers), METHOD(reorder),           METHOD(matrix),
-    METHOD(dequantize_rows),   METHOD(matmul),            {NULL, NULL, 0, NULL},
+    METHOD(supported_isas),
+    METHOD(select_isa),
+    METHOD(isa),
+    METHOD(usable_cores),
+    METHOD(share_threads),
+    METHOD(cast),
+    METHOD(max_abs),
+    METHOD(quantize_blocks),
+    METHOD(dequantize_blocks),
+    METHOD(quantize_integers),
+    METHOD(reorder),
+    METHOD(matrix),
+    METHOD(dequantize_rows),
+    METHOD(matmul),
+    {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {

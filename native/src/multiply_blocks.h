@@ -6,11 +6,12 @@
  *
  * So each lane sums one output, and nothing is added across lanes. */
 
-#define FETCH_AHEAD 2048 /* bytes, in each tile */
+#include "fetch.h"
 
-INLINE void store_outputs(const Panel *panel, size_t row, size_t first, Reals values) {
+INLINE void store_lanes(const Panel *panel, size_t row, size_t first, Reals values) {
     if (first + LANES <= panel->outputs) {
-        if (panel->bias) values = add_reals(values, load_reals(panel->bias + first * sizeof(float)));
+        if (panel->bias)
+            values = add_reals(values, load_reals(panel->bias + first * sizeof(float)));
         store_reals(panel->out + row * panel->out_stride + first * sizeof(float), one_nan(values));
         return;
     }
@@ -26,7 +27,7 @@ INLINE Ints splat_run(const ActivationBlock *x, size_t run) {
 typedef Ints BlockSums[BLOCK_BATCH][BLOCK_TILES];
 
 INLINE void sum_q8_0(size_t rows, size_t tiles, const uint8_t *const *data,
-                     const ActivationBlock *const *x, BlockSums sums) {
+                           const ActivationBlock *const *x, BlockSums sums) {
     UNROLL for (size_t r = 0; r < rows; r++)
         UNROLL for (size_t t = 0; t < tiles; t++)
             sums[r][t] = splat_int(UNSIGNED_WEIGHTS ? x[r]->by.offset : 0);
@@ -63,9 +64,10 @@ INLINE void sum_q4_0(size_t rows, size_t tiles, const uint8_t *const *data,
         UNROLL for (size_t t = 0; t < tiles; t++) sums[r][t] = end_nibbles(sums[r][t], x[r]->by.offset);
 }
 
-/* `rows` of activations from `row`, by `tiles` of weights from output `first`, all in registers. */
+/* `rows` of activations from `row`, by `tiles` of weights from output `first`, all in registers.
+ * `fetchers` follow the data and the scales of a batch, and are NULL for a single row. */
 INLINE void multiply_block_tiles(WeightType type, size_t rows, size_t tiles, const Panel *panel,
-                                 size_t row, size_t first) {
+                                 size_t row, size_t first, Fetcher *fetchers) {
     const size_t step = LANES * block_bytes(type);
     const uint8_t *data[BLOCK_TILES], *scales[BLOCK_TILES];
     const ActivationBlock *x[BLOCK_BATCH];
@@ -88,26 +90,41 @@ INLINE void multiply_block_tiles(WeightType type, size_t rows, size_t tiles, con
                 Reals scale = multiply_reals(weight_scales, splat_real(x[r]->by.scale));
                 totals[r][t] = add_reals(totals[r][t], multiply_reals(to_reals(sums[r][t]), scale));
             }
-            UNROLL for (size_t line = 0; line < step; line += CACHE_LINE) prefetch(data[t], FETCH_AHEAD + line);
+            if (!fetchers) {
+                fetch_stream(data[t], step);
+                fetch_stream(scales[t], LANES * SCALE_BYTES);
+            }
             data[t] += step;
             scales[t] += LANES * SCALE_BYTES;
         }
         UNROLL for (size_t r = 0; r < rows; r++) x[r]++;
+        if (fetchers) {
+            fetch_step(&fetchers[0]);
+            fetch_step(&fetchers[1]);
+        }
     }
     UNROLL for (size_t r = 0; r < rows; r++)
-        UNROLL for (size_t t = 0; t < tiles; t++) store_outputs(panel, row + r, first + t * LANES, totals[r][t]);
+        UNROLL for (size_t t = 0; t < tiles; t++) store_lanes(panel, row + r, first + t * LANES, totals[r][t]);
 }
 
 INLINE void multiply_block_batch(WeightType type, size_t tiles, const Panel *panel, size_t first) {
-    size_t row = 0;
+    size_t row = 0, passes = divide_up(panel->batch, BLOCK_BATCH), height = tiles * LANES;
+    Fetcher fetchers[] = {
+        fetch_following(panel->data + first * panel->row_bytes, height, panel->row_bytes, block_bytes(type), passes),
+        fetch_following(panel->scales + first * panel->scale_row_bytes, height, panel->scale_row_bytes, SCALE_BYTES, passes),
+    };
     for (; row + BLOCK_BATCH <= panel->batch; row += BLOCK_BATCH)
-        multiply_block_tiles(type, BLOCK_BATCH, tiles, panel, row, first);
-    for (; BLOCK_BATCH > 2 && row + 2 <= panel->batch; row += 2) multiply_block_tiles(type, 2, tiles, panel, row, first);
-    if (row < panel->batch) multiply_block_tiles(type, 1, tiles, panel, row, first);
+        multiply_block_tiles(type, BLOCK_BATCH, tiles, panel, row, first, fetchers);
+    for (; BLOCK_BATCH > 2 && row + 2 <= panel->batch; row += 2) multiply_block_tiles(type, 2, tiles, panel, row, first, fetchers);
+    if (row < panel->batch) multiply_block_tiles(type, 1, tiles, panel, row, first, fetchers);
 }
 
 INLINE void multiply_blocks(WeightType type, const Panel *panel) {
     size_t first = 0;
+    if (panel->batch == 1) {
+        for (; first < panel->outputs; first += LANES) multiply_block_tiles(type, 1, 1, panel, 0, first, NULL);
+        return;
+    }
     for (; first + BLOCK_TILES * LANES <= round_up(panel->outputs, ROW_GROUP); first += BLOCK_TILES * LANES)
         multiply_block_batch(type, BLOCK_TILES, panel, first);
     if (BLOCK_TILES * LANES > ROW_GROUP && first < panel->outputs)

@@ -6,7 +6,11 @@
  *
  * So each output has a vector of partial sums, which are added up at the end of the row. */
 
-#define HALF_TILE (INTGEMM_ROWS / 2) /* the outputs in registers at once */
+#include "fetch.h"
+
+_Static_assert(INT8_BATCH <= 3, "one or two spare rows are provided for");
+
+#define HALF_TILE (INTGEMM_ROWS / 2) /* outputs whose sums are finished together */
 
 /* An int16 sum needs 48 bits. The sum of the terms' high halves fits in 32; so does that of their
  * low halves, unsigned, since a row has at most 2^16 terms. The wrapping sum reveals the latter. */
@@ -15,31 +19,37 @@ INLINE int64_t unwrap(int32_t wrapped, int32_t highs) {
 }
 
 INLINE void store_half_tile(WeightType type, const Panel *panel, size_t row, size_t first,
-                            const Ints *sums, const Ints *highs) {
+                                  const Ints *sums, const Ints *highs) {
     ActivationScale by = *row_scale(panel, row);
     float scale = panel->weight_scale * by.scale, values[HALF_TILE];
     int32_t totals[HALF_TILE], high_totals[HALF_TILE];
     sum_four(sums, totals);
     if (type == INT16) sum_four(highs, high_totals);
     uint32_t offset = UNSIGNED_WEIGHTS ? (uint32_t)by.offset : 0;
-    for (size_t i = 0; i < HALF_TILE; i++)
+    NO_UNROLL for (size_t i = 0; i < HALF_TILE; i++)
         values[i] = scale * (type == INT8 ? (float)(int32_t)((uint32_t)totals[i] + offset)
                                           : (float)unwrap(totals[i], high_totals[i]));
-    for (size_t i = 0; i < HALF_TILE; i++) store_output(panel, row, first + i, values[i]);
+    store_outputs(panel, row, first, values, HALF_TILE);
 }
 
-INLINE void multiply_half_tile(WeightType type, size_t rows, const Panel *panel, size_t row, size_t first) {
+/* `rows` of activations from `row`, by a tile or half of one from output `first`. `fetcher` is NULL
+ * where the weights are read once, in order. */
+INLINE void multiply_tile(WeightType type, size_t rows, size_t outputs, const Panel *panel, size_t row,
+                          size_t first, Fetcher *fetcher) {
     size_t within = first % INTGEMM_ROWS;
     const uint8_t *data = panel->data + (first - within) * panel->row_bytes + within * VECTOR_BYTES;
     const uint8_t *x = panel->activations + row * panel->activation_stride;
-    Ints sums[INT8_BATCH][HALF_TILE], highs[INT8_BATCH][HALF_TILE];
+    Ints sums[INT8_BATCH][INTGEMM_ROWS], highs[INT8_BATCH][INTGEMM_ROWS];
     UNROLL for (size_t r = 0; r < rows; r++)
-        UNROLL for (size_t i = 0; i < HALF_TILE; i++) sums[r][i] = highs[r][i] = splat_int(0);
+        UNROLL for (size_t i = 0; i < outputs; i++) sums[r][i] = highs[r][i] = splat_int(0);
 
-    for (const uint8_t *end = x + panel->row_bytes; x < end; x += VECTOR_BYTES) {
+    const uint8_t *end = x + panel->row_bytes;
+    do {
+        if (fetcher) fetch_step(fetcher);
+        else fetch_stream(data, INTGEMM_ROWS * VECTOR_BYTES);
         Ints values[INT8_BATCH];
         UNROLL for (size_t r = 0; r < rows; r++) values[r] = load_ints(x + r * panel->activation_stride);
-        UNROLL for (size_t i = 0; i < HALF_TILE; i++) {
+        UNROLL for (size_t i = 0; i < outputs; i++) {
             Ints weights = load_ints(data + i * VECTOR_BYTES);
             Int8Weights prepared = prepare_int8(weights);
             UNROLL for (size_t r = 0; r < rows; r++) {
@@ -47,27 +57,51 @@ INLINE void multiply_half_tile(WeightType type, size_t rows, const Panel *panel,
                     sums[r][i] = dot_int8(sums[r][i], prepared, values[r]);
                 } else {
                     Ints terms = dot_int16(weights, values[r]);
-                    sums[r][i] = add_ints(sums[r][i], terms);
-                    highs[r][i] = add_ints(highs[r][i], high_halves(terms));
+                    sums[r][i] = settled(add_ints(sums[r][i], terms));
+                    highs[r][i] = settled(add_ints(highs[r][i], high_halves(terms)));
                 }
             }
         }
-        UNROLL for (size_t line = 0; line < HALF_TILE * VECTOR_BYTES; line += CACHE_LINE)
-            prefetch(data, INTGEMM_ROWS * panel->row_bytes + line);
         data += INTGEMM_ROWS * VECTOR_BYTES;
-    }
-    UNROLL for (size_t r = 0; r < rows; r++) store_half_tile(type, panel, row + r, first, sums[r], highs[r]);
+    } while ((x += VECTOR_BYTES) < end);
+    /* Without this gcc keeps a second copy of every sum, and runs out of registers. */
+    UNROLL for (size_t r = 0; r < rows; r++)
+        UNROLL for (size_t i = 0; i < outputs; i++) sums[r][i] = settled(sums[r][i]);
+    UNROLL for (size_t r = 0; r < rows; r++)
+        UNROLL for (size_t i = 0; i < outputs; i += HALF_TILE)
+            store_half_tile(type, panel, row + r, first + i, sums[r] + i, highs[r] + i);
 }
 
-INLINE void multiply_integers(WeightType type, size_t rows, const Panel *panel) {
-    for (size_t first = 0; first < panel->outputs; first += HALF_TILE) {
+INLINE void multiply_whole_tile(WeightType type, size_t rows, size_t outputs, const Panel *panel,
+                                size_t row, size_t first, Fetcher *fetcher) {
+    for (size_t part = 0; part < INTGEMM_ROWS; part += outputs)
+        multiply_tile(type, rows, outputs, panel, row, first + part, fetcher);
+}
+
+INLINE void multiply_integers(WeightType type, size_t rows, size_t outputs, const Panel *panel) {
+    size_t passes = divide_up(panel->batch, rows) * (INTGEMM_ROWS / outputs);
+    for (size_t first = 0; first < panel->outputs; first += INTGEMM_ROWS) {
+        if (panel->batch == 1) {
+            multiply_tile(type, 1, INTGEMM_ROWS, panel, 0, first, NULL);
+            continue;
+        }
+        Fetcher fetcher = fetch_following(panel->data + first * panel->row_bytes, INTGEMM_ROWS,
+                                          panel->row_bytes, VECTOR_BYTES, passes);
         size_t row = 0;
-        for (; row + rows <= panel->batch; row += rows) multiply_half_tile(type, rows, panel, row, first);
-        for (; rows > 2 && row + 2 <= panel->batch; row += 2) multiply_half_tile(type, 2, panel, row, first);
-        if (rows > 1 && row < panel->batch) multiply_half_tile(type, 1, panel, row, first);
+        for (; row + rows <= panel->batch; row += rows)
+            multiply_whole_tile(type, rows, outputs, panel, row, first, &fetcher);
+        if (rows > 2 && row + 2 == panel->batch)
+            multiply_whole_tile(type, 2, outputs, panel, row, first, &fetcher);
+        else if (rows > 1 && row < panel->batch)
+            multiply_whole_tile(type, 1, outputs, panel, row, first, &fetcher);
     }
 }
 
-static void multiply_int8(const Panel *panel) { multiply_integers(INT8, INT8_BATCH, panel); }
-/* It keeps two sums for each output. */
-static void multiply_int16(const Panel *panel) { multiply_integers(INT16, INT8_BATCH / 2, panel); }
+static void multiply_int8(const Panel *panel) {
+    multiply_integers(INT8, INT8_BATCH, INT8_OUTPUTS, panel);
+}
+
+/* It keeps two sums for each result, so half as many fit. */
+static void multiply_int16(const Panel *panel) {
+    multiply_integers(INT16, INT8_BATCH * INT8_OUTPUTS / INTGEMM_ROWS, HALF_TILE, panel);
+}

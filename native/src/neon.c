@@ -1,4 +1,5 @@
-/* NEON with the dot-product extension, on SSSE3's tilings. ssse3.c explains the vector operations. */
+/* NEON with the dot-product extension, on SSSE3's tilings. ssse3.c explains the vector operations.
+ */
 #include "kernels.h"
 
 #ifdef NEON_KERNELS
@@ -17,7 +18,8 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #define LANES 4
 #define BLOCK_BATCH 4
 #define BLOCK_TILES 2
-#define INT8_BATCH 4
+#define INT8_BATCH 3
+#define INT8_OUTPUTS 8
 
 typedef int32x4_t Ints;
 typedef float32x4_t Reals;
@@ -35,11 +37,17 @@ INLINE Reals splat_real(float value) { return vdupq_n_f32(value); }
 INLINE Reals to_reals(Ints v) { return vcvtq_f32_s32(v); }
 INLINE Reals add_reals(Reals a, Reals b) { return vaddq_f32(a, b); }
 INLINE Reals multiply_reals(Reals a, Reals b) { return vmulq_f32(a, b); }
-INLINE Reals one_nan(Reals v) { return vbslq_f32(vceqq_f32(v, v), v, vreinterpretq_f32_s32(splat_int(F32_NAN))); }
+INLINE Reals one_nan(Reals v) {
+    return vbslq_f32(vceqq_f32(v, v), v, vreinterpretq_f32_s32(splat_int(F32_NAN)));
+}
 
 #define HALF_INSTRUCTIONS
-INLINE Reals load_halves(const uint8_t *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
-INLINE void store_halves(uint8_t *to, Reals v) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(v))); }
+INLINE Reals load_halves(const uint8_t *from) {
+    return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from)));
+}
+INLINE void store_halves(uint8_t *to, Reals v) {
+    vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(v)));
+}
 
 INLINE Ints dot_int16(Ints weights, Ints x) {
     int16x8_t a = vreinterpretq_s16_s32(weights), b = vreinterpretq_s16_s32(x);
@@ -55,10 +63,17 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
 }
 
 INLINE Ints low_nibbles(Ints bytes) { return vandq_s32(bytes, splat_int(0x0f0f0f0f)); }
-INLINE Ints high_nibbles(Ints bytes) { return vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(bytes), 4)); }
+INLINE Ints high_nibbles(Ints bytes) {
+    return vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(bytes), 4));
+}
 INLINE Ints begin_nibbles(int32_t offset) { return splat_int(offset); }
-INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) { return dot_int8(sums, nibbles, x); }
-INLINE Ints end_nibbles(Ints sums, int32_t offset) { (void)offset; return sums; }
+INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) {
+    return dot_int8(sums, nibbles, x);
+}
+INLINE Ints end_nibbles(Ints sums, int32_t offset) {
+    (void)offset;
+    return sums;
+}
 
 INLINE void sum_four(const Ints *v, int32_t *totals) {
     vst1q_s32(totals, vpaddq_s32(vpaddq_s32(v[0], v[1]), vpaddq_s32(v[2], v[3])));

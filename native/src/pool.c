@@ -74,7 +74,8 @@ static THREAD_FUNCTION(help) {
         double deadline = seconds() + SPIN_SECONDS;
         while (!has_work(&pool.job, seat) && seconds() < deadline) relax();
         if (has_work(&pool.job, seat)) continue;
-        /* The caller posts and then reads `asleep`; this does the reverse, so one sees the other. */
+        /* The caller posts and then reads `asleep`; this does the reverse, so one sees the other.
+         */
         monitor_enter(&self->monitor);
         atomic_set(&self->asleep, 1);
         if (!has_work(&pool.job, seat)) monitor_wait(&self->monitor);

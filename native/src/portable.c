@@ -5,16 +5,17 @@
 
 INLINE int32_t dot_int8(const int8_t *weights, const int8_t *activations, size_t count) {
     int32_t sum = 0;
-    for (size_t i = 0; i < count; i++) sum += weights[i] * activations[i];
+    NO_UNROLL for (size_t i = 0; i < count; i++) sum += weights[i] * activations[i];
     return sum;
 }
 
 INLINE int32_t dot_q4_0(const uint8_t *nibbles, const ActivationBlock *block) {
-    int16_t sum = 0; /* at most 32 * 15 * 127 before the offset, which wrapping does not harm */
-    for (size_t i = 0; i < BLOCK / 2; i++)
-        sum = (int16_t)(sum + ((nibbles[i] & 15) - Q4_ZERO) * block->values[i] +
-                        ((nibbles[i] >> 4) - Q4_ZERO) * block->values[i + BLOCK / 2]);
-    return sum;
+    int8_t weights[BLOCK];
+    NO_UNROLL for (size_t i = 0; i < BLOCK / 2; i++) {
+        weights[i] = nibbles[i] & 15;
+        weights[i + BLOCK / 2] = nibbles[i] >> 4;
+    }
+    return dot_int8(weights, block->values, BLOCK) + block->by.offset;
 }
 
 INLINE void multiply_blocks(WeightType type, const Panel *panel) {

@@ -9,11 +9,14 @@
 #include <arm_neon.h>
 #endif
 
+/* A group is moved in bands of a few rows, this many bytes at a time. More rows at once would
+ * evict each other where rows are a power of two long, and more bytes would not stay in L1. */
+#define SPAN 512
 #define QUAD 4 /* the side of a square that is transposed at once; no tile is lower */
 
 /* Transpose a square of runs of 2 or 4 bytes. */
-INLINE void transpose(size_t run, const uint8_t *from, size_t from_stride, uint8_t *to,
-                      size_t to_stride) {
+INLINE void
+transpose(size_t run, const uint8_t *from, size_t from_stride, uint8_t *to, size_t to_stride) {
 #if defined(X86_64)
     __m128i v[QUAD];
     UNROLL for (size_t i = 0; i < QUAD; i++) {
@@ -60,16 +63,18 @@ INLINE size_t position(Tiling tiling, size_t row_bytes, size_t row, size_t colum
            row % tiling.rows * tiling.run + column % tiling.run;
 }
 
-/* Move the first `width` columns of one group of rows, in the largest pieces that the two tilings
- * have in common. */
-INLINE void move_columns(const uint8_t *from, uint8_t *to, size_t row_bytes, size_t width, Tiling old,
-                         Tiling wanted) {
+/* Move `rows` from `first` of one group, and `width` columns from where the pointers are, in the
+ * largest pieces that the two tilings have in common. */
+INLINE void move_patch(const uint8_t *from, uint8_t *to, size_t row_bytes, size_t first, size_t rows,
+                       size_t width, Tiling old, Tiling wanted) {
     size_t group = max_size(old.rows, wanted.rows), low = min_size(old.rows, wanted.rows);
     size_t run = low == 1 ? max_size(old.run, wanted.run) : min_size(old.run, wanted.run);
     bool squares = low == 1 && run <= BLOCK_RUN && width % (QUAD * run) == 0;
     size_t piece_rows = squares ? QUAD : old.run == wanted.run ? low : 1;
     size_t piece_columns = squares ? QUAD * run : run;
-    UNROLL for (size_t row = 0; row < group; row += piece_rows) {
+    from += position(old, row_bytes, first, 0);
+    to += position(wanted, row_bytes, first, 0);
+    UNROLL for (size_t row = 0; row < rows; row += piece_rows) {
         UNROLL for (size_t column = 0; column < width; column += piece_columns) {
             const uint8_t *source = from + position(old, row_bytes, row, column);
             uint8_t *target = to + position(wanted, row_bytes, row, column);
@@ -92,19 +97,29 @@ INLINE void move_rows(const Move *move, Tiling old, Tiling wanted) {
     size_t group = max_size(old.rows, wanted.rows), run = max_size(old.run, wanted.run);
     size_t row_bytes = move->row_bytes, group_bytes = group * row_bytes;
     size_t width = run == SCALE_BYTES ? 2 * QUAD * SCALE_BYTES : CACHE_LINE;
+    size_t whole = row_bytes / width * width, band = max_size(QUAD, min_size(old.rows, wanted.rows));
+    /* The side with the taller tiles is one stream. The other is many short ones, which the
+     * hardware cannot follow, so its next group is fetched in order. */
+    size_t from_ahead = old.rows == group ? group * SPAN : group_bytes;
+    size_t to_ahead = wanted.rows == group ? group * SPAN : group_bytes;
     const uint8_t *from = move->from, *end = from + move->rows * row_bytes;
     for (uint8_t *to = move->to; from < end; from += group_bytes, to += group_bytes) {
-        size_t column = 0;
-        for (; column + width <= row_bytes; column += width) {
-            /* The hardware cannot follow many short rows at once, so fetch the next group in order. */
-            UNROLL for (size_t line = 0; line < group * width; line += CACHE_LINE) {
-                prefetch(from, group_bytes + column * group + line);
-                prefetch(to, group_bytes + column * group + line);
+        size_t done = 0;
+        for (size_t start = 0; start < whole; start += SPAN) {
+            size_t stop = min_size(start + SPAN, whole);
+            for (size_t row = 0; row < group; row += band) {
+                for (size_t column = start; column < stop; column += width) {
+                    UNROLL for (size_t line = 0; line < band * width; line += CACHE_LINE) {
+                        prefetch(from, from_ahead + done + line);
+                        prefetch(to, to_ahead + done + line);
+                    }
+                    done += band * width;
+                    move_patch(from + column * old.rows, to + column * wanted.rows, row_bytes, row, band, width, old, wanted);
+                }
             }
-            move_columns(from + column * old.rows, to + column * wanted.rows, row_bytes, width, old, wanted);
         }
-        for (; column < row_bytes; column += run)
-            move_columns(from + column * old.rows, to + column * wanted.rows, row_bytes, run, old, wanted);
+        for (size_t column = whole; column < row_bytes; column += run)
+            move_patch(from + column * old.rows, to + column * wanted.rows, row_bytes, 0, group, run, old, wanted);
     }
 }
 

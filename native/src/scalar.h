@@ -22,31 +22,41 @@
 
 #define PRAGMA(text) _Pragma(#text)
 
-/* UNROLL marks loops over arrays that must become registers. BEGIN_TARGET lets the functions up
- * to END_TARGET use more instructions than the rest of the build; MSVC always allows that. */
+/* UNROLL marks loops over arrays that must become registers, and NO_UNROLL short ones that gcc
+ * would unroll where it should vectorise them. BEGIN_TARGET lets the functions up to END_TARGET
+ * use more instructions than the rest of the build; MSVC always allows that. */
 #if defined(__clang__)
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL PRAGMA(clang loop unroll(full))
-#define BEGIN_TARGET(features) \
+#define NO_UNROLL
+#define BEGIN_TARGET(features)                                                                     \
     PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
 #elif defined(__GNUC__)
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL PRAGMA(GCC unroll 16)
+#define NO_UNROLL PRAGMA(GCC unroll 1)
 #define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
 #else
 #define INLINE static __forceinline
 #define UNROLL
+#define NO_UNROLL
 #define BEGIN_TARGET(features)
 #define END_TARGET
 #pragma fp_contract(off)
 #endif
 
+#ifdef __SANITIZE_ADDRESS__ /* a check for each unrolled access takes minutes to compile */
+#undef UNROLL
+#define UNROLL
+#endif
+
 #define CACHE_LINE 64
 
 /* A hint, so it may point beyond the buffer. */
-INLINE void prefetch(const uint8_t *base, size_t offset) {
+INLINE void prefetch(const uint8_t *base,
+                                                                           size_t offset) {
     const char *address = (const char *)((uintptr_t)base + offset);
 #if defined(__GNUC__) || defined(__clang__)
     __builtin_prefetch(address);
@@ -60,7 +70,12 @@ INLINE void prefetch(const uint8_t *base, size_t offset) {
 /* A vector, worked out by now. gcc would otherwise put off a chain of additions until its end,
  * and spill every term to the stack meanwhile. */
 #if defined(X86_64) && defined(__GNUC__) && !defined(__clang__)
-#define settled(vector) __extension__({ __typeof__(vector) v = vector; __asm__ volatile("" : "+v"(v)); v; })
+#define settled(vector)                                                                            \
+    __extension__({                                                                                \
+        __typeof__(vector) v = vector;                                                             \
+        __asm__ volatile("" : "+v"(v));                                                            \
+        v;                                                                                         \
+    })
 #else
 #define settled(vector) (vector)
 #endif
@@ -85,20 +100,40 @@ INLINE void prefetch(const uint8_t *base, size_t offset) {
 
 INLINE size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 INLINE size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
-INLINE size_t divide_up(size_t value, size_t divisor) { return (value + divisor - 1) / divisor; }
+INLINE size_t divide_up(size_t value, size_t divisor) {
+    return (value + divisor - 1) / divisor;
+}
 INLINE size_t round_up(size_t value, size_t step) { return divide_up(value, step) * step; }
 
-INLINE uint16_t load_u16(const void *from) { uint16_t v; memcpy(&v, from, sizeof v); return v; }
-INLINE uint32_t load_u32(const void *from) { uint32_t v; memcpy(&v, from, sizeof v); return v; }
-INLINE uint64_t load_u64(const void *from) { uint64_t v; memcpy(&v, from, sizeof v); return v; }
-INLINE float load_f32(const void *from) { float v; memcpy(&v, from, sizeof v); return v; }
+INLINE uint16_t load_u16(const void *from) {
+    uint16_t v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+INLINE uint32_t load_u32(const void *from) {
+    uint32_t v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+INLINE uint64_t load_u64(const void *from) {
+    uint64_t v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+INLINE float load_f32(const void *from) {
+    float v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
 INLINE void store_u16(void *to, uint16_t value) { memcpy(to, &value, sizeof value); }
 INLINE void store_f32(void *to, float value) { memcpy(to, &value, sizeof value); }
 INLINE uint32_t bits_of(float value) { return load_u32(&value); }
 INLINE float float_of(uint32_t bits) { return load_f32(&bits); }
 
 /* Magnitudes order as their bits do, with infinity above all numbers and NaN above that. */
-INLINE int32_t magnitude_bits(float value) { return (int32_t)(bits_of(value) & F32_MAGNITUDE); }
+INLINE int32_t magnitude_bits(float value) {
+    return (int32_t)(bits_of(value) & F32_MAGNITUDE);
+}
 
 /* NaN keeps its payload and becomes quiet, here and in f32_to_f16, as with F16C. */
 INLINE float f16_to_f32(uint16_t half) {
@@ -112,7 +147,8 @@ INLINE float f16_to_f32(uint16_t half) {
 }
 
 /* Drop the low `count` bits, rounding to nearest even. */
-INLINE uint32_t round_off(uint32_t bits, int count) {
+INLINE uint32_t
+round_off(uint32_t bits, int count) {
     return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
 }
 
@@ -137,7 +173,8 @@ INLINE uint16_t f32_to_bf16(float value) {
 }
 
 /* Round to nearest even, for magnitudes below 2^22. */
-INLINE int32_t round_even(float value) {
+INLINE int32_t
+round_even(float value) {
     const float one_apart = 12582912.0f; /* 1.5 * 2^23: the floats around it are the integers */
     return (int32_t)(bits_of(value + one_apart) - bits_of(one_apart));
 }

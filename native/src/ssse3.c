@@ -8,10 +8,11 @@ BEGIN_TARGET("ssse3")
 
 #define VECTOR_BYTES 16
 #define LANES 4 /* of 32 bits */
-/* What the registers hold at once: rows of activations, and for q8_0 and q4_0 tiles of weights. */
+/* What the registers hold at once: rows of activations, by tiles or rows of weights. */
 #define BLOCK_BATCH 2
 #define BLOCK_TILES 2
 #define INT8_BATCH 2
+#define INT8_OUTPUTS 4
 
 typedef __m128i Ints;
 typedef __m128 Reals;
@@ -22,7 +23,9 @@ INLINE Ints add_ints(Ints a, Ints b) { return _mm_add_epi32(a, b); }
 INLINE Ints high_halves(Ints v) { return _mm_srai_epi32(v, 16); }
 
 INLINE Reals load_reals(const uint8_t *from) { return _mm_castsi128_ps(load_ints(from)); }
-INLINE void store_reals(uint8_t *to, Reals v) { _mm_storeu_si128((Ints *)to, _mm_castps_si128(v)); }
+INLINE void store_reals(uint8_t *to, Reals v) {
+    _mm_storeu_si128((Ints *)to, _mm_castps_si128(v));
+}
 INLINE Reals splat_real(float value) { return _mm_set1_ps(value); }
 INLINE Reals to_reals(Ints v) { return _mm_cvtepi32_ps(v); }
 INLINE Reals add_reals(Reals a, Reals b) { return _mm_add_ps(a, b); }
@@ -36,7 +39,8 @@ INLINE Reals one_nan(Reals v) {
 
 /* LANES f16 scales. */
 INLINE Reals load_halves(const uint8_t *from) {
-    Ints halves = _mm_unpacklo_epi16(_mm_setzero_si128(), _mm_cvtsi64_si128((int64_t)load_u64(from)));
+    Ints halves =
+        _mm_unpacklo_epi16(_mm_setzero_si128(), _mm_cvtsi64_si128((int64_t)load_u64(from)));
     Ints sign = _mm_and_si128(halves, splat_int(INT32_MIN));
     Ints shifted = _mm_srli_epi32(_mm_xor_si128(halves, sign), 16 - F16_SHIFT);
     /* Read as a normal number, a subnormal h is (h + 2^-14) / 2. Undoing that gives the smaller
@@ -49,7 +53,10 @@ INLINE Reals load_halves(const uint8_t *from) {
 }
 
 /* Each lane gets the sum of its two int16 products. */
-INLINE Ints dot_int16(Ints weights, Ints x) { return _mm_madd_epi16(weights, x); }
+INLINE Ints dot_int16(Ints weights,
+                                                                                   Ints x) {
+    return _mm_madd_epi16(weights, x);
+}
 
 /* dot_int8 adds each lane's four int8 products to its sum. Where UNSIGNED_WEIGHTS is set it takes
  * every weight for I8_ZERO more than it is. Here the weights' signs move to the activations, which
@@ -59,7 +66,9 @@ typedef struct {
     Ints magnitudes, signs;
 } Int8Weights;
 
-INLINE Int8Weights prepare_int8(Ints weights) { return (Int8Weights){_mm_abs_epi8(weights), weights}; }
+INLINE Int8Weights prepare_int8(Ints weights) {
+    return (Int8Weights){_mm_abs_epi8(weights), weights};
+}
 INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
     Ints pairs = _mm_maddubs_epi16(weights.magnitudes, _mm_sign_epi8(x, weights.signs));
     return settled(add_ints(sums, dot_int16(pairs, _mm_set1_epi16(1))));
@@ -67,9 +76,14 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
 
 /* The same for unsigned nibbles; either begin_nibbles or end_nibbles adds the offset. Here a block
  * is summed in 16 bits, where it reaches at most 16 * 15 * 127. */
-INLINE Ints low_nibbles(Ints bytes) { return _mm_and_si128(bytes, _mm_set1_epi8(15)); }
+INLINE Ints low_nibbles(Ints bytes) {
+    return _mm_and_si128(bytes, _mm_set1_epi8(15));
+}
 INLINE Ints high_nibbles(Ints bytes) { return low_nibbles(_mm_srli_epi16(bytes, 4)); }
-INLINE Ints begin_nibbles(int32_t offset) { (void)offset; return splat_int(0); }
+INLINE Ints begin_nibbles(int32_t offset) {
+    (void)offset;
+    return splat_int(0);
+}
 INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) {
     return settled(_mm_add_epi16(sums, _mm_maddubs_epi16(nibbles, x)));
 }
@@ -78,8 +92,10 @@ INLINE Ints end_nibbles(Ints sums, int32_t offset) {
 }
 
 /* Add up the lanes of each of four vectors, wrapping. */
-INLINE void sum_four(const Ints *v, int32_t *totals) {
-    _mm_storeu_si128((Ints *)totals, _mm_hadd_epi32(_mm_hadd_epi32(v[0], v[1]), _mm_hadd_epi32(v[2], v[3])));
+INLINE void
+sum_four(const Ints *v, int32_t *totals) {
+    _mm_storeu_si128((Ints *)totals,
+                     _mm_hadd_epi32(_mm_hadd_epi32(v[0], v[1]), _mm_hadd_epi32(v[2], v[3])));
 }
 
 #include "elementwise.h"

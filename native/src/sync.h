@@ -19,8 +19,12 @@ typedef volatile int64_t Atomic;
 
 #if defined(__GNUC__) || defined(__clang__)
 INLINE int64_t atomic_get(Atomic *a) { return __atomic_load_n(a, __ATOMIC_SEQ_CST); }
-INLINE void atomic_set(Atomic *a, int64_t value) { __atomic_store_n(a, value, __ATOMIC_SEQ_CST); }
-INLINE int64_t atomic_add(Atomic *a, int64_t n) { return __atomic_fetch_add(a, n, __ATOMIC_SEQ_CST); }
+INLINE void atomic_set(Atomic *a, int64_t value) {
+    __atomic_store_n(a, value, __ATOMIC_SEQ_CST);
+}
+INLINE int64_t atomic_add(Atomic *a, int64_t n) {
+    return __atomic_fetch_add(a, n, __ATOMIC_SEQ_CST);
+}
 INLINE bool atomic_replace(Atomic *a, int64_t old, int64_t value) {
     return __atomic_compare_exchange_n(a, &old, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
 }
@@ -54,7 +58,9 @@ INLINE void monitor_init(Monitor *m) {
 }
 INLINE void monitor_enter(Monitor *m) { AcquireSRWLockExclusive(&m->lock); }
 INLINE void monitor_leave(Monitor *m) { ReleaseSRWLockExclusive(&m->lock); }
-INLINE void monitor_wait(Monitor *m) { SleepConditionVariableSRW(&m->wake, &m->lock, INFINITE, 0); }
+INLINE void monitor_wait(Monitor *m) {
+    SleepConditionVariableSRW(&m->wake, &m->lock, INFINITE, 0);
+}
 INLINE void monitor_wake(Monitor *m) { WakeConditionVariable(&m->wake); }
 INLINE void yield_core(void) { SwitchToThread(); }
 

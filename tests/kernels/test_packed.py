@@ -14,7 +14,7 @@ from support.reference import PACKED_DTYPES, assert_same_bits, random_weights
 
 
 def stack_of(dtype, leading, stacked):
-    """Give matrices of 19 by 96, and one tensor of them all that starts 64 bytes into its buffer."""
+    """Give matrices of 19 by 96, and their stack, which starts 64 bytes into its buffer."""
     matrices = [random_weights(dtype, 19, 96, seed) for seed in range(np.prod(leading))]
     form = Form(DTYPES[dtype], (*leading, 19, 96), stacked=stacked).in_layout("avx2")
     buffer = np.concatenate([np.zeros(64, np.uint8), *(m.slab(form, 0xFF) for m in matrices)])

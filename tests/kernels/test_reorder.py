@@ -16,7 +16,7 @@ SCALES = [(rows, 2 if run else 0) for rows, run in BLOCKS]
 
 
 @pytest.mark.parametrize("tilings", [BLOCKS, SCALES, INTGEMM], ids=["blocks", "scales", "intgemm"])
-@given(groups=st.integers(1, 3), runs=st.integers(1, 40), seed=st.integers(0, 1000))
+@given(groups=st.integers(1, 3), runs=st.integers(1, 300), seed=st.integers(0, 1000))
 def test_every_tiling_turns_into_every_other_and_back(tilings, groups, runs, seed):
     noise = np.random.default_rng(seed).integers(0, 256, (groups * 16, runs * 64), np.uint8)
     for old, new in itertools.product(tilings, repeat=2):

@@ -45,8 +45,6 @@ def team():
 def in_child(function):
     if not hasattr(os, "fork"):
         pytest.skip("this system cannot fork")
-    if "QEMU_CPU" in os.environ or "QEMU_LD_PREFIX" in os.environ:
-        pytest.skip("qemu cannot start threads in the forked child of a threaded process")
     child = os.fork()
     if not child:
         status = 1
