@@ -11,6 +11,8 @@ _REMEDY = "mend it or download it again"
 
 def parse_json_object(content: bytes, path: Path, what: str) -> dict[str, Any]:
     """Parse the part of `path` that messages call `what`, in any encoding that JSON allows."""
+    if not content:
+        raise FormatError(f"{path}: {what} is empty; {_REMEDY}")
     try:
         value = json.loads(content, object_pairs_hook=_unambiguous)
     except (ValueError, RecursionError) as error:

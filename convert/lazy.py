@@ -161,4 +161,4 @@ class Constant(LazyArray):
         return iter(())
 
     def read_into(self, box: Box, out: Array, reader: Reader) -> None:
-        out[...] = np.frombuffer(self.content, self.element).reshape(self.lengths)[(*box, ...)]
+        out[...] = np.frombuffer(self.content, self.element).reshape(self.lengths)[box]

@@ -86,8 +86,6 @@ def embed(source: Source, files: Iterable[tuple[str, InputFile]]) -> None:
 
 
 def _check_json(file: InputFile, content: bytes) -> None:
-    if not content:
-        raise file.error(f"the file is empty; {FETCH_AGAIN}")
     if len(content) <= _PARSED_BYTES:
         parse_json_object(content, file.path, "it")
     elif not content.rstrip().endswith(b"}"):

@@ -16,14 +16,18 @@ META_SHARD = re.compile(r"consolidated\.([0-9]{2})\.pth")
 GGUF_PART = re.compile(r"(.+-)([0-9]{5})(-of-([0-9]{5})\.gguf)")
 _GGML_PART = re.compile(r"(.+)\.[0-9]{1,2}")
 
+_SAFETENSORS = r"(diffusion_pytorch_)?model"
+_PICKLED = r"(diffusion_)?pytorch_model"
 # In transformers' own order, then variants, then other releases' names.
 _PREFERRED = (
-    r"(diffusion_pytorch_)?model\.safetensors",
-    r"(diffusion_pytorch_)?model\.safetensors\.index\.json",
-    r"(diffusion_)?pytorch_model\.bin",
-    r"(diffusion_)?pytorch_model\.bin\.index\.json",
-    r"(diffusion_pytorch_)?model(\.[\w-]+)?\.safetensors(.*\.index.*\.json)?",
-    r"(diffusion_)?pytorch_model(\.[\w-]+)?\.bin(.*\.index.*\.json)?",
+    rf"{_SAFETENSORS}\.safetensors",
+    rf"{_SAFETENSORS}\.safetensors\.index\.json",
+    rf"{_PICKLED}\.bin",
+    rf"{_PICKLED}\.bin\.index\.json",
+    rf"{_SAFETENSORS}\.safetensors{_VARIANT}\.index{_VARIANT}\.json",
+    rf"{_SAFETENSORS}{_VARIANT}\.safetensors",
+    rf"{_PICKLED}\.bin{_VARIANT}\.index{_VARIANT}\.json",
+    rf"{_PICKLED}{_VARIANT}\.bin",
     INDEX.pattern,
     r"(pytorch_)?model-[0-9]{5}-of-[0-9]{5,6}\.(safetensors|bin)",
     META_SHARD.pattern,

@@ -1,6 +1,7 @@
 """Reading safetensors: a header's length, the JSON header, then the tensors end to end."""
 
 import math
+import re
 from typing import Any
 
 from ...format.dtypes import DTYPES
@@ -35,7 +36,7 @@ def recognises(file: InputFile, head: bytes) -> bool:
     # There is no magic number, but the length is not text, and an object follows it.
     text = head[_LENGTH_BYTES:].lstrip()
     opens_object = text[:1] == b"{" and text[1:].lstrip()[:1] in b'"}'
-    return opens_object and not head[:_LENGTH_BYTES].strip().decode("latin1").isprintable()
+    return opens_object and bool(re.search(rb"[^ -~\s]", head[:_LENGTH_BYTES]))
 
 
 def read(file: InputFile) -> Source:

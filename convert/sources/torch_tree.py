@@ -16,7 +16,7 @@ from .unpickling import APPENDED, Loaded, Object, Reference
 Part = tuple[str, Any]  # name, value
 
 _FREE_VISITS = 1 << 17
-_VISITS_A_STEP = 2
+_VISITS_A_STEP = 4
 _NAME_CHARACTERS_A_VISIT = 64
 _COMPOUND = (Object, Reference, list, tuple)
 _LONG_NAME = "a very long key".ljust(MAX_NAME_BYTES + 1, ".")  # one object, so cheap to compare

@@ -1,0 +1,57 @@
+"""Converting tensors that lie scattered in their input, beside the same ones stored in order."""
+
+import os
+
+from .harness import WORK, Result, interleave
+from .processes import COMMAND, run_measured
+
+ROUNDS = 3
+MEGABYTE = 1e6
+SHAPE, MATRICES, SHARDS = (8192, 22016), 2, 8  # LLaMA 65B's feed_forward.w2; 720 MB in bf16
+FOLDER = WORK / "strided"
+INPUTS = {
+    "contiguous": FOLDER / "contiguous.pth",
+    "column shards": FOLDER / "shards",
+    "transposed": FOLDER / "transposed.pth",
+}
+DTYPES = {"lossless": [], "q8_0": ["--dtype", "q8_0"]}
+
+
+def _write_inputs():
+    import torch
+
+    torch.manual_seed(0)
+    names = [f"layers.{layer}.feed_forward.w2.weight" for layer in range(MATRICES)]
+    weights = {name: torch.randn(SHAPE, dtype=torch.bfloat16) for name in names}
+    INPUTS["column shards"].mkdir(parents=True, exist_ok=True)
+    for number in range(SHARDS):
+        shard = {name: whole.chunk(SHARDS, 1)[number].clone() for name, whole in weights.items()}
+        torch.save(shard, INPUTS["column shards"] / f"consolidated.{number:02}.pth")
+    torch.save({name: w.T.contiguous().T for name, w in weights.items()}, INPUTS["transposed"])
+    torch.save(weights, FOLDER / "partial")
+    (FOLDER / "partial").rename(INPUTS["contiguous"])
+
+
+def run():
+    if not INPUTS["contiguous"].exists():
+        _write_inputs()
+    output, peaks = FOLDER / "output.bin", dict.fromkeys(INPUTS, 0)
+
+    def contender(name, options):
+        def seconds():
+            output.unlink(missing_ok=True)
+            os.sync()
+            elapsed, peak = run_measured([*COMMAND, INPUTS[name], output, "--quiet", *options])
+            peaks[name] = max(peaks[name], peak / MEGABYTE)
+            return elapsed
+
+        return seconds
+
+    for dtype, options in DTYPES.items():
+        times = interleave({name: contender(name, options) for name in INPUTS}, ROUNDS)
+        for name, at_most in (("column shards", 1.5), ("transposed", 3)):
+            work = f"Convert 720 MB, {name}: {dtype}"
+            yield Result(work, "contiguous", times[name], times["contiguous"], "s", at_most=at_most)
+    output.unlink()
+    for name, peak in peaks.items():
+        yield Result(f"Peak memory, {name}", "the limit", peak, 150, "MB", at_most=1)

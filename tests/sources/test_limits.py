@@ -1,0 +1,180 @@
+"""Small files that demand much are refused, in a process whose memory and time are capped."""
+
+import bz2
+import json
+import pickle
+import struct
+import subprocess
+import sys
+import zipfile
+import zlib
+
+import numpy as np
+import pytest
+
+from llama_convert.convert.sources import limits
+from support.source_files import (
+    assert_converts,
+    assert_refused,
+    npy_bytes,
+    write_safetensors,
+    write_zip,
+)
+
+MEMORY, SECONDS = 256 << 20, 10  # for each file, on top of what the imports take
+CAPPED = f"""
+import json, resource, sys, time
+from llama_convert.convert import convert
+from llama_convert.format import FormatError
+
+mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (mapped + {MEMORY}, resource.RLIM_INFINITY))
+for path in sys.argv[1:]:
+    deadline = int(time.process_time()) + {SECONDS}
+    resource.setrlimit(resource.RLIMIT_CPU, (deadline, resource.RLIM_INFINITY))
+    try:
+        convert(path, path + ".out", threads=1)
+        outcome = "converted"
+    except FormatError as error:
+        outcome = "refused" + str(error).removeprefix(path)
+    except Exception as error:
+        outcome = repr(error)
+    print(json.dumps(outcome), flush=True)
+"""
+
+
+def text(value):
+    return b"X" + struct.pack("<I", len(value)) + value.encode()
+
+
+def number(value):
+    return pickle.dumps(value, 2)[2:-1]
+
+
+def tensor(length=4, stride=1):
+    storage = b"(" + text("storage") + b"ctorch\nByteStorage\n" + text("0") + b"NK\4tQ"
+    view = b"K\0" + number(length) + b"\x85" + number(stride) + b"\x85"
+    return b"ctorch._utils\n_rebuild_tensor\n(" + storage + view + b"tR"
+
+
+def checkpoint(opcodes):
+    members = {"m/data.pkl": b"\x80\2" + opcodes + b".", "m/data/0": b"1234"}
+    return lambda path: write_zip(path, members, zipfile.ZIP_DEFLATED)
+
+
+def model_with(key, value):
+    """A sound model, beside one more entry."""
+    model = text("model") + b"}" + text("w") + tensor() + b"s"
+    return checkpoint(b"}(" + model + key + value + b"u")
+
+
+def forged(method, packed, size):
+    """An npz whose one member holds `packed`, and claims to unpack to `size` bytes."""
+
+    def write(path):
+        content = bytearray(write_zip(path, {"w.npy": packed}).read_bytes())
+        entry = content.rindex(b"PK\1\2")
+        struct.pack_into("<H", content, entry + 10, method)
+        struct.pack_into("<I", content, entry + 24, size)
+        path.write_bytes(content)
+
+    return write
+
+
+def npy_header(length):
+    return npy_bytes(np.zeros(1, "u1")).replace(b"(1,), }" + b" " * 10, b"(%11d,), }" % length)[:-1]
+
+
+def deflated_zeros(length, mebibytes):
+    deflater = zlib.compressobj(wbits=-15)
+    head = deflater.compress(npy_header(length)) + deflater.flush(zlib.Z_FULL_FLUSH)
+    block = deflater.compress(bytes(1 << 20)) + deflater.flush(zlib.Z_FULL_FLUSH)
+    return head + block * mebibytes + deflater.flush()
+
+
+def overlong_bzip2(path):
+    packer = bz2.BZ2Compressor()
+    packed = packer.compress(npy_header(5000))
+    packed += b"".join(packer.compress(bytes(1 << 20)) for _ in range(300)) + packer.flush()
+    forged(zipfile.ZIP_BZIP2, packed, 5128)(path)
+
+
+def lzma_with_huge_dictionary(path):
+    content = write_zip(path, {"w.npy": npy_bytes(np.ones(9))}, zipfile.ZIP_LZMA).read_bytes()
+    path.write_bytes(content.replace(b"\x5d\0\0\x80\0", b"\x5d\xff\xff\xff\xff"))
+    assert path.read_bytes() != content
+
+
+DOUBLING = b"2\x86" * 60  # each step pairs the value with itself
+NOTE = text("note")
+COLLIDING_KEYS = b"".join(number(n * (2**61 - 1)) + b"N" for n in range(60_000))
+LONG_KEYS = (text("k" * 400_000) + b"\x94N") * 2 + b"h\0Nh\1N" * 50_000
+CASES = {
+    "memo index": (checkpoint(b"Nr\xff\xff\xff\x7f"), "memo index"),
+    "length of bytes": (checkpoint(b"\x8e" + struct.pack("<Q", 1 << 40)), "truncated"),
+    "length of bytearray": (checkpoint(b"\x96" + struct.pack("<Q", 1 << 32)), "truncated"),
+    "length of frame": (checkpoint(b"\x95" + struct.pack("<Q", 1 << 40)), "truncated"),
+    "extension code": (checkpoint(b"\x82\1"), "extension"),
+    "state for a class": (checkpoint(b"ca\nb\n}b"), "damaged"),
+    "many steps": (checkpoint(b"}" * 1_000_000), "limit of"),
+    "many lists": (checkpoint(b"(" + b"]" * 250_000 + b"l"), "no tensors"),
+    "large pickle": (checkpoint(b"N" * 20_000_000), "limit of"),
+    "shared lists": (checkpoint(tensor() + DOUBLING), "limit"),
+    "shared side data": (model_with(NOTE, b"N" + DOUBLING), "converted"),
+    "shared arguments": (
+        checkpoint(b"ca\nb\nq\0(" + b"N" * 50_000 + b"tq\1(" + b"h\0h\1R" * 50_000 + b"l"),
+        "limit",
+    ),
+    "deep model": (checkpoint(tensor() + b"\x85" * 100_000), "nesting"),
+    "deep side data": (model_with(NOTE, b"N" + b"\x85" * 100_000), "converted"),
+    "deep parameters": (
+        checkpoint(b"ctorch._utils\n_rebuild_parameter\n" * 5000 + tensor() + b"\x85R" * 5000),
+        "malformed",
+    ),
+    "deep key": (model_with(b"N" + b"\x85" * 200_000, b"N"), "converted"),
+    "shared key": (model_with(b"N" + DOUBLING, b"N"), "converted"),
+    "shared set member": (model_with(NOTE, b"(N" + DOUBLING + b"\x91"), "converted"),
+    "colliding keys": (model_with(NOTE, b"(" + COLLIDING_KEYS + b"d"), "converted"),
+    "long keys": (model_with(NOTE, b"ca\nb\n)R(" + LONG_KEYS + b"db"), "converted"),
+    "long name": (checkpoint(b"}" + text("n" * 5000) + tensor() + b"s"), "limit of 4096"),
+    "huge length": (checkpoint(tensor(10**5000, 0)), "impossible shape"),
+    "expanded view": (checkpoint(tensor(1 << 40, 0)), "expand to"),
+    "many names": (checkpoint(b"(" + tensor(1 << 27, 0) + b"2" * 5000 + b"l"), "expand to"),
+    "deflate": (forged(8, deflated_zeros(1 << 30, 1024), 128 + (1 << 30)), "expand to"),
+    "overlong deflate": (forged(8, deflated_zeros(5000, 1024), 5128), "more than the 5128"),
+    "short deflate": (forged(8, deflated_zeros(2 << 20, 1), 128 + (2 << 20)), "truncated"),
+    "overlong bzip2": (overlong_bzip2, "more than the 5128"),
+    "lzma dictionary": (lzma_with_huge_dictionary, "converted"),
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("the caps on memory and time need Linux")
+    folder = tmp_path_factory.mktemp("hostile")
+    for name, (write, _) in CASES.items():
+        write(folder / name)
+    command = [sys.executable, "-c", CAPPED, *(str(folder / name) for name in CASES)]
+    lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    return dict(zip(CASES, map(json.loads, lines), strict=False))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_hostile_file(outcomes, name):
+    outcome = outcomes.get(name, "the process was killed here or before")
+    assert outcome.startswith(("refused", "converted"))
+    assert CASES[name][1] in outcome
+
+
+def test_limits_on_tensors_and_assets(tmp_path, monkeypatch):
+    header = {name: {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]} for name in "ab"}
+    write_safetensors(tmp_path / "model.safetensors", header)
+    (tmp_path / "config.json").write_text("{}")
+    assert_converts(tmp_path, dict.fromkeys("ab", np.zeros(0, "u1")))
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "MAX_TENSORS", 1)
+        assert_refused(tmp_path, "2 tensors are over the limit of 1")
+    with (tmp_path / "tokenizer.model").open("wb") as asset:
+        asset.truncate(limits.MAX_ASSET_BYTES - 1)
+    assert_refused(tmp_path, "tokenizer.model", "over the limit")
