@@ -66,6 +66,8 @@ def llama_config(source: Source, notices: list[str]) -> dict[str, Any]:
         shapes = {name: tensor.model_shape for name, tensor in source.tensors.items()}
         config, assumed = hugging_face_config(params, shapes, source.path)
         notices += assumed
+        # The tokenizer's own file knows the special ids, which params.json does not.
+        config = {key: value for key, value in config.items() if not key.endswith("_token_id")}
         return config | {"sliding_window": params.get("sliding_window")}
     if "config.json" not in source.assets:
         raise RefusalError(

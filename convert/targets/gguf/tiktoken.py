@@ -10,7 +10,7 @@ from .vocabulary import CONTROL, Token, Vocabulary, splits
 _FIRST_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* [0-9]+\r?\n")
 # The special tokens follow the ranked ones. They are in Meta's code, not in the file.
 _SPECIAL_COUNT = 256
-_BOS, _END_OF_TEXT, _END_OF_TURN = 0, 1, 9
+_BOS, _END_OF_TEXT, _END_OF_MESSAGE, _END_OF_TURN = 0, 1, 8, 9
 _LLAMA3_SPECIAL = {
     _BOS: "begin_of_text",
     _END_OF_TEXT: "end_of_text",
@@ -18,7 +18,7 @@ _LLAMA3_SPECIAL = {
     7: "end_header_id",
     _END_OF_TURN: "eot_id",
 }
-_LLAMA3_1_SPECIAL = {4: "finetune_right_pad_id", 8: "eom_id", 10: "python_tag"}
+_LLAMA3_1_SPECIAL = {4: "finetune_right_pad_id", _END_OF_MESSAGE: "eom_id", 10: "python_tag"}
 # Byte-level BPE spells the bytes that are not printable with the characters from U+0100 on.
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
 _SPELLING = {byte: 256 + place for place, byte in enumerate(_UNPRINTABLE)}
@@ -50,6 +50,6 @@ def from_ranks_file(content: bytes, size: int, *, since_3_1: bool) -> Vocabulary
         for text in sorted(ids, key=ids.__getitem__)
         for pair in sorted(splits(text, ids), key=lambda pair: ids[pair[0]])
     ]
-    places = {"bos": _BOS, "eos": _END_OF_TEXT, "eot": _END_OF_TURN}
-    special = {role: len(ids) + place for role, place in places.items()}
+    places = {"bos": _BOS, "eos": _END_OF_TEXT, "eot": _END_OF_TURN, "eom": _END_OF_MESSAGE}
+    special = {role: len(ids) + place for role, place in places.items() if place in named}
     return Vocabulary(tokens, "llama-bpe", merges, special)

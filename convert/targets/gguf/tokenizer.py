@@ -72,8 +72,11 @@ def _base_vocabulary(
             scaled = config.get("rope_scaling") or config.get("rope_parameters") or {}
             since_3_1 = scaled.get("rope_type") == "llama3"
             return tiktoken.from_ranks_file(model, size, since_3_1=since_3_1)
-        if model is not None:
-            return sentencepiece.from_model_file(model)
+        pieces = None if model is None else sentencepiece.from_model_file(model)
+    if pieces:
+        with well_formed("tokenizer.json"):
+            is_stale = pipeline and not tokenizer_json.merged_ids(pipeline) <= pieces.tokens.keys()
+            return tokenizer_json.sentencepiece_vocabulary(pipeline) if is_stale else pieces
     if "ggml.tokens" in source.metadata:
         with well_formed("the ggml vocabulary"):
             return sentencepiece.from_legacy_metadata(source.metadata)
@@ -144,7 +147,7 @@ def _find_special_ids(
 def _stated_ids(
     configs: list[Mapping[str, Any]], role: str, tokens: Mapping[int, Token]
 ) -> list[int]:
-    numbers = []
+    numbers: list[Any] = []
     for config in configs:
         stated = config.get(f"{role}_token_id")
         numbers += stated if isinstance(stated, list) else [stated]
@@ -172,9 +175,8 @@ def _add_framing(
     for role, number in special.items():
         getattr(writer, f"add_{role}_token_id")(number)
     if vocabulary.pre_tokenizer is None:
-        adds_space = tokenizer_json.adds_space(pipeline) if pipeline else vocabulary.adds_space
         stated = options.get("add_prefix_space")
-        writer.add_add_space_prefix(adds_space if stated is None else bool(stated))
+        writer.add_add_space_prefix(vocabulary.adds_space if stated is None else bool(stated))
 
 
 def _add_vocabulary(writer: "GGUFWriter", vocabulary: Vocabulary, size: int) -> None:

@@ -106,7 +106,13 @@ def _split_made(step: Json) -> str:
     return str(step)  # in no table
 
 
-def adds_space(tokenizer: Json) -> bool:
+def merged_ids(tokenizer: Json) -> set[int]:
+    """Give the ids that are not added tokens. A fine-tune may extend them in this file alone."""
+    added = {token["id"] for token in tokenizer.get("added_tokens", ())}
+    return set(_bpe(tokenizer)[0].values()) - added
+
+
+def _adds_space(tokenizer: Json) -> bool:
     """Say whether a SentencePiece pipeline, in its older or newer form, starts with a space."""
     normalizers = _steps(tokenizer, "normalizer", "normalizers")
     steps = _steps(tokenizer, "pre_tokenizer", "pretokenizers")
@@ -123,7 +129,7 @@ def adds_space(tokenizer: Json) -> bool:
 def sentencepiece_vocabulary(tokenizer: Json) -> Vocabulary:
     """Recover scores from the order of the merges, for a folder without tokenizer.model."""
     ids, merges = _bpe(tokenizer)
-    vocabulary = Vocabulary({}, adds_space=adds_space(tokenizer))
+    vocabulary = Vocabulary({}, adds_space=_adds_space(tokenizer))
     ranks: dict[str, int] = {}
     for left, right in merges:
         ranks.setdefault(left + right, len(ranks))
@@ -136,7 +142,7 @@ def sentencepiece_vocabulary(tokenizer: Json) -> Vocabulary:
         if kind == NORMAL and text not in added and not listed.issuperset(splits(text, ids)):
             raise RefusalError(
                 f"the merges in tokenizer.json are not SentencePiece's (see '{text:.40}'); "
-                "put the model's tokenizer.model beside it"
+                "put a tokenizer.model with the same tokens beside it"
             )
         vocabulary.tokens[number] = Token(text, kind, -float(ranks.get(text, len(ranks))))
     return vocabulary
