@@ -30,7 +30,7 @@ bench: $(VENV)/.has-bench
 
 # ARGS="--seconds 60 gguf" runs one parser for a minute.
 fuzz: $(VENV)/.has-test $(VENV)/.has-fuzz
-	$(BIN)/python -m fuzz $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
 test-older-cpus test-sanitizers test-windows test-arm: $(VENV)/.has-test
 	bash tools/$@.sh
