@@ -34,9 +34,7 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
 }
 
 INLINE Ints begin_nibbles(int32_t offset) { return splat_int(offset); }
-INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) {
-    return dot_unsigned(sums, nibbles, x);
-}
+INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) { return dot_unsigned(sums, nibbles, x); }
 INLINE Ints end_nibbles(Ints sums, int32_t offset) {
     (void)offset;
     return sums;

@@ -1,8 +1,8 @@
 /* Packed weights back to floats. Writing the floats is what takes the time, so plain C will do. */
 #include "operations.h"
 
-INLINE void block_to_floats(WeightType type, const uint8_t *restrict integers,
-                                  const uint8_t *half, uint8_t *restrict floats) {
+INLINE void block_to_floats(WeightType type, const uint8_t *restrict integers, const uint8_t *half,
+                            uint8_t *restrict floats) {
     float scale = f16_to_f32(load_u16(half));
     if (type == Q8_0) {
         for (size_t i = 0; i < BLOCK; i++) store_f32(floats + 4 * i, (int8_t)integers[i] * scale);
@@ -20,8 +20,7 @@ void blocks_to_floats(WeightType type, const uint8_t *blocks, size_t count, uint
 }
 
 /* A row's runs start at `first` and lie a tile's height times their own length apart. */
-INLINE const uint8_t *first_run(const uint8_t *plane, size_t row_bytes, Tiling tiling,
-                                      size_t row) {
+INLINE const uint8_t *first_run(const uint8_t *plane, size_t row_bytes, Tiling tiling, size_t row) {
     size_t within = row % tiling.rows;
     return plane + (row - within) * row_bytes + within * tiling.run;
 }
@@ -40,7 +39,7 @@ INLINE void block_row(WeightType type, const Matrix *matrix, size_t row, uint8_t
 }
 
 INLINE void integer_row(WeightType type, const Matrix *matrix, size_t row,
-                              uint8_t *restrict floats) {
+                        uint8_t *restrict floats) {
     size_t run_bytes = matrix->tiling.rows == 1 ? matrix->row_bytes : matrix->tiling.run;
     size_t run_length = run_bytes / (type == INT8 ? 1 : 2);
     const uint8_t *run = first_run(matrix->data, matrix->row_bytes, matrix->tiling, row);

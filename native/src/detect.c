@@ -74,8 +74,9 @@ static bool has_dot_product(void) { return true; }
 static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_DOT_PRODUCT; }
 #elif defined(NEON_KERNELS) && defined(_WIN32)
 #include <windows.h>
-#define FEATURE_DOT_PRODUCT 43 /* PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE, which older headers lack   \
-                                */
+#define FEATURE_DOT_PRODUCT                                                                        \
+    43 /* PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE, which older headers lack                           \
+        */
 static bool has_dot_product(void) { return IsProcessorFeaturePresent(FEATURE_DOT_PRODUCT); }
 #else
 #undef NEON_KERNELS

@@ -55,8 +55,7 @@ static float max_abs(const uint8_t *floats, size_t count) {
 }
 
 /* The first value of a block that has its largest magnitude, sign included. */
-INLINE float
-signed_peak(const uint8_t *floats) {
+INLINE float signed_peak(const uint8_t *floats) {
     /* Where both signs occur, these find the largest positive and the largest negative. */
     int32_t positive = INT32_MIN;
     uint32_t negative = 0;
@@ -89,7 +88,8 @@ INLINE void round_q4_0(const uint8_t *restrict floats, float inverse, uint8_t *r
         float shifted = float_at(floats, i) * inverse + (Q4_ZERO + 0.5f);
         nibbles[i] = (uint8_t)(int32_t)(shifted < 15 ? shifted : 15);
     }
-    NO_UNROLL for (size_t i = 0; i < BLOCK / 2; i++) to[i] = (uint8_t)(nibbles[i] | nibbles[i + BLOCK / 2] << 4);
+    NO_UNROLL for (size_t i = 0; i < BLOCK / 2; i++)
+        to[i] = (uint8_t)(nibbles[i] | nibbles[i + BLOCK / 2] << 4);
 }
 
 INLINE QuantizeStatus quantize_stage(WeightType type, const uint8_t *floats, size_t blocks,
@@ -113,7 +113,8 @@ INLINE QuantizeStatus quantize_stage(WeightType type, const uint8_t *floats, siz
         const uint8_t *block = floats + b * BLOCK * sizeof(float);
         memcpy(to, halves + b * SCALE_BYTES, SCALE_BYTES);
         /* A scale too small to invert is zero as an f16. GGUF's quantiser then writes zeros. */
-        if (magnitude_bits(inverses[b]) == F32_INFINITY) memset(to + SCALE_BYTES, 0, block_bytes(type));
+        if (magnitude_bits(inverses[b]) == F32_INFINITY)
+            memset(to + SCALE_BYTES, 0, block_bytes(type));
         else if (type == Q8_0) round_q8_0(block, inverses[b], to + SCALE_BYTES);
         else round_q4_0(block, inverses[b], to + SCALE_BYTES);
     }
@@ -168,7 +169,8 @@ static void quantize_activations(const uint8_t *restrict floats, size_t blocks, 
             ActivationBlock *block = &to[first + b];
             uint32_t sum = 0; /* unsigned, because NaN rounds to any integer at all */
             for (size_t i = 0; i < BLOCK; i++) {
-                int32_t value = round_even(float_at(floats, (first + b) * BLOCK + i) * multipliers[b]);
+                int32_t value =
+                    round_even(float_at(floats, (first + b) * BLOCK + i) * multipliers[b]);
                 block->values[i] = (int8_t)value;
                 sum += (uint32_t)value;
             }

@@ -7,8 +7,7 @@
 #define STREAM_AHEAD 4096 /* bytes: a page, since the hardware's own fetching stops at each */
 
 /* One row of activations reads the weights once, in order, `bytes` at a step. */
-INLINE void
-fetch_stream(const uint8_t *current, size_t bytes) {
+INLINE void fetch_stream(const uint8_t *current, size_t bytes) {
     UNROLL for (size_t line = 0; line < bytes; line += CACHE_LINE)
         prefetch(current, STREAM_AHEAD + line);
 }
@@ -26,7 +25,8 @@ INLINE Fetcher fetch_following(const uint8_t *current, size_t rows, size_t row_b
 }
 
 INLINE void fetch_step(Fetcher *fetcher) {
-    for (fetcher->due += fetcher->step; fetcher->fetched < fetcher->due; fetcher->fetched += CACHE_LINE)
+    for (fetcher->due += fetcher->step; fetcher->fetched < fetcher->due;
+         fetcher->fetched += CACHE_LINE)
         prefetch(fetcher->current, fetcher->fetched);
 }
 

@@ -86,15 +86,19 @@ INLINE void store_output(const Panel *panel, size_t row, size_t output, float va
 }
 
 /* The same for a few, in a way that the compiler makes one vector of. */
-INLINE void
-store_outputs(const Panel *panel, size_t row, size_t first, float *values, size_t count) {
+INLINE void store_outputs(const Panel *panel, size_t row, size_t first, float *values,
+                          size_t count) {
     if (first + count > panel->outputs) {
         for (size_t i = 0; i < count; i++) store_output(panel, row, first + i, values[i]);
         return;
     }
-    if (panel->bias) NO_UNROLL for (size_t i = 0; i < count; i++) values[i] += load_f32(panel->bias + (first + i) * sizeof(float));
-    NO_UNROLL for (size_t i = 0; i < count; i++) values[i] = values[i] == values[i] ? values[i] : float_of(F32_NAN);
-    memcpy(panel->out + row * panel->out_stride + first * sizeof(float), values, count * sizeof(float));
+    if (panel->bias)
+        NO_UNROLL for (size_t i = 0; i < count; i++)
+            values[i] += load_f32(panel->bias + (first + i) * sizeof(float));
+    NO_UNROLL for (size_t i = 0; i < count; i++)
+        values[i] = values[i] == values[i] ? values[i] : float_of(F32_NAN);
+    memcpy(panel->out + row * panel->out_stride + first * sizeof(float), values,
+           count * sizeof(float));
 }
 
 INLINE const ActivationScale *row_scale(const Panel *panel, size_t row) {
@@ -103,7 +107,8 @@ INLINE const ActivationScale *row_scale(const Panel *panel, size_t row) {
 }
 
 /* Older clang hides the dot-product intrinsics unless the whole build targets them. */
-#if defined(ARM64) && (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
+#if defined(ARM64) &&                                                                              \
+    (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
 #define NEON_KERNELS 1
 #endif
 

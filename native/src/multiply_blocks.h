@@ -27,7 +27,7 @@ INLINE Ints splat_run(const ActivationBlock *x, size_t run) {
 typedef Ints BlockSums[BLOCK_BATCH][BLOCK_TILES];
 
 INLINE void sum_q8_0(size_t rows, size_t tiles, const uint8_t *const *data,
-                           const ActivationBlock *const *x, BlockSums sums) {
+                     const ActivationBlock *const *x, BlockSums sums) {
     UNROLL for (size_t r = 0; r < rows; r++)
         UNROLL for (size_t t = 0; t < tiles; t++)
             sums[r][t] = splat_int(UNSIGNED_WEIGHTS ? x[r]->by.offset : 0);
@@ -37,7 +37,8 @@ INLINE void sum_q8_0(size_t rows, size_t tiles, const uint8_t *const *data,
             weights[t] = prepare_int8(load_ints(data[t] + run * VECTOR_BYTES));
         UNROLL for (size_t r = 0; r < rows; r++) {
             Ints values = splat_run(x[r], run);
-            UNROLL for (size_t t = 0; t < tiles; t++) sums[r][t] = dot_int8(sums[r][t], weights[t], values);
+            UNROLL for (size_t t = 0; t < tiles; t++)
+                sums[r][t] = dot_int8(sums[r][t], weights[t], values);
         }
     }
 }
@@ -57,11 +58,13 @@ INLINE void sum_q4_0(size_t rows, size_t tiles, const uint8_t *const *data,
         }
         UNROLL for (size_t r = 0; r < rows; r++) {
             Ints values = splat_run(x[r], run + high * runs);
-            UNROLL for (size_t t = 0; t < tiles; t++) sums[r][t] = dot_nibbles(sums[r][t], nibbles[t], values);
+            UNROLL for (size_t t = 0; t < tiles; t++)
+                sums[r][t] = dot_nibbles(sums[r][t], nibbles[t], values);
         }
     }
     UNROLL for (size_t r = 0; r < rows; r++)
-        UNROLL for (size_t t = 0; t < tiles; t++) sums[r][t] = end_nibbles(sums[r][t], x[r]->by.offset);
+        UNROLL for (size_t t = 0; t < tiles; t++)
+            sums[r][t] = end_nibbles(sums[r][t], x[r]->by.offset);
 }
 
 /* `rows` of activations from `row`, by `tiles` of weights from output `first`, all in registers.
@@ -104,28 +107,34 @@ INLINE void multiply_block_tiles(WeightType type, size_t rows, size_t tiles, con
         }
     }
     UNROLL for (size_t r = 0; r < rows; r++)
-        UNROLL for (size_t t = 0; t < tiles; t++) store_lanes(panel, row + r, first + t * LANES, totals[r][t]);
+        UNROLL for (size_t t = 0; t < tiles; t++)
+            store_lanes(panel, row + r, first + t * LANES, totals[r][t]);
 }
 
 INLINE void multiply_block_batch(WeightType type, size_t tiles, const Panel *panel, size_t first) {
     size_t row = 0, passes = divide_up(panel->batch, BLOCK_BATCH), height = tiles * LANES;
     Fetcher fetchers[] = {
-        fetch_following(panel->data + first * panel->row_bytes, height, panel->row_bytes, block_bytes(type), passes),
-        fetch_following(panel->scales + first * panel->scale_row_bytes, height, panel->scale_row_bytes, SCALE_BYTES, passes),
+        fetch_following(panel->data + first * panel->row_bytes, height, panel->row_bytes,
+                        block_bytes(type), passes),
+        fetch_following(panel->scales + first * panel->scale_row_bytes, height,
+                        panel->scale_row_bytes, SCALE_BYTES, passes),
     };
     for (; row + BLOCK_BATCH <= panel->batch; row += BLOCK_BATCH)
         multiply_block_tiles(type, BLOCK_BATCH, tiles, panel, row, first, fetchers);
-    for (; BLOCK_BATCH > 2 && row + 2 <= panel->batch; row += 2) multiply_block_tiles(type, 2, tiles, panel, row, first, fetchers);
+    for (; BLOCK_BATCH > 2 && row + 2 <= panel->batch; row += 2)
+        multiply_block_tiles(type, 2, tiles, panel, row, first, fetchers);
     if (row < panel->batch) multiply_block_tiles(type, 1, tiles, panel, row, first, fetchers);
 }
 
 INLINE void multiply_blocks(WeightType type, const Panel *panel) {
     size_t first = 0;
     if (panel->batch == 1) {
-        for (; first < panel->outputs; first += LANES) multiply_block_tiles(type, 1, 1, panel, 0, first, NULL);
+        for (; first < panel->outputs; first += LANES)
+            multiply_block_tiles(type, 1, 1, panel, 0, first, NULL);
         return;
     }
-    for (; first + BLOCK_TILES * LANES <= round_up(panel->outputs, ROW_GROUP); first += BLOCK_TILES * LANES)
+    for (; first + BLOCK_TILES * LANES <= round_up(panel->outputs, ROW_GROUP);
+         first += BLOCK_TILES * LANES)
         multiply_block_batch(type, BLOCK_TILES, panel, first);
     if (BLOCK_TILES * LANES > ROW_GROUP && first < panel->outputs)
         multiply_block_batch(type, ROW_GROUP / LANES, panel, first);

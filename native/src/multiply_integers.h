@@ -19,7 +19,7 @@ INLINE int64_t unwrap(int32_t wrapped, int32_t highs) {
 }
 
 INLINE void store_half_tile(WeightType type, const Panel *panel, size_t row, size_t first,
-                                  const Ints *sums, const Ints *highs) {
+                            const Ints *sums, const Ints *highs) {
     ActivationScale by = *row_scale(panel, row);
     float scale = panel->weight_scale * by.scale, values[HALF_TILE];
     int32_t totals[HALF_TILE], high_totals[HALF_TILE];
@@ -34,8 +34,8 @@ INLINE void store_half_tile(WeightType type, const Panel *panel, size_t row, siz
 
 /* `rows` of activations from `row`, by a tile or half of one from output `first`. `fetcher` is NULL
  * where the weights are read once, in order. */
-INLINE void multiply_tile(WeightType type, size_t rows, size_t outputs, const Panel *panel, size_t row,
-                          size_t first, Fetcher *fetcher) {
+INLINE void multiply_tile(WeightType type, size_t rows, size_t outputs, const Panel *panel,
+                          size_t row, size_t first, Fetcher *fetcher) {
     size_t within = first % INTGEMM_ROWS;
     const uint8_t *data = panel->data + (first - within) * panel->row_bytes + within * VECTOR_BYTES;
     const uint8_t *x = panel->activations + row * panel->activation_stride;
@@ -48,7 +48,8 @@ INLINE void multiply_tile(WeightType type, size_t rows, size_t outputs, const Pa
         if (fetcher) fetch_step(fetcher);
         else fetch_stream(data, INTGEMM_ROWS * VECTOR_BYTES);
         Ints values[INT8_BATCH];
-        UNROLL for (size_t r = 0; r < rows; r++) values[r] = load_ints(x + r * panel->activation_stride);
+        UNROLL for (size_t r = 0; r < rows; r++)
+            values[r] = load_ints(x + r * panel->activation_stride);
         UNROLL for (size_t i = 0; i < outputs; i++) {
             Ints weights = load_ints(data + i * VECTOR_BYTES);
             Int8Weights prepared = prepare_int8(weights);

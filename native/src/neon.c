@@ -67,9 +67,7 @@ INLINE Ints high_nibbles(Ints bytes) {
     return vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(bytes), 4));
 }
 INLINE Ints begin_nibbles(int32_t offset) { return splat_int(offset); }
-INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) {
-    return dot_int8(sums, nibbles, x);
-}
+INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) { return dot_int8(sums, nibbles, x); }
 INLINE Ints end_nibbles(Ints sums, int32_t offset) {
     (void)offset;
     return sums;

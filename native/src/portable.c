@@ -51,9 +51,9 @@ INLINE void multiply_integers(WeightType type, const Panel *panel) {
         const uint8_t *weights = panel->data + output * panel->row_bytes;
         for (size_t row = 0; row < panel->batch; row++) {
             const uint8_t *x = panel->activations + row * panel->activation_stride;
-            int64_t sum = type == INT8
-                              ? dot_int8((const int8_t *)weights, (const int8_t *)x, panel->row_bytes)
-                              : dot_int16(weights, x, panel->row_bytes);
+            int64_t sum = type == INT8 ? dot_int8((const int8_t *)weights, (const int8_t *)x,
+                                                  panel->row_bytes)
+                                       : dot_int16(weights, x, panel->row_bytes);
             float scale = panel->weight_scale * row_scale(panel, row)->scale;
             store_output(panel, row, output, (float)sum * scale);
         }

@@ -15,8 +15,8 @@
 #define QUAD 4 /* the side of a square that is transposed at once; no tile is lower */
 
 /* Transpose a square of runs of 2 or 4 bytes. */
-INLINE void
-transpose(size_t run, const uint8_t *from, size_t from_stride, uint8_t *to, size_t to_stride) {
+INLINE void transpose(size_t run, const uint8_t *from, size_t from_stride, uint8_t *to,
+                      size_t to_stride) {
 #if defined(X86_64)
     __m128i v[QUAD];
     UNROLL for (size_t i = 0; i < QUAD; i++) {
@@ -65,8 +65,8 @@ INLINE size_t position(Tiling tiling, size_t row_bytes, size_t row, size_t colum
 
 /* Move `rows` from `first` of one group, and `width` columns from where the pointers are, in the
  * largest pieces that the two tilings have in common. */
-INLINE void move_patch(const uint8_t *from, uint8_t *to, size_t row_bytes, size_t first, size_t rows,
-                       size_t width, Tiling old, Tiling wanted) {
+INLINE void move_patch(const uint8_t *from, uint8_t *to, size_t row_bytes, size_t first,
+                       size_t rows, size_t width, Tiling old, Tiling wanted) {
     size_t group = max_size(old.rows, wanted.rows), low = min_size(old.rows, wanted.rows);
     size_t run = low == 1 ? max_size(old.run, wanted.run) : min_size(old.run, wanted.run);
     bool squares = low == 1 && run <= BLOCK_RUN && width % (QUAD * run) == 0;
@@ -97,7 +97,8 @@ INLINE void move_rows(const Move *move, Tiling old, Tiling wanted) {
     size_t group = max_size(old.rows, wanted.rows), run = max_size(old.run, wanted.run);
     size_t row_bytes = move->row_bytes, group_bytes = group * row_bytes;
     size_t width = run == SCALE_BYTES ? 2 * QUAD * SCALE_BYTES : CACHE_LINE;
-    size_t whole = row_bytes / width * width, band = max_size(QUAD, min_size(old.rows, wanted.rows));
+    size_t whole = row_bytes / width * width,
+           band = max_size(QUAD, min_size(old.rows, wanted.rows));
     /* The side with the taller tiles is one stream. The other is many short ones, which the
      * hardware cannot follow, so its next group is fetched in order. */
     size_t from_ahead = old.rows == group ? group * SPAN : group_bytes;
@@ -114,12 +115,14 @@ INLINE void move_rows(const Move *move, Tiling old, Tiling wanted) {
                         prefetch(to, to_ahead + done + line);
                     }
                     done += band * width;
-                    move_patch(from + column * old.rows, to + column * wanted.rows, row_bytes, row, band, width, old, wanted);
+                    move_patch(from + column * old.rows, to + column * wanted.rows, row_bytes, row,
+                               band, width, old, wanted);
                 }
             }
         }
         for (size_t column = whole; column < row_bytes; column += run)
-            move_patch(from + column * old.rows, to + column * wanted.rows, row_bytes, 0, group, run, old, wanted);
+            move_patch(from + column * old.rows, to + column * wanted.rows, row_bytes, 0, group,
+                       run, old, wanted);
     }
 }
 

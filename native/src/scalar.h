@@ -55,8 +55,7 @@
 #define CACHE_LINE 64
 
 /* A hint, so it may point beyond the buffer. */
-INLINE void prefetch(const uint8_t *base,
-                                                                           size_t offset) {
+INLINE void prefetch(const uint8_t *base, size_t offset) {
     const char *address = (const char *)((uintptr_t)base + offset);
 #if defined(__GNUC__) || defined(__clang__)
     __builtin_prefetch(address);
@@ -100,9 +99,7 @@ INLINE void prefetch(const uint8_t *base,
 
 INLINE size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 INLINE size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
-INLINE size_t divide_up(size_t value, size_t divisor) {
-    return (value + divisor - 1) / divisor;
-}
+INLINE size_t divide_up(size_t value, size_t divisor) { return (value + divisor - 1) / divisor; }
 INLINE size_t round_up(size_t value, size_t step) { return divide_up(value, step) * step; }
 
 INLINE uint16_t load_u16(const void *from) {
@@ -131,9 +128,7 @@ INLINE uint32_t bits_of(float value) { return load_u32(&value); }
 INLINE float float_of(uint32_t bits) { return load_f32(&bits); }
 
 /* Magnitudes order as their bits do, with infinity above all numbers and NaN above that. */
-INLINE int32_t magnitude_bits(float value) {
-    return (int32_t)(bits_of(value) & F32_MAGNITUDE);
-}
+INLINE int32_t magnitude_bits(float value) { return (int32_t)(bits_of(value) & F32_MAGNITUDE); }
 
 /* NaN keeps its payload and becomes quiet, here and in f32_to_f16, as with F16C. */
 INLINE float f16_to_f32(uint16_t half) {
@@ -147,8 +142,7 @@ INLINE float f16_to_f32(uint16_t half) {
 }
 
 /* Drop the low `count` bits, rounding to nearest even. */
-INLINE uint32_t
-round_off(uint32_t bits, int count) {
+INLINE uint32_t round_off(uint32_t bits, int count) {
     return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
 }
 
@@ -173,8 +167,7 @@ INLINE uint16_t f32_to_bf16(float value) {
 }
 
 /* Round to nearest even, for magnitudes below 2^22. */
-INLINE int32_t
-round_even(float value) {
+INLINE int32_t round_even(float value) {
     const float one_apart = 12582912.0f; /* 1.5 * 2^23: the floats around it are the integers */
     return (int32_t)(bits_of(value + one_apart) - bits_of(one_apart));
 }

@@ -23,9 +23,7 @@ INLINE Ints add_ints(Ints a, Ints b) { return _mm_add_epi32(a, b); }
 INLINE Ints high_halves(Ints v) { return _mm_srai_epi32(v, 16); }
 
 INLINE Reals load_reals(const uint8_t *from) { return _mm_castsi128_ps(load_ints(from)); }
-INLINE void store_reals(uint8_t *to, Reals v) {
-    _mm_storeu_si128((Ints *)to, _mm_castps_si128(v));
-}
+INLINE void store_reals(uint8_t *to, Reals v) { _mm_storeu_si128((Ints *)to, _mm_castps_si128(v)); }
 INLINE Reals splat_real(float value) { return _mm_set1_ps(value); }
 INLINE Reals to_reals(Ints v) { return _mm_cvtepi32_ps(v); }
 INLINE Reals add_reals(Reals a, Reals b) { return _mm_add_ps(a, b); }
@@ -53,10 +51,7 @@ INLINE Reals load_halves(const uint8_t *from) {
 }
 
 /* Each lane gets the sum of its two int16 products. */
-INLINE Ints dot_int16(Ints weights,
-                                                                                   Ints x) {
-    return _mm_madd_epi16(weights, x);
-}
+INLINE Ints dot_int16(Ints weights, Ints x) { return _mm_madd_epi16(weights, x); }
 
 /* dot_int8 adds each lane's four int8 products to its sum. Where UNSIGNED_WEIGHTS is set it takes
  * every weight for I8_ZERO more than it is. Here the weights' signs move to the activations, which
@@ -76,9 +71,7 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
 
 /* The same for unsigned nibbles; either begin_nibbles or end_nibbles adds the offset. Here a block
  * is summed in 16 bits, where it reaches at most 16 * 15 * 127. */
-INLINE Ints low_nibbles(Ints bytes) {
-    return _mm_and_si128(bytes, _mm_set1_epi8(15));
-}
+INLINE Ints low_nibbles(Ints bytes) { return _mm_and_si128(bytes, _mm_set1_epi8(15)); }
 INLINE Ints high_nibbles(Ints bytes) { return low_nibbles(_mm_srli_epi16(bytes, 4)); }
 INLINE Ints begin_nibbles(int32_t offset) {
     (void)offset;
@@ -92,8 +85,7 @@ INLINE Ints end_nibbles(Ints sums, int32_t offset) {
 }
 
 /* Add up the lanes of each of four vectors, wrapping. */
-INLINE void
-sum_four(const Ints *v, int32_t *totals) {
+INLINE void sum_four(const Ints *v, int32_t *totals) {
     _mm_storeu_si128((Ints *)totals,
                      _mm_hadd_epi32(_mm_hadd_epi32(v[0], v[1]), _mm_hadd_epi32(v[2], v[3])));
 }

@@ -19,9 +19,7 @@ typedef volatile int64_t Atomic;
 
 #if defined(__GNUC__) || defined(__clang__)
 INLINE int64_t atomic_get(Atomic *a) { return __atomic_load_n(a, __ATOMIC_SEQ_CST); }
-INLINE void atomic_set(Atomic *a, int64_t value) {
-    __atomic_store_n(a, value, __ATOMIC_SEQ_CST);
-}
+INLINE void atomic_set(Atomic *a, int64_t value) { __atomic_store_n(a, value, __ATOMIC_SEQ_CST); }
 INLINE int64_t atomic_add(Atomic *a, int64_t n) {
     return __atomic_fetch_add(a, n, __ATOMIC_SEQ_CST);
 }
@@ -58,9 +56,7 @@ INLINE void monitor_init(Monitor *m) {
 }
 INLINE void monitor_enter(Monitor *m) { AcquireSRWLockExclusive(&m->lock); }
 INLINE void monitor_leave(Monitor *m) { ReleaseSRWLockExclusive(&m->lock); }
-INLINE void monitor_wait(Monitor *m) {
-    SleepConditionVariableSRW(&m->wake, &m->lock, INFINITE, 0);
-}
+INLINE void monitor_wait(Monitor *m) { SleepConditionVariableSRW(&m->wake, &m->lock, INFINITE, 0); }
 INLINE void monitor_wake(Monitor *m) { WakeConditionVariable(&m->wake); }
 INLINE void yield_core(void) { SwitchToThread(); }
 

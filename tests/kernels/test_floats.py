@@ -9,7 +9,7 @@ import pytest
 
 from llama_convert import native
 from support import reference
-from support.reference import assert_same_bits
+from support.reference import assert_same_bits, unaligned
 
 BF16 = ml_dtypes.bfloat16
 FLOATS = [np.float32, np.float16, BF16]
@@ -32,8 +32,8 @@ def telling_values(dtype):
 
 
 def cast(values, dtype):
-    out = np.empty(values.shape, dtype)
-    return native.cast(values, out), out
+    out = unaligned(np.empty(values.shape, dtype))
+    return native.cast(unaligned(values), out), out
 
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.product(FLOATS, repeat=2)))
@@ -100,7 +100,7 @@ def test_blocks_are_ggufs(isa, dtype, source):
         scales = np.abs(values.astype(np.float32)).max(axis=1) / (127 if dtype == "q8_0" else 8)
         expected[(scales != 0) & np.isinf(1 / scales), 2:] = 0
     blocks = np.empty_like(expected)
-    assert native.quantize_blocks(dtype, values, blocks) == native.OK
+    assert native.quantize_blocks(dtype, unaligned(values), blocks) == native.OK
     assert_same_bits(blocks, expected)
     restored = np.empty(values.shape, np.float32)
     native.dequantize_blocks(dtype, blocks, restored)
@@ -127,7 +127,7 @@ def test_integers_round_half_to_even_and_clamp(isa, source, target):
     values = telling_values(np.float16 if source == np.float16 else BF16)[1:].astype(source)
     out = np.empty(values.shape, target)
     for multiplier in (1.0, 93.7):
-        native.quantize_integers(values, multiplier, out)
+        native.quantize_integers(unaligned(values), multiplier, out)
         assert_same_bits(out, reference.quantize_integers(values, multiplier, target))
 
 

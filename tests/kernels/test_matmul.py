@@ -9,7 +9,7 @@ from llama_convert.format.layouts import LAYOUTS
 from llama_convert.loader.multiply import matmul
 from llama_convert.loader.packed import PackedTensor
 from support import reference
-from support.reference import PACKED_DTYPES, Weights, assert_same_bits, random_weights
+from support.reference import PACKED_DTYPES, Weights, assert_same_bits, random_weights, unaligned
 
 KERNEL_DTYPES = ["q8_0", "q4_0", "intgemm8", "intgemm16"]  # the rest share intgemm8's kernel
 
@@ -103,12 +103,6 @@ def test_products_equal_intgemms_exact_ones(isa, shared, dtype):
         if dtype == "intgemm8shifted":
             shifted = result + 127 * weights.packed("avx2").row_sums[:8]
             np.testing.assert_array_equal(shifted, golden["mm_shift_avx512vnni"])
-
-
-def unaligned(array):
-    moved = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
-    moved[...] = array
-    return moved
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)

@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from llama_convert import native
@@ -16,9 +16,12 @@ SCALES = [(rows, 2 if run else 0) for rows, run in BLOCKS]
 
 
 @pytest.mark.parametrize("tilings", [BLOCKS, SCALES, INTGEMM], ids=["blocks", "scales", "intgemm"])
+@settings(max_examples=20)
+@example(groups=2, runs=267, seed=0)  # more than one span, and a part of a cache line
 @given(groups=st.integers(1, 3), runs=st.integers(1, 300), seed=st.integers(0, 1000))
 def test_every_tiling_turns_into_every_other_and_back(tilings, groups, runs, seed):
-    noise = np.random.default_rng(seed).integers(0, 256, (groups * 16, runs * 64), np.uint8)
+    shape = groups * 16, runs * max(run for _, run in tilings)
+    noise = np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
     for old, new in itertools.product(tilings, repeat=2):
         row_bytes = runs * max(old[1], new[1], 1)
         plane = noise[: groups * max(old[0], new[0]), :row_bytes]

@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,6 +46,8 @@ def team():
 def in_child(function):
     if not hasattr(os, "fork"):
         pytest.skip("this system cannot fork")
+    if sys.platform == "linux" and "Name:\tqemu" in Path("/proc/self/status").read_text():
+        pytest.skip("qemu aborts when the forked child of a threaded process starts a thread")
     child = os.fork()
     if not child:
         status = 1

@@ -120,6 +120,12 @@ def matmul(x, w, bias=None):
     return y
 
 
+def unaligned(array):
+    moved = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    moved[...] = array
+    return moved
+
+
 def assert_same_bits(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if actual.tobytes() != expected.tobytes():
