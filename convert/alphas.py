@@ -118,7 +118,7 @@ def _find(weight: str, alphas: Mapping[str, float]) -> float | None:
 def activation_multipliers(
     source: Source, weights: list[str], given: Alphas, near: Path
 ) -> dict[str, float]:
-    """Find each weight's alpha: in those given, else in the weight, else in the model's items."""
+    """Find each weight's alpha: in those given, in the weight, in the model's items, or in a tie."""
     found = {
         name: _find(name, given) or source.tensors[name].activation_multiplier for name in weights
     }
@@ -126,6 +126,8 @@ def activation_multipliers(
     # The conversion itself verifies the model, and once is enough.
     own = alphas_in_tensors(replace(source, verify=lambda: None), near, items)
     found = {name: alpha or _find(name, own) or 0.0 for name, alpha in found.items()}
+    of_ties = {source.tensors[name]: alpha for name, alpha in found.items() if alpha}
+    found = {name: alpha or of_ties.get(source.tensors[name], 0.0) for name, alpha in found.items()}
     if missing := [name for name, alpha in found.items() if not alpha]:
         raise FormatError(
             f"{source.path}: intgemm8shiftedAlpha needs alphas, and {len(missing)} of "

@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -151,3 +153,19 @@ def test_a_model_that_transformers_could_not_open_is_refused(tmp_path, name, ass
     with pytest.raises(FormatError, match=message):
         convert(tmp_path / "in.bin", tmp_path / "out", to="hf")
     assert os.listdir(tmp_path) == ["in.bin"]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_killed_export_leaves_no_output_and_no_lasting_debris(tmp_path, exists):
+    source = model(tmp_path)
+    out = fill(tmp_path / "out", []) if exists else tmp_path / "out"
+    script = (
+        "import os, sys\n"
+        "from llama_convert.convert import convert, pipeline\n"
+        "pipeline.Pipeline.check_inputs = lambda self: os._exit(9)\n"
+        "convert(*sys.argv[1:], to='hf')"
+    )
+    assert subprocess.run([sys.executable, "-c", script, source, out]).returncode == 9
+    assert (out.exists(), list(out.glob("[!.]*"))) == (exists, [])
+    convert(source, out, to="hf")
+    assert set(contents(tmp_path)) == {"in.bin", "out/config.json", "out/model.safetensors"}

@@ -64,7 +64,7 @@ def test_an_embedding_that_is_only_looked_up_needs_no_alpha(tmp_path, tied):
     save(tensors, tmp_path / "in.bin")
     convert(tmp_path / "in.bin", tmp_path / "out.bin", dtype=ALPHA, to="bergamot")
     items = marian.parse(tmp_path / "out.bin")
-    assert set(items) == {*tensors, "decoder_Wemb_QuantMultA"}
+    assert items["decoder_Wemb_QuantMultA"] == marian.floats(np.ones((1, 1)))
     assert items["encoder_Wemb"].code == items["decoder_Wemb"].code == marian.FORK[8]
 
 
