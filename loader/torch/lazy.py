@@ -184,14 +184,15 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _alias(weight: LazyWeight) -> Tensor:
-    return LazyWeight(weight.source, weight.dtype, weight.flipped)
+def _view(weight: LazyWeight, flip: bool = False) -> Tensor:
+    with torch.inference_mode(weight.is_inference()):
+        return LazyWeight(weight.source, weight.dtype, weight.flipped != flip)
 
 
 def _transpose(weight: LazyWeight, first: int = 0, second: int = 1) -> Tensor | None:
     if weight.ndim != 2 or first % 2 == second % 2:
         return None
-    return LazyWeight(weight.source, weight.dtype, not weight.flipped)
+    return _view(weight, flip=True)
 
 
 def _cast(weight: LazyWeight, **options: Any) -> Tensor:
@@ -223,8 +224,8 @@ def _embedding(weight: Tensor, ids: Tensor, *gradient_options: object) -> Tensor
 
 # Below autograd. Each gives None for a case that it leaves to the dense values.
 _OPERATORS: dict[Any, Callable[..., Any]] = {
-    aten.alias.default: _alias,
-    aten.detach.default: _alias,
+    aten.alias.default: _view,
+    aten.detach.default: _view,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
     aten.permute.default: lambda weight, axes: (
