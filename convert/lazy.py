@@ -17,6 +17,8 @@ from .inputs import Reader, Region
 
 # Rows of a transposed tensor are gathered from all over its file, so many are read at once.
 GATHER_BYTES = 16 << 20
+# Rows of column shards come from several files, and every read leaves a CRC to be combined.
+_INTERLEAVED_BYTES = 4 << 20
 
 
 class LazyArray(ABC):
@@ -115,7 +117,8 @@ class Concatenated(LazyArray):
 
     @property
     def gather_elements(self) -> int:
-        return max(part.gather_elements for part in self.parts)
+        across = _INTERLEAVED_BYTES // self.dtype.itemsize if self.axis else 0
+        return max(across, *(part.gather_elements for part in self.parts))
 
     def regions(self) -> Iterator[Region]:
         for part in self.parts:

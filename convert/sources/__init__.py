@@ -3,6 +3,7 @@
 import errno
 import os
 from pathlib import Path
+from types import ModuleType
 
 from ..inputs import InputFile
 from ..tensors import Source
@@ -45,7 +46,7 @@ def open_source(path: str | Path, key: str | None = None) -> Source:
         source = _read_model(hub.download(str(path)), key, is_whole_folder=True)
     elif os.path.isdir(path):
         folder = Path(path).absolute()
-        source = _read_model(folders.find_weights(folder, _recognised), key, is_whole_folder=True)
+        source = _read_model(folders.find_weights(folder, _format_of), key, is_whole_folder=True)
         source.path = folder
         folders.note_unused(source, folder)
     else:
@@ -75,20 +76,19 @@ def _read_model(path: Path, key: str | None, *, is_whole_folder: bool) -> Source
     return within_key(source, key)
 
 
-def _recognised(file: InputFile) -> bool:
+def _format_of(file: InputFile) -> ModuleType | None:
     head = read_head(file)
-    return bool(head) and any(module.recognises(file, head) for module in _FORMATS)
+    return next((module for module in _FORMATS if head and module.recognises(file, head)), None)
 
 
 def _read_file(file: InputFile, key: str | None) -> Source:
-    head = read_head(file)
-    for module in _FORMATS:
-        if head and module.recognises(file, head):
-            source: Source = (
-                module.read(file, key) if module in _NESTED else within_key(module.read(file), key)
-            )
-            return source
-    raise unrecognised(file, head)
+    module = _format_of(file)
+    if not module:
+        raise unrecognised(file, read_head(file))
+    if module not in _NESTED:
+        return within_key(module.read(file), key)
+    source: Source = module.read(file, key)
+    return source
 
 
 def _warn_of_empty_weights(source: Source) -> None:

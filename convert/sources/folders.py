@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 from ...format.errors import FormatError
 from ..inputs import InputFile
 from ..tensors import Source
+from . import container
 from .assets import Folder
 from .names import WEIGHTS_SUFFIXES, choose_weights
 from .wording import listed
@@ -14,15 +16,18 @@ from .wording import listed
 _SEARCHED_BELOW = ("*/*", "snapshots/*/*")  # training runs and pipelines; a download cache
 
 
-def find_weights(folder: Path, recognised: Callable[[InputFile], bool]) -> Path:
+def find_weights(folder: Path, format_of: Callable[[InputFile], ModuleType | None]) -> Path:
     names = sorted(name for name in os.listdir(folder) if not (folder / name).is_dir())
 
-    def is_model(name: str) -> bool:
-        return (folder / name).is_file() and recognised(InputFile.at(folder / name))
+    def found_format(name: str) -> ModuleType | None:
+        return format_of(InputFile.at(folder / name)) if (folder / name).is_file() else None
 
-    # Failing that, opening what is named like a model says what is wrong with it.
-    name = choose_weights(folder, names, is_model) or choose_weights(
-        folder, names, lambda name: name.endswith(WEIGHTS_SUFFIXES)
+    name = (
+        # One of our own files is more likely an earlier conversion's output than the model.
+        choose_weights(folder, names, lambda name: found_format(name) not in (None, container))
+        or choose_weights(folder, names, lambda name: found_format(name) is container)
+        # Opening what is only named like a model says what is wrong with it.
+        or choose_weights(folder, names, lambda name: name.endswith(WEIGHTS_SUFFIXES))
     )
     if name:
         return Folder(folder / name).file(name).path

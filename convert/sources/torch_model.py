@@ -17,6 +17,7 @@ _TRAINING_STATE = re.compile(
     r"|callbacks|loops|hyper_parameters|hparams|args)([_-].*|[A-Z0-9])?"
 )
 _AVERAGED_COPY = re.compile(r"(.*[_.-])?(ema|swa)([_.-].*)?", re.IGNORECASE)
+_LONGEST_ROLE = 64  # a longer name says nothing, and would make these patterns slow
 _MOST_REPORTED = 24
 _VERSIONS = "_metadata"  # an attribute of what state_dict() returns
 _UNNAMED = "tensor"
@@ -119,13 +120,13 @@ def _inner_model(tree: Tree, path: str, parts: list[Part]) -> Part | None:
             return known[0]
         rivals = known
     else:
-        groups = [part for part in groups if not _AVERAGED_COPY.fullmatch(part[0])] or groups
+        groups = [part for part in groups if not _is_named(_AVERAGED_COPY, part)] or groups
         if any("." in name for name, _ in loose):  # a state dict with some compound entries
             return None
         rivals = [part for part in groups if _is_state_dict(tree, part[1])]
         if len(groups) == 1 and groups[0][0] in _LIKELY_MODEL_KEYS and not (path and loose):
             return groups[0]
-        if path or any(not _is_scalar(value) for _, value in loose):
+        if path or not all(_is_scalar(p[1]) or _is_named(_TRAINING_STATE, p) for p in loose):
             return None
         if len(rivals) < 2:
             return rivals[0] if len(groups) == len(rivals) == 1 else None
@@ -135,11 +136,14 @@ def _inner_model(tree: Tree, path: str, parts: list[Part]) -> Part | None:
     )
 
 
+def _is_named(role: re.Pattern[str], part: Part) -> bool:
+    return len(part[0]) <= _LONGEST_ROLE and bool(role.fullmatch(part[0]))
+
+
 def _is_side_data(tree: Tree, part: Part) -> bool:
-    name, value = part
-    if tree.is_tensor(value) or len(name) > 64:  # a long name would make the pattern slow
+    if tree.is_tensor(part[1]):
         return False
-    return bool(_TRAINING_STATE.fullmatch(name)) or _is_optimizer(tree, value)
+    return _is_named(_TRAINING_STATE, part) or _is_optimizer(tree, part[1])
 
 
 def _is_optimizer(tree: Tree, value: Any) -> bool:

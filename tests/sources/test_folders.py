@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from llama_convert.convert import convert
 from support.source_files import LFS_POINTER, assert_converts, assert_refused
 
 INDEX = "model.safetensors.index.json"
@@ -104,6 +105,14 @@ def test_the_one_model_of_any_name(folder):
     assert assert_converts(folder, write(folder / "last.ckpt")).assets == ASSETS
     write(folder / "best")
     assert_refused(folder, "several models", "best, last.ckpt")
+
+
+def test_an_earlier_output_is_the_model_only_when_alone(folder):
+    first = write(folder / "in.pth")
+    convert(folder, folder / "out.bin")
+    assert_converts(folder, write(folder / "in.pth"))
+    (folder / "in.pth").unlink()
+    assert_converts(folder, first)
 
 
 def test_split_gguf(tmp_path):

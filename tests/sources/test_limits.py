@@ -21,7 +21,7 @@ from support.source_files import (
     write_zip,
 )
 
-MEMORY, SECONDS = 256 << 20, 10  # for each file, on top of what the imports take
+MEMORY, SECONDS = 192 << 20, 10  # for each file, on top of what the imports take
 CAPPED = f"""
 import json, resource, sys, time
 from llama_convert.convert import convert
@@ -93,9 +93,7 @@ def deflated_zeros(length, mebibytes):
 
 
 def overlong_bzip2(path):
-    packer = bz2.BZ2Compressor()
-    packed = packer.compress(npy_header(5000))
-    packed += b"".join(packer.compress(bytes(1 << 20)) for _ in range(300)) + packer.flush()
+    packed = bz2.compress(npy_header(5000) + bytes(MEMORY))
     forged(zipfile.ZIP_BZIP2, packed, 5128)(path)
 
 

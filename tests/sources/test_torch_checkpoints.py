@@ -99,6 +99,7 @@ def test_model_beside_training_state(save, key):
         lambda model: {"model": None, "ema": model, "optimizer": optimizer_state()},
         lambda model: {"model": model, "state_dict": model},
         lambda model: (model, optimizer_state(), 7),
+        lambda model: {"student": model, "torch_rng_state": torch.get_rng_state()},
         lambda model: argparse.Namespace(model=model, epoch=1),
         lambda model: AttributeDict(model=model, epoch=1),
         lambda model: AttributeDict(**model),
