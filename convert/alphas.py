@@ -118,7 +118,7 @@ def _find(weight: str, alphas: Mapping[str, float]) -> float | None:
 def activation_multipliers(
     source: Source, weights: list[str], given: Alphas, near: Path
 ) -> dict[str, float]:
-    """Find each weight's alpha: in those given, in the weight, in the model's items, or in a tie."""
+    """Find each weight's alpha: in those given, the weight, the model's items, or a tied name."""
     found = {
         name: _find(name, given) or source.tensors[name].activation_multiplier for name in weights
     }
