@@ -49,12 +49,15 @@ class MappedExperts:
 
     def open_cache(self, path: StrPath, budget: int | str, layout: str) -> ExpertCache:
         label = self._file._label
-        if not self._roles:
-            raise FormatError(f"{label}: it has no experts to page in; leave the expert budget out")
-        for _, names in self._roles.values():
-            if names[0] not in self.names:
+        paged = [names[0] for layer, names in self._roles.values() if layer != UNSET]
+        if not paged:
+            raise FormatError(
+                f"{label}: it has no experts that the cache can read; leave the expert budget out"
+            )
+        for name in paged:
+            if name not in self.names:
                 raise FormatError(
-                    f"{label}: '{names[0]}' does not fit a module of experts that the cache can "
+                    f"{label}: '{name}' does not fit a module of experts that the cache can "
                     "run; leave the expert budget out"
                 )
         cache = ExpertCache(path, budget=budget, layout=layout)
@@ -65,7 +68,8 @@ class MappedExperts:
 
     def install(self, model: torch.nn.Module, cache: ExpertCache | None) -> None:
         for path, layer in self._layers.items():
-            model.set_submodule(path, Experts(model.get_submodule(path), layer, cache))
+            experts = Experts(model.get_submodule(path), layer, None if layer == UNSET else cache)
+            model.set_submodule(path, experts)
 
     def _match(self, skeleton: Any) -> dict[str, dict[str, dict[int, str]]]:
         """Give, by module and parameter, the role at each position among the parameter's rows."""
@@ -119,12 +123,16 @@ class MappedExperts:
 
 
 def _roles(file: Model) -> dict[str, tuple[int, list[str]]]:
-    """Give each role's layer and its tensors, in the experts' order. A stack is one tensor."""
+    """Give each role's layer and its tensors, in the experts' order. A stack is one tensor.
+
+    A packed stack whose name the converter did not recognise has no layer, and is never paged.
+    """
     index = file._container.index
     layers, experts = (index.records[field].tolist() for field in ("expert_layer", "expert_number"))
     roles: dict[str, tuple[int, list[str]]] = {}
     for name, number in sorted(index.tensors.items(), key=lambda item: experts[item[1]]):
-        if layers[number] != UNSET:
+        form = index.form(number)
+        if layers[number] != UNSET or (form.dtype.packed and len(form.shape) == 3):
             roles.setdefault(role_name(name), (layers[number], []))[1].append(name)
     return roles
 

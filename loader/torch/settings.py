@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,9 @@ _MAX_NESTING = 32
 # A configuration makes lists as long as these counts.
 _COUNT = re.compile(r"(.*_)?(layers?|blocks|depth|experts|labels)")
 _MAX_COUNT = 1_000_000
+
+# Loading changes transformers' logging and torch's default type, which are the whole process's.
+_global_settings = threading.RLock()
 
 
 def read_json(model: Model, name: str) -> dict[str, Any]:
@@ -66,14 +70,15 @@ def blaming(label: str, what: str) -> Iterator[None]:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hold back transformers' progress bar and report, which prints a file's names unescaped."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity(CRITICAL)
-    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(hook)
-        logging.set_verbosity(verbosity)
+    with _global_settings:
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity(CRITICAL)
+        hook = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+        try:
+            yield
+        finally:
+            logging.set_tqdm_hook(hook)
+            logging.set_verbosity(verbosity)
 
 
 def is_meta_llama(model: Model) -> bool:

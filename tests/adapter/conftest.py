@@ -1,9 +1,19 @@
 import functools
 
 import pytest
+import torch
 
 from llama_convert.convert import convert
 from support.tiny_models import tiny_llama
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """OpenMP's threads spin, which is very slow while other tests want the same cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

@@ -86,6 +86,13 @@ def test_transposed_experts_with_biases(tmp_path, converted):
         assert relative_error(found, outputs(pretrained(folder))) < 1e-5
 
 
+def test_stacks_under_other_names_stay_packed(tmp_path, converted):
+    settings = SHAPE | {"num_local_experts": 2, "num_experts_per_tok": 2}
+    folder = save_tiny(tmp_path, "GraniteMoeForCausalLM", settings)
+    found = outputs(load_model(converted(folder, "q8_0")))  # an expansion would warn
+    assert relative_error(found, outputs(pretrained(folder))) < 0.06
+
+
 def test_the_state_dict_is_whole(mixtral, converted):
     found, wanted = load_model(converted(mixtral)).state_dict(), pretrained(mixtral).state_dict()
     assert found.keys() == wanted.keys()

@@ -19,7 +19,7 @@ from llama_convert.loader.torch import load_generation, load_model
 model = load_model(sys.argv[1], layout="ssse3")
 tokens, cache = load_generation(model, sys.argv[2])
 options = {"do_sample": True, "max_new_tokens": 12, "eos_token_id": None}
-print(model.generate(tokens, past_key_values=cache, **options).tolist())
+print(model.generate(tokens, cache=cache, **options).tolist())
 """
 
 
@@ -32,7 +32,7 @@ def interrupted(model, target):
     """Save after 8 tokens, and give the 20 of an unbroken run."""
     torch.manual_seed(1)
     first = sample(model, TOKENS[:1], 8)
-    save_generation(model, target, first.sequences, first.past_key_values)
+    save_generation(model, target, first.sequences, first.cache)
     torch.manual_seed(1)
     return sample(model, TOKENS[:1], 20).sequences
 
@@ -53,7 +53,7 @@ def test_a_sliding_window_in_bfloat16_through_a_buffer(tmp_path, converted):
     for _ in range(2):
         tokens, cache = load_generation(model, buffer)
         assert cache.get_seq_length() == tokens.shape[1] - 1
-        assert torch.equal(sample(model, tokens, 12, past_key_values=cache).sequences, wanted)
+        assert torch.equal(sample(model, tokens, 12, cache=cache).sequences, wanted)
 
 
 def test_an_encoder_and_decoder(tmp_path, converted):
@@ -65,7 +65,7 @@ def test_an_encoder_and_decoder(tmp_path, converted):
     wanted = interrupted(model, tmp_path / "state")
     tokens, cache = load_generation(model, tmp_path / "state")
     assert cache.cross_attention_cache.get_seq_length() == TOKENS.shape[1]
-    resumed = sample(model, TOKENS[:1], 12, decoder_input_ids=tokens, past_key_values=cache)
+    resumed = sample(model, TOKENS[:1], 12, decoder_input_ids=tokens, cache=cache)
     assert torch.equal(resumed.sequences, wanted)
 
 

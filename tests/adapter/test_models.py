@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -57,10 +58,11 @@ def test_lossless_is_exact_and_quantised_runs_packed(architecture, tmp_path, con
     assert torch.equal(inferred, outputs(packed))
 
 
-@pytest.mark.filterwarnings("ignore:.*not a Marian model")
 @pytest.mark.parametrize("dtype", ["q4_0", "intgemm16", "intgemm8"])
 def test_other_packed_types_match_their_own_weights_in_floats(llama, converted, dtype):
-    model, reference = load_model(converted(llama, dtype)), pretrained(llama)
+    with warnings.catch_warnings(action="ignore"):  # that intgemm's types are for Marian
+        path = converted(llama, dtype)
+    model, reference = load_model(path), pretrained(llama)
     reference.load_state_dict(model.state_dict())
     assert relative_error(outputs(model), outputs(reference)) < 0.06
 

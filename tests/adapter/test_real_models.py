@@ -57,13 +57,13 @@ def test_smollm2_resumes_under_another_layout(quantised, hub_model, converted, t
     options = {"do_sample": True, "eos_token_id": None, "return_dict_in_generate": True}
     torch.manual_seed(0)
     first = model.generate(**prompt, max_new_tokens=6, **options)
-    save_generation(model, tmp_path / "state", first.sequences, first.past_key_values)
+    save_generation(model, tmp_path / "state", first.sequences, first.cache)
     torch.manual_seed(0)
     wanted = model.generate(**prompt, max_new_tokens=12, **options).sequences
 
     other = load_model(converted(hub_model(SMOL), "q8_0"), layout="ssse3")
     tokens, cache = load_generation(other, tmp_path / "state")
-    resumed = other.generate(tokens, past_key_values=cache, max_new_tokens=6, **options)
+    resumed = other.generate(tokens, cache=cache, max_new_tokens=6, **options)
     assert torch.equal(resumed.sequences, wanted)
 
 

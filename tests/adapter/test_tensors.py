@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 
 import gguf
 import ml_dtypes
@@ -76,6 +78,25 @@ def test_linear_gives_matmuls_bits(packed, shape):
     np.testing.assert_array_equal(layer(x), matmul(x.numpy(), model["weight"], model["bias"]))
     assert isinstance(layer, torch.nn.Linear)
     assert (layer.in_features, layer.out_features) == (64, 40)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only torch's Linux wheels use GNU OpenMP")
+def test_the_kernels_use_torchs_threads_and_start_none(tmp_path):
+    save({"weight": np.random.default_rng(0).standard_normal((1024, 1024))}, tmp_path / "f.bin")
+    convert(tmp_path / "f.bin", tmp_path / "q.bin", dtype="q8_0")
+    script = """
+import os, sys, torch
+from llama_convert.loader.torch import Linear, load_state_dict
+layer, x = Linear(**load_state_dict(sys.argv[1], layout="portable")), torch.randn(64, 1024)
+torch.set_num_threads(1)
+alone = layer(x)
+torch.set_num_threads(3)
+torch.ones(1 << 20).sum()
+threads = set(os.listdir("/proc/self/task"))
+print(torch.equal(layer(x), alone), set(os.listdir("/proc/self/task")) - threads)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "q.bin"], text=True)
+    assert printed == "True set()\n"
 
 
 def test_linear_takes_floats_too(packed):
