@@ -206,5 +206,5 @@ def _lock(needed: Sequence[tuple[Image, Sequence[Span]]], label: str) -> None:
     except OSError as error:
         total = sum(stop - start for _, spans in needed for start, stop in spans)
         raise OSError(
-            error.errno, f"{printable(label)} needs {total:,} locked bytes: {error.strerror}"
+            error.errno, f"{printable(label)}: cannot lock {total:,} bytes: {error.strerror}"
         ) from None

@@ -12,7 +12,7 @@ from .image import FileImage, Span, chunks
 
 _CHUNK_BYTES = 16 << 20  # also bounds how long a close, a fork or an exit waits for a thread
 _WORTH_A_THREAD_BYTES = 4 << 20  # the system's own read-ahead serves less than this
-_PROBES = 8  # places at which a file must be cached to count as resident
+_PROBES = 4  # places at which a file must be cached to count as resident
 
 Wanted = Sequence[tuple[FileImage, Sequence[Span]]]
 

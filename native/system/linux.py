@@ -144,10 +144,9 @@ def is_rotational(fd: int) -> bool:
 
 
 def lock_memory(view: memoryview) -> None:
-    if view.readonly:
+    # Plain mlock would give this process its own copy of every copy-on-write page, so a writable
+    # view gets it only where the kernel has no mlock2.
+    if view.readonly or posix.call_on_pages("mlock2", view, _MLOCK_ONFAULT):
         posix.lock_memory(view)
-        return
-    # Plain mlock would give this process its own copy of every copy-on-write page.
-    if code := posix.call_on_pages("mlock2", view, _MLOCK_ONFAULT):
-        raise posix.lock_error(code, len(view))
-    bytes(view[:: mmap.PAGESIZE])  # reads each page, which locks it
+    else:
+        bytes(view[:: mmap.PAGESIZE])  # reads each page, which locks it

@@ -120,14 +120,10 @@ def available_memory() -> int:
 
 def lock_memory(view: memoryview) -> None:
     if code := call_on_pages("mlock", view):
-        raise lock_error(code, len(view))
-
-
-def lock_error(code: int, size: int) -> OSError:
-    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    shown = "unlimited" if limit == resource.RLIM_INFINITY else f"{limit:,} bytes"
-    return OSError(
-        code,
-        f"cannot lock {size:,} bytes in memory ({os.strerror(code)}); RLIMIT_MEMLOCK is {shown}: "
-        "raise it with `ulimit -l`, systemd's LimitMEMLOCK or Docker's --ulimit memlock",
-    )
+        limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        shown = "unlimited" if limit == resource.RLIM_INFINITY else f"{limit:,} bytes"
+        raise OSError(
+            code,
+            f"{os.strerror(code)}; RLIMIT_MEMLOCK is {shown}: raise it with `ulimit -l`, "
+            "systemd's LimitMEMLOCK or Docker's --ulimit memlock",
+        )

@@ -196,6 +196,6 @@ def lock_memory(view: memoryview) -> None:
     if not win32.VirtualLock(address, size):
         raise OSError(
             errno.ENOMEM,
-            f"cannot lock {size:,} bytes in memory ({_last_error().strerror}); the limit is the "
-            'minimum working set: free some memory, or grant "Increase a process working set"',
+            f"{_last_error().strerror} The limit is the minimum working set: "
+            'free some memory, or grant "Increase a process working set"',
         )

@@ -156,6 +156,10 @@ print(threading.active_count() > 1)
 @linux_only
 @pytest.mark.parametrize("writable", [False, True])
 def test_locked_pages_stay_shared(path, writable):
+    from llama_convert.native.system.posix import call_on_pages
+
+    if writable and call_on_pages("mlock2", memoryview(system.allocate(1)), 1):
+        pytest.skip("this kernel or emulator has no mlock2")
     try:
         model = load(path, "portable", lock=True, writable=writable)
     except OSError as error:
