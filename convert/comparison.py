@@ -105,7 +105,7 @@ def compare(a: Source, b: Source, *, progress: bool = False) -> Comparison:
         tasks = [
             _CompareBits(name, left.array, right.array) for name, (left, right) in alike.items()
         ]
-        pipeline.run("comparing", tasks, lambda name, same: same or identical.discard(name))
+        pipeline.run("comparing", tasks, lambda n, same: None if same else identical.discard(n))
         errors = _errors({n: pair for n, pair in pairs.items() if n not in identical}, pipeline)
         pipeline.check_inputs()
     result.identical = len(identical)

@@ -130,7 +130,7 @@ class Pipeline:
         self._ledger.check()
 
     def _prepare(self, tasks: Sequence[Task]) -> None:
-        compressed = {}  # as a set that keeps its order
+        compressed: dict[Region, None] = {}  # as a set that keeps its order
         for task in tasks:
             for region in task.regions():
                 self._ledger.expect(region, task.name)

@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import native
 from ..format.boxes import Box
-from ..format.dtypes import BF16, F16, F32, Array, DType, Family
+from ..format.dtypes import BF16, F16, F32, Array, DType, Family, dtype_of
 from ..loader.packed import dequantize_blocks
 from .inputs import Reader
 from .lazy import GATHER_BYTES, Derived, Transposed
@@ -44,6 +44,15 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
     """Give any float or quantised tensor as f32, f16 or bf16."""
     tensor = as_floats(tensor)
     return tensor if tensor.dtype == dtype else Tensor(dtype, _Cast(tensor.array, dtype))
+
+
+def unrounded_f32(tensor: Tensor) -> Tensor:
+    """Give f32 from the input's own values, not from what `cast` or `quantize` made of them."""
+    array = tensor.array
+    while isinstance(array, _Cast | _Quantized) and not tensor.transposed:
+        array = array.inner
+    original = dtype_of(array.dtype) if array is not tensor.array else None
+    return cast(Tensor(original, array) if original else tensor, F32)
 
 
 def for_kernels(tensor: Tensor, *, transpose: bool = False) -> Tensor:

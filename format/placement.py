@@ -217,6 +217,6 @@ def _main_dtype(entries: Sequence[Entry], preferred: str | None) -> str:
     sizes: Counter[str] = Counter()
     for form, count in Counter(entry.form for entry in entries).items():
         sizes[form.dtype.name] += form.size * count
-    if preferred in sizes:
+    if preferred and preferred in sizes:
         return preferred
     return max(sorted(sizes), key=sizes.__getitem__, default=NO_DTYPE)

@@ -11,6 +11,7 @@ from ..rotary import deinterleave_rows
 from ..tensors import Source
 from .gguf import tiktoken
 from .gguf.content import RefusalError, well_formed
+from .gguf.tokenizer_json import LLAMA3_WORDS
 from .gguf.vocabulary import CONTROL, Vocabulary
 
 _PARAMS, _VOCABULARY = "params.json", "tokenizer.model"
@@ -23,11 +24,6 @@ _SENTENCEPIECE_OPTIONS = {
     "add_eos_token": False,
     "legacy": False,
 }
-# How Llama 3 cuts text into words; this too is in Meta's code, not in its files.
-_LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 def from_meta(source: Source) -> tuple[Source, list[str]]:
@@ -79,7 +75,7 @@ def _llama3_tokenizer(vocabulary: Vocabulary) -> dict[str, dict[str, Any]]:
     tokens = sorted(vocabulary.tokens.items())
     bos, eos = (vocabulary.tokens[vocabulary.special[role]].text for role in ("bos", "eos"))
     matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    split = {"type": "Split", "pattern": {"Regex": _LLAMA3_WORDS}, "behavior": "Isolated"}
+    split = {"type": "Split", "pattern": {"Regex": LLAMA3_WORDS}, "behavior": "Isolated"}
     spelling = {"type": "ByteLevel"} | dict.fromkeys(
         ("add_prefix_space", "trim_offsets", "use_regex"), False
     )

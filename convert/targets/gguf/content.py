@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ....format.dtypes import F32, DType, Family, dtype_of
+from ....format.dtypes import F32, DType, Family
 from ....format.errors import FormatError
 from ...jsonfiles import parse_json_object
-from ...retyping import _Cast, _Quantized, as_floats, cast
+from ...retyping import as_floats
 from ...sources.gguf_codes import ValueType
 from ...tensors import Source, Tensor
 
@@ -59,15 +59,6 @@ def well_formed(what: str) -> Iterator[None]:
             f"{what} is malformed ({type(error).__name__}: {error!s:.200}); "
             "mend it or download it again"
         ) from None
-
-
-def as_f32(tensor: Tensor) -> Tensor:
-    """Give f32 from the input's own values, not from what `--dtype` rounded them to."""
-    array = tensor.array
-    while isinstance(array, _Cast | _Quantized) and not tensor.transposed:
-        array = array.inner
-    original = dtype_of(array.dtype) if array is not tensor.array else None
-    return cast(Tensor(original, array) if original else tensor, F32)
 
 
 def without_foreign_packing(tensors: dict[str, Tensor], notices: list[str]) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ....format.dtypes import BF16, F16, F32, Family
 from ....loader.meta_llama import has_meta_names, is_rotary_table
+from ...retyping import unrounded_f32
 from ...rotary import interleave_rows
 from ...sources.gguf_codes import NUMBERS
 from ...tensors import Source, Tensor
@@ -13,7 +14,6 @@ from .content import (
     Content,
     Fields,
     RefusalError,
-    as_f32,
     type_fields,
     without_foreign_packing,
 )
@@ -140,7 +140,7 @@ def _runnable(name: str, tensor: Tensor) -> Tensor:
         raise RefusalError(f"'{name}' is {dtype}, not floating point; start from the float model")
     is_multipliable = dtype.family is not Family.PLAIN or dtype in (F32, F16, BF16)
     # llama.cpp aborts on a norm or bias that is not f32.
-    return tensor if is_multipliable and len(tensor.shape) == 2 else as_f32(tensor)
+    return tensor if is_multipliable and len(tensor.shape) == 2 else unrounded_f32(tensor)
 
 
 def _add_settings(writer: "GGUFWriter", settings: Settings) -> None:

@@ -3,12 +3,12 @@
 import re
 
 from ....format.dtypes import F32
+from ...retyping import unrounded_f32
 from ...sources.gguf_codes import ALIGNMENT_KEY, TYPES_ASSET
 from ...tensors import Source, Tensor
 from .content import (
     Content,
     Fields,
-    as_f32,
     json_asset,
     type_fields,
     well_formed,
@@ -43,7 +43,7 @@ def returning_content(source: Source) -> Content:
     in_first_order = (name for name in first_dtypes | source.tensors if name in source.tensors)
     tensors = {name: source.tensors[name] for name in in_first_order}
     restored = {
-        name: as_f32(tensor)
+        name: unrounded_f32(tensor)
         for name, tensor in tensors.items()
         if first_dtypes.get(name) == F32.name and tensor.dtype != F32 and _needs_f32(name, tensor)
     }

@@ -13,7 +13,7 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_LLAMA3 = rf"{_CONTRACTIONS_AND_WORDS}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+LLAMA3_WORDS = rf"{_CONTRACTIONS_AND_WORDS}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_CONTRACTIONS_AND_WORDS}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
@@ -23,8 +23,8 @@ _GPT2, _DIGITS = "ByteLevel's own pattern", "single digits"
 _PRE_TOKENIZERS = {
     ((_GPT2,), False): "gpt-2",
     ((_DIGITS, _GPT2), False): "smollm",
-    ((_LLAMA3,), True): "llama-bpe",
-    ((_LLAMA3,), False): "smaug-bpe",
+    ((LLAMA3_WORDS,), True): "llama-bpe",
+    ((LLAMA3_WORDS,), False): "smaug-bpe",
     ((_QWEN2,), False): "qwen2",
     ((_TEKKEN,), True): "tekken",
 }
