@@ -79,7 +79,7 @@ class Compressed(Region):
             settings, dictionary = _LZMA_HEADER.unpack(stream.read(_LZMA_HEADER.size))
             coder = {
                 "id": lzma.FILTER_LZMA1,
-                "dict_size": min(dictionary, _LZMA_DICTIONARY_BYTES),
+                "dict_size": min(dictionary, max(self.size, _INPUT_BYTES), _LZMA_DICTIONARY_BYTES),
                 "lc": settings % 9,  # the byte is (pb * 5 + lp) * 9 + lc
                 "lp": settings // 9 % 5,
                 "pb": settings // 45,

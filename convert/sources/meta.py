@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ...format.boxes import Box
 from ...format.dtypes import Array
@@ -24,7 +23,9 @@ _SPLIT_BY_COLUMNS = re.compile(r".*\.(attention\.wo|feed_forward\.w2)\.weight")
 _KEY_OR_VALUE = re.compile(r".*\.attention\.w[kv]\.(weight|bias)")
 _EMBEDDING = "tok_embeddings.weight"
 _QUERY = "layers.0.attention.wq.weight"
-_TOKENIZER = "tokenizer.model"
+_TOKENIZER, _PARAMS = "tokenizer.model", "params.json"
+_SIZES = ("dim", "n_heads", "n_kv_heads", "head_dim")
+_FEWEST_KEY_HEADS = 8  # of any release; more shards may repeat them, which only params.json tells
 _ONE_RELEASE = "download all the shards again, from one release"
 
 
@@ -62,13 +63,17 @@ def read(shard: Path, read_file: ReadFile) -> Source:
     add_assets(source, shard)
     # LLaMA 1 and 2 keep one tokenizer above the folders of all their sizes.
     above = Path(os.path.abspath(folder.path)).parent / _TOKENIZER
-    if _TOKENIZER not in source.assets and "params.json" in source.assets and above.is_file():
+    if _TOKENIZER not in source.assets and _PARAMS in source.assets and above.is_file():
         embed(source, [(_TOKENIZER, Folder(above.parent / folder.path.name).file(_TOKENIZER))])
-    params = parse_json_object(source.assets.get("params.json", b"{}"), shard, "params.json")
+    sizes = _sizes(source)
+    if len(parts) > _FEWEST_KEY_HEADS and "n_heads" not in sizes:
+        raise FormatError(
+            f"{shard}: merging {len(parts)} shards needs {_PARAMS}; put it beside them"
+        )
     if len(parts) > 1:
         _check_alike(parts)
-        source.tensors = {name: _merge(name, parts, params) for name in parts[0].tensors}
-    _check_whole(source, params, len(parts))
+        source.tensors = {name: _merge(name, parts, sizes) for name in parts[0].tensors}
+    _check_whole(source, sizes, len(parts))
     return source
 
 
@@ -91,22 +96,28 @@ def _check_alike(parts: list[Source]) -> None:
             )
 
 
-def _count(params: dict[str, Any], name: str) -> int | None:
-    value = params.get(name)
-    return value if type(value) is int and value > 0 else None
+def _sizes(source: Source) -> dict[str, int]:
+    """Give what params.json says of the sizes that merging depends on."""
+    path = source.path.with_name(_PARAMS)
+    params = parse_json_object(source.assets.get(_PARAMS, b"{}"), path, "it")
+    stated = {name: params[name] for name in _SIZES if params.get(name) is not None}
+    for name, value in stated.items():
+        if type(value) not in (int, float) or not 0 < value < 1 << 32 or value % 1:
+            raise FormatError(f"{path}: {name} must be a whole number, not {value!r:.40}; mend it")
+    return {name: int(value) for name, value in stated.items()}
 
 
-def _width(tensors: dict[str, Tensor], params: dict[str, Any]) -> int | None:
+def _width(tensors: dict[str, Tensor], sizes: dict[str, int]) -> int | None:
     """Give the model's `dim`, which no shard splits in a norm or in a query's columns."""
     whole = tensors.get("norm.weight") or tensors.get(_QUERY)
-    return whole.shape[-1] if whole and whole.shape else _count(params, "dim")
+    return whole.shape[-1] if whole and whole.shape else sizes.get("dim")
 
 
-def _merge(name: str, parts: list[Source], params: dict[str, Any]) -> Tensor:
+def _merge(name: str, parts: list[Source], sizes: dict[str, int]) -> Tensor:
     first = parts[0].tensors[name]
     arrays = [part.tensors[name].array for part in parts]
     if name == _EMBEDDING:  # LLaMA 1 and 2 split its columns, Llama 3 its rows
-        width = _width(parts[0].tensors, params)
+        width = _width(parts[0].tensors, sizes)
         if width is None:
             raise FormatError(f"{parts[0].path}: params.json is needed to merge '{name}'")
         axis = 0 if first.shape[-1:] == (width,) else 1
@@ -119,33 +130,33 @@ def _merge(name: str, parts: list[Source], params: dict[str, Any]) -> Tensor:
     if axis >= len(first.shape):
         raise FormatError(f"{parts[0].path}: tensor '{name}' is not a matrix; {_ONE_RELEASE}")
     if _KEY_OR_VALUE.fullmatch(name):
-        arrays = _without_repeated_heads(name, arrays, _width(parts[0].tensors, params), params)
+        arrays = _without_repeated_heads(name, arrays, _width(parts[0].tensors, sizes), sizes)
     return replace(first, array=Concatenated(tuple(arrays), axis))
 
 
 def _without_repeated_heads(
-    name: str, arrays: list[LazyArray], width: int | None, params: dict[str, Any]
+    name: str, arrays: list[LazyArray], width: int | None, sizes: dict[str, int]
 ) -> list[LazyArray]:
     """With more shards than key heads, neighbouring shards hold the same head."""
-    heads, key_heads = _count(params, "n_heads"), _count(params, "n_kv_heads")
+    heads, key_heads = sizes.get("n_heads"), sizes.get("n_kv_heads")
     if not (width and heads and key_heads) or len(arrays) % key_heads or len(arrays) == key_heads:
         return arrays
-    if arrays[0].shape[0] != (_count(params, "head_dim") or width // heads):
+    if arrays[0].shape[0] != (sizes.get("head_dim") or width // heads):
         return arrays
     step = len(arrays) // key_heads
     groups = (arrays[start : start + step] for start in range(0, len(arrays), step))
     return [Replicated(group[0], tuple(group[1:]), name) for group in groups]
 
 
-def _check_whole(source: Source, params: dict[str, Any], shards: int) -> None:
+def _check_whole(source: Source, sizes: dict[str, int], shards: int) -> None:
     """Nothing states the number of shards, but without the last ones the matrices are too small."""
-    width, stated = _width(source.tensors, params), _count(params, "dim")
+    width, stated = _width(source.tensors, sizes), sizes.get("dim")
     if stated not in (None, width):
         raise FormatError(
             f"{source.path}: params.json does not match the weights: it has dim {stated} and "
             f"they have {width}; use the one from their release"
         )
-    heads, head_width = _count(params, "n_heads"), _count(params, "head_dim")
+    heads, head_width = sizes.get("n_heads"), sizes.get("head_dim")
     query_rows = heads * head_width if heads and head_width else width
     for name, axis, expected in ((_QUERY, 0, query_rows), (_EMBEDDING, 1, width)):
         shape = source.tensors[name].shape if name in source.tensors else ()

@@ -2,6 +2,7 @@
 
 import bz2
 import json
+import os
 import pickle
 import struct
 import subprocess
@@ -154,7 +155,8 @@ def outcomes(tmp_path_factory):
     for name, (write, _) in CASES.items():
         write(folder / name)
     command = [sys.executable, "-c", CAPPED, *(str(folder / name) for name in CASES)]
-    lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    environment = os.environ | {"MALLOC_ARENA_MAX": "1"}  # each arena reserves 64 MiB of the cap
+    lines = subprocess.run(command, capture_output=True, env=environment).stdout.splitlines()
     return dict(zip(CASES, map(json.loads, lines), strict=False))
 
 

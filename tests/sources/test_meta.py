@@ -101,3 +101,17 @@ def test_params_of_another_model(tmp_path):
     release(tmp_path, 2)
     (tmp_path / "params.json").write_text('{"dim": 4096}')
     assert_refused(tmp_path, "params.json", "4096", "64")
+
+
+def test_sizes_as_people_type_them(tmp_path):
+    whole = release(tmp_path, 4, key_heads=2)
+    (tmp_path / "params.json").write_text('{"dim": 64.0, "n_heads": 8.0, "n_kv_heads": 2.0}')
+    assert_converts(tmp_path, whole)
+    (tmp_path / "params.json").write_text('{"dim": 64, "n_heads": 8, "n_kv_heads": "2"}')
+    assert_refused(tmp_path, "params.json", "n_kv_heads", "whole number")
+
+
+def test_shards_that_may_repeat_heads_need_params(tmp_path):
+    release(tmp_path, 16)
+    (tmp_path / "params.json").unlink()
+    assert_refused(tmp_path, "16 shards needs params.json")
