@@ -82,5 +82,6 @@ def write_at(fd: int, buffer: Buffer, offset: int) -> None:
 
 def read_runs(fd: int, buffer: Buffer, offset: int, run: int, stride: int) -> int:
     """Fill `buffer` with runs of `run` bytes that start `stride` apart; give the bytes read."""
-    handle = msvcrt.get_osfhandle(fd) if sys.platform == "win32" else fd
-    return _core.read_runs(handle, byte_view(buffer), offset, run, stride)
+    if sys.platform == "win32":
+        fd = msvcrt.get_osfhandle(fd)
+    return _core.read_runs(fd, byte_view(buffer), offset, run, stride)
