@@ -8,7 +8,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from llama_convert.format import FormatError
+from llama_convert.convert import convert
+from llama_convert.format import FormatError, save
 from llama_convert.format.container import Container
 from llama_convert.format.dtypes import DTYPES, Family
 from llama_convert.format.validation import check_data
@@ -83,6 +84,23 @@ def test_good_files(name, c_reader):
     assert check_agreement(c_reader, data) == "OK"
     found = [record["fingerprint"] for record in c_reader(data)["records"]]
     assert found == [fingerprint(entry) for entry in SpecFile(data).entries]
+
+
+def test_a_file_at_the_limits(c_reader, tmp_path):
+    tensors = {
+        "n" * 4096: np.empty((1 << 42, 0), np.uint8),
+        "long rows": np.ones((17, 1 << 17), np.float32),  # 16 of them are more than a piece
+        "large element": np.array(b"x", "S1048576"),
+    }
+    save(tensors, tmp_path / "floats.bin")
+    convert(tmp_path / "floats.bin", tmp_path / "model.bin", tensor_types={"long rows": "q8_0"})
+    assert check_agreement(c_reader, (tmp_path / "model.bin").read_bytes()) == "OK"
+
+
+@pytest.mark.parametrize(("size", "status"), [(1 << 27, "BAD_OFFSET"), (1 + 2**27, "OVER_LIMIT")])
+def test_the_limit_on_metadata(size, status, c_reader):
+    editor = Editor(golden.read("state")).set_form("metadata", shape=(size,))
+    assert c_reader(editor.set_record("metadata", size=size).tobytes())["on_disk"] == status
 
 
 def test_a_buffer_may_be_longer_than_its_file(c_reader):

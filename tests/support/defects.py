@@ -14,8 +14,9 @@ from support.spec_reader import NONE, STACKED, TRANSPOSED, SpecFile
 
 PLAIN, PACKED, EXPERTS = "plain", "packed-avx2", "experts"
 ALPHA = "intgemm8shiftedAlpha"
-EXPERT, STACK = "layers.0.experts.1.up.weight", "layers.1.experts.up_proj"
-BIAS_STACK = "layers.1.experts.up_proj_bias"
+FIRST, EXPERT = "layers.0.experts.0.up.weight", "layers.0.experts.1.up.weight"
+STACK, BIAS_STACK = "layers.1.experts.up_proj", "layers.1.experts.up_proj_bias"
+NO_EXPERT = {"expert_layer": NONE, "expert_number": NONE}
 
 
 class Defect(NamedTuple):
@@ -60,14 +61,6 @@ def rename(name, encoded):
     return edit(lambda e: e.rename(name, encoded))
 
 
-def tie(name, owner):
-    def change(e):
-        fields = ("offset", "form", "first_piece", "owner")
-        return e.set_record(name, **{field: getattr(e.record(owner), field) for field in fields})
-
-    return edit(change)
-
-
 def flip(locate):
     """Flip a bit of the byte that `locate` finds in the parsed file, and sign nothing."""
 
@@ -85,10 +78,6 @@ def _unterminate_names(data):
 
 def _add_trailing_padding(data):
     return resign(data[:64] + struct.pack("<Q", len(data) + 1) + data[72:] + b"\1")
-
-
-def _tie_asset(e):
-    return e.set_record("blank", owner=e.number("config.json"))
 
 
 def _metadata(text):
@@ -229,10 +218,14 @@ _RECORDS = (
     | _group("BAD_TIE", "tied", PLAIN, {
         "tied to nothing": record("alias", owner=NONE),
         "tied to a later tensor": borrow("f16", "owner", "scalar"),
-        "tied asset": edit(_tie_asset),
+        "tied asset": edit(lambda e: e.tie("blank", "config.json")),
         "tie at another offset": record_plus("alias", "offset", 64),
         "tie with another digest": record_plus("alias", "first_piece", 1),
         "tie with another form": borrow("alias", "form", "i32")})
+    | _group("BAD_TIE", "tied", PACKED, {
+        "tied to a tied tensor": edit(lambda e: e.tie("norm", "alias")),
+        "tie with another multiplier": edit(
+            lambda e: e.tie(ALPHA, "intgemm8").set_record(ALPHA, multiplier=3))})
     | _group("BAD_MULTIPLIER", "its multiplier", PACKED, {
         "no multiplier": record("intgemm8", multiplier=0),
         "negative multiplier": record("intgemm16", multiplier=-1),
@@ -252,7 +245,8 @@ _RECORDS = (
     | _group("BAD_ALIGNMENT", "4096-byte", EXPERTS, {
         "unaligned expert": record_plus(EXPERT, "offset", 64)})
     | _group("BAD_TIE", "expert cannot be tied", EXPERTS, {
-        "tied expert": tie(EXPERT, "layers.0.experts.0.up.weight")})
+        "tied expert": edit(lambda e: e.tie(EXPERT, FIRST).set_record(FIRST, **NO_EXPERT)),
+        "tied to an expert": edit(lambda e: e.tie(EXPERT, FIRST).set_record(EXPERT, **NO_EXPERT))})
 )
 _CHECKSUMS = (
     _group("BAD_HEADER_CHECKSUM", "header is damaged", PLAIN, {"header": flip(lambda f: 112)})

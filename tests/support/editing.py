@@ -51,6 +51,12 @@ class Editor:
         self._forms[number] = self._forms[number]._replace(**fields)
         return self
 
+    def tie(self, name, owner):
+        """Point a record at another's bytes. The later records' digests are not renumbered."""
+        fields = ("offset", "size", "form", "first_piece", "multiplier", "activation_multiplier")
+        shared = {field: getattr(self.record(owner), field) for field in fields}
+        return self.set_record(name, owner=self.number(owner), **shared)
+
     def add_form(self, like, **fields):
         """Add a form that no record uses."""
         self._forms.append(self._forms[self.record(like).form]._replace(**fields))
