@@ -8,8 +8,8 @@ F16: int
 BF16: int
 Q8_0: int
 Q4_0: int
-INT8: int
-INT16: int
+I8: int
+I16: int
 QUANTIZED: int
 NOT_FINITE: int
 SCALE_OVERFLOW: int

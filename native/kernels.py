@@ -27,13 +27,13 @@ _FLOAT_TYPES: dict[np.dtype[Any], int] = {
     np.dtype(ml_dtypes.bfloat16): _core.BF16,
 }
 _INTEGER_TYPES: dict[np.dtype[Any], int] = {
-    np.dtype(np.int8): _core.INT8,
-    np.dtype(np.int16): _core.INT16,
+    np.dtype(np.int8): _core.I8,
+    np.dtype(np.int16): _core.I16,
 }
 _BLOCK_TYPES = {"q8_0": _core.Q8_0, "q4_0": _core.Q4_0}
 _WEIGHT_TYPES = _BLOCK_TYPES | {
-    "intgemm16": _core.INT16,
-    **dict.fromkeys(("intgemm8", "intgemm8shifted", "intgemm8shiftedAlpha"), _core.INT8),
+    "intgemm16": _core.I16,
+    **dict.fromkeys(("intgemm8", "intgemm8shifted", "intgemm8shiftedAlpha"), _core.I8),
 }
 
 

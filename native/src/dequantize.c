@@ -41,14 +41,14 @@ INLINE void block_row(WeightType type, const Matrix *matrix, size_t row, uint8_t
 INLINE void integer_row(WeightType type, const Matrix *matrix, size_t row,
                         uint8_t *restrict floats) {
     size_t run_bytes = matrix->tiling.rows == 1 ? matrix->row_bytes : matrix->tiling.run;
-    size_t run_length = run_bytes / (type == INT8 ? 1 : 2);
+    size_t run_length = run_bytes / (type == I8 ? 1 : 2);
     const uint8_t *run = first_run(matrix->data, matrix->row_bytes, matrix->tiling, row);
     float multiplier = matrix->multiplier;
     for (size_t first = 0; first < matrix->inputs; first += run_length) {
         const uint8_t *integers = run + first / run_length * matrix->tiling.rows * run_bytes;
         size_t count = min_size(run_length, matrix->inputs - first);
         for (size_t i = 0; i < count; i++) {
-            int value = type == INT8 ? (int8_t)integers[i] : (int16_t)load_u16(integers + 2 * i);
+            int value = type == I8 ? (int8_t)integers[i] : (int16_t)load_u16(integers + 2 * i);
             store_f32(floats + 4 * (first + i), (float)value / multiplier);
         }
     }
@@ -57,6 +57,6 @@ INLINE void integer_row(WeightType type, const Matrix *matrix, size_t row,
 void dequantize_row(const Matrix *matrix, size_t row, uint8_t *floats) {
     if (matrix->type == Q8_0) block_row(Q8_0, matrix, row, floats);
     else if (matrix->type == Q4_0) block_row(Q4_0, matrix, row, floats);
-    else if (matrix->type == INT8) integer_row(INT8, matrix, row, floats);
-    else integer_row(INT16, matrix, row, floats);
+    else if (matrix->type == I8) integer_row(I8, matrix, row, floats);
+    else integer_row(I16, matrix, row, floats);
 }

@@ -17,7 +17,8 @@ static void widen(FloatType type, const uint8_t *restrict from, size_t count,
         return;
     }
 #ifdef HALF_INSTRUCTIONS
-    for (; i + LANES <= count; i += LANES) store_reals(floats + 4 * i, load_halves(from + 2 * i));
+    for (; i < count - count % LANES; i += LANES)
+        store_reals(floats + 4 * i, load_halves(from + 2 * i));
 #endif
     for (; i < count; i++) store_f32(floats + 4 * i, f16_to_f32(load_u16(from + 2 * i)));
 }
@@ -35,7 +36,8 @@ static bool narrow(FloatType type, const uint8_t *restrict floats, size_t count,
         return !overflowed;
     }
 #ifdef HALF_INSTRUCTIONS
-    for (; i + LANES <= count; i += LANES) store_halves(to + 2 * i, load_reals(floats + 4 * i));
+    for (; i < count - count % LANES; i += LANES)
+        store_halves(to + 2 * i, load_reals(floats + 4 * i));
 #endif
     for (; i < count; i++) store_u16(to + 2 * i, f32_to_f16(float_at(floats, i)));
     return !overflowed;
@@ -142,7 +144,7 @@ INLINE int32_t round_clamped(float value, float lowest, float highest) {
 
 static void quantize_integers(WeightType type, const uint8_t *restrict floats, size_t count,
                               float multiplier, uint8_t *restrict to) {
-    if (type == INT8) {
+    if (type == I8) {
         for (size_t i = 0; i < count; i++)
             to[i] = (uint8_t)round_clamped(float_at(floats, i) * multiplier, -INT8_MAX, INT8_MAX);
         return;

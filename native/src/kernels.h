@@ -14,14 +14,14 @@
 #define I8_ZERO 128 /* the same for an int8 that is made unsigned by flipping its top bit */
 
 typedef enum { F32, F16, BF16, FLOAT_TYPES } FloatType;
-typedef enum { Q8_0, Q4_0, INT8, INT16, WEIGHT_TYPES } WeightType;
+typedef enum { Q8_0, Q4_0, I8, I16, WEIGHT_TYPES } WeightType;
 typedef enum { QUANTIZED, NOT_FINITE, SCALE_OVERFLOW } QuantizeStatus;
 
 INLINE size_t float_bytes(FloatType type) { return type == F32 ? 4 : 2; }
 INLINE bool has_blocks(WeightType type) { return type == Q8_0 || type == Q4_0; }
 /* Bytes of the integers of BLOCK weights. */
 INLINE size_t block_bytes(WeightType type) {
-    return type == Q4_0 ? BLOCK / 2 : type == INT16 ? BLOCK * 2 : BLOCK;
+    return type == Q4_0 ? BLOCK / 2 : type == I16 ? BLOCK * 2 : BLOCK;
 }
 
 typedef struct {

@@ -36,7 +36,7 @@ static size_t activation_stride(const Matrix *matrix) {
 }
 
 static float row_multiplier(const Matrix *matrix, float peak) {
-    if (matrix->type == INT16)
+    if (matrix->type == I16)
         return INT16_MAX / peak < INT16_MULTIPLIER ? INT16_MAX / peak : INT16_MULTIPLIER;
     if (matrix->activation_multiplier != 0) return matrix->activation_multiplier;
     /* Truncating it lets a row that is already int8, near full range, pass unchanged. */
@@ -59,7 +59,7 @@ static void quantize_row(const Elementwise *kernels, const Matrix *matrix, const
     memset(to + matrix->row_bytes - CACHE_LINE, 0, CACHE_LINE); /* the padding */
     kernels->quantize_integers(matrix->type, x, matrix->inputs, multiplier, to);
     int32_t sum = 0;
-    if (matrix->type == INT8)
+    if (matrix->type == I8)
         for (size_t i = 0; i < matrix->row_bytes; i++) sum += (int8_t)to[i];
     by->scale = finite ? 1 / multiplier : float_of(F32_NAN);
     by->offset = -I8_ZERO * sum;

@@ -121,7 +121,7 @@ BINDING(quantize_integers) {
     float multiplier = read_float(&call);
     Bytes to = read_bytes(&call, PyBUF_WRITABLE);
     require(&call, !has_blocks(type), "the type has blocks");
-    require(&call, holds(to.size, from.count, type == INT8 ? 1 : 2),
+    require(&call, holds(to.size, from.count, type == I8 ? 1 : 2),
             "the input and the output differ in length");
     if (!require(&call, apart(bytes_of(from), to), OVERLAP)) return finish(&call, NULL);
     const Kernels *kernels = selected;
@@ -299,8 +299,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     }
     PyObject *module = PyModule_Create(&definition);
 #define ADD(constant) (PyModule_AddIntMacro(module, constant) == 0)
-    if (module && !(ADD(F32) && ADD(F16) && ADD(BF16) && ADD(Q8_0) && ADD(Q4_0) && ADD(INT8) &&
-                    ADD(INT16) && ADD(QUANTIZED) && ADD(NOT_FINITE) && ADD(SCALE_OVERFLOW)))
+    if (module && !(ADD(F32) && ADD(F16) && ADD(BF16) && ADD(Q8_0) && ADD(Q4_0) && ADD(I8) &&
+                    ADD(I16) && ADD(QUANTIZED) && ADD(NOT_FINITE) && ADD(SCALE_OVERFLOW)))
         Py_CLEAR(module);
     return module;
 }

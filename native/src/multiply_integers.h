@@ -24,11 +24,11 @@ INLINE void store_half_tile(WeightType type, const Panel *panel, size_t row, siz
     float scale = panel->weight_scale * by.scale, values[HALF_TILE];
     int32_t totals[HALF_TILE], high_totals[HALF_TILE];
     sum_four(sums, totals);
-    if (type == INT16) sum_four(highs, high_totals);
+    if (type == I16) sum_four(highs, high_totals);
     uint32_t offset = UNSIGNED_WEIGHTS ? (uint32_t)by.offset : 0;
     NO_UNROLL for (size_t i = 0; i < HALF_TILE; i++)
-        values[i] = scale * (type == INT8 ? (float)(int32_t)((uint32_t)totals[i] + offset)
-                                          : (float)unwrap(totals[i], high_totals[i]));
+        values[i] = scale * (type == I8 ? (float)(int32_t)((uint32_t)totals[i] + offset)
+                                        : (float)unwrap(totals[i], high_totals[i]));
     store_outputs(panel, row, first, values, HALF_TILE);
 }
 
@@ -54,7 +54,7 @@ INLINE void multiply_tile(WeightType type, size_t rows, size_t outputs, const Pa
             Ints weights = load_ints(data + i * VECTOR_BYTES);
             Int8Weights prepared = prepare_int8(weights);
             UNROLL for (size_t r = 0; r < rows; r++) {
-                if (type == INT8) {
+                if (type == I8) {
                     sums[r][i] = dot_int8(sums[r][i], prepared, values[r]);
                 } else {
                     Ints terms = dot_int16(weights, values[r]);
@@ -99,10 +99,10 @@ INLINE void multiply_integers(WeightType type, size_t rows, size_t outputs, cons
 }
 
 static void multiply_int8(const Panel *panel) {
-    multiply_integers(INT8, INT8_BATCH, INT8_OUTPUTS, panel);
+    multiply_integers(I8, INT8_BATCH, INT8_OUTPUTS, panel);
 }
 
 /* It keeps two sums for each result, so half as many fit. */
 static void multiply_int16(const Panel *panel) {
-    multiply_integers(INT16, INT8_BATCH * INT8_OUTPUTS / INTGEMM_ROWS, HALF_TILE, panel);
+    multiply_integers(I16, INT8_BATCH * INT8_OUTPUTS / INTGEMM_ROWS, HALF_TILE, panel);
 }

@@ -51,9 +51,9 @@ INLINE void multiply_integers(WeightType type, const Panel *panel) {
         const uint8_t *weights = panel->data + output * panel->row_bytes;
         for (size_t row = 0; row < panel->batch; row++) {
             const uint8_t *x = panel->activations + row * panel->activation_stride;
-            int64_t sum = type == INT8 ? dot_int8((const int8_t *)weights, (const int8_t *)x,
-                                                  panel->row_bytes)
-                                       : dot_int16(weights, x, panel->row_bytes);
+            int64_t sum =
+                type == I8 ? dot_int8((const int8_t *)weights, (const int8_t *)x, panel->row_bytes)
+                           : dot_int16(weights, x, panel->row_bytes);
             float scale = panel->weight_scale * row_scale(panel, row)->scale;
             store_output(panel, row, output, (float)sum * scale);
         }
@@ -62,8 +62,8 @@ INLINE void multiply_integers(WeightType type, const Panel *panel) {
 
 static void multiply_q8_0(const Panel *panel) { multiply_blocks(Q8_0, panel); }
 static void multiply_q4_0(const Panel *panel) { multiply_blocks(Q4_0, panel); }
-static void multiply_int8(const Panel *panel) { multiply_integers(INT8, panel); }
-static void multiply_int16(const Panel *panel) { multiply_integers(INT16, panel); }
+static void multiply_int8(const Panel *panel) { multiply_integers(I8, panel); }
+static void multiply_int16(const Panel *panel) { multiply_integers(I16, panel); }
 
 const Kernels portable_kernels = {
     .name = "portable",
