@@ -68,7 +68,7 @@ def apply_types(
             tensors[name] = cast(tensors[name], dtype)
     for name, alpha in alphas.items():
         tensors[name] = replace(tensors[name], activation_multiplier=alpha)
-    return replace(source, tensors=tensors)
+    return replace(source, tensors=tensors, dtype=None if changes else source.dtype)
 
 
 def clamping_warnings(changes: Mapping[str, Choice], largest: Mapping[str, float]) -> list[str]:

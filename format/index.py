@@ -173,7 +173,7 @@ class Index:
         self._refuse(differs, "it differs from the tensor that it is tied to", tied)
         is_expert = records["expert_layer"] != UNSET
         self._refuse(is_expert[tied] | is_expert[owners], "an expert cannot be tied", tied)
-        return numbers[~is_tied]
+        return np.flatnonzero(~is_tied)
 
     def _check_multipliers(self) -> None:
         dtypes = [form.dtype for form in self.forms]

@@ -174,6 +174,11 @@ def test_conv1d_weights_are_packed_as_outputs_by_inputs(converted, tmp_path):
     assert np.array_equal(load(tmp_path / "back.bin")[name], model[name].dequantize().T)
 
 
+def test_the_header_follows_the_patterns(converted):
+    model, _ = converted({"w": normal(64, 64), "norm": normal(64)}, tensor_types={"w": "q8_0"})
+    assert model.dtype == "q8_0"
+
+
 def test_quantising_twice_is_noted(converted, tmp_path):
     converted({"w": normal(8, 64)}, dtype="q8_0")
     summary = convert(tmp_path / "out.bin", tmp_path / "q4.bin", dtype="q4_0")
