@@ -31,6 +31,8 @@ class Model:
 
 def find_model(tree: Tree, key: str | None) -> Model:
     omitted: list[Part] = []
+    if key in (None, "", EVERYTHING) and tree.is_tensor(tree.root):
+        return Model({_UNNAMED: tree.root})
     if key is None:
         roots = _guess(tree, omitted)
     elif key in ("", EVERYTHING):
@@ -40,7 +42,7 @@ def find_model(tree: Tree, key: str | None) -> Model:
     model = Model()
     for root_name, root in roots:
         for name, value in tree.flatten(root_name, root, omitted):
-            if model.tensors.setdefault(name or _UNNAMED, value) is not value:
+            if model.tensors.setdefault(name, value) is not value:
                 raise tree.file.error(f"two tensors are both named '{name}'; choose with --key")
     model.left_out = _report(tree, omitted, set(map(id, model.tensors.values())))
     return model

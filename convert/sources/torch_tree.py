@@ -117,7 +117,8 @@ class Tree:
     def _list_parts(self, value: Any) -> list[Part]:
         if not isinstance(value, Object):
             return self._entries(value)
-        state = value.state
+        is_traced = value.maker == "torch.fx.graph_module.reduce_graph_module" and value.args
+        state = value.args[0] if is_traced else value.state
         # An object with __slots__ has two tables of attributes.
         tables = state if isinstance(state, tuple) and len(state) == 2 else (state,)
         if all(

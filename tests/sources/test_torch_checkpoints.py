@@ -110,6 +110,11 @@ def test_wrappers(save, wrap):
     assert_converts(save(wrap(model)), model)
 
 
+def test_traced_module(save):
+    traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 3), nn.ReLU()))
+    assert assert_converts(save(traced), traced.state_dict()).left_out == []
+
+
 def test_module_inside_a_checkpoint(save):
     network = Network()
     checkpoint = {"model": network, "ema": copy.deepcopy(network), "epoch": 1}
