@@ -1,7 +1,7 @@
 """Reading bytes from input files, which must not change meanwhile."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,13 +66,32 @@ class CrcSpan(NamedTuple):
     crc32: int
 
 
+class CrcSpans:
+    """Spans that were read. One that continues another is merged into it, so there are few."""
+
+    def __init__(self, spans: Iterable[CrcSpan] = ()) -> None:
+        self._by_end: dict[tuple[Region, int], CrcSpan] = {}
+        self.add(spans)
+
+    def add(self, spans: Iterable[CrcSpan]) -> None:
+        for region, start, stop, crc in spans:
+            if before := self._by_end.pop((region, start), None):
+                start, crc = before.start, zlib_ng.crc32_combine(before.crc32, crc, stop - start)
+            rival = self._by_end.get((region, stop))
+            if not rival or rival.start > start:
+                self._by_end[region, stop] = CrcSpan(region, start, stop, crc)
+
+    def __iter__(self) -> Iterator[CrcSpan]:
+        return iter(self._by_end.values())
+
+
 class Reader:
     """One job's open inputs. `inflated` says where compressed regions were unpacked."""
 
     def __init__(self, inflated: Mapping[Region, Region] | None = None) -> None:
         self._inflated = inflated or {}
         self._descriptors: dict[InputFile, int] = {}
-        self.spans: list[CrcSpan] = []
+        self.spans = CrcSpans()
 
     def __enter__(self) -> "Reader":
         return self
@@ -87,10 +106,7 @@ class Reader:
             if system.read_at(fd, out, place.offset + start) < out.size:
                 raise place.file.changed()
         if place.crc32 is not None:
-            stop, crc = start + out.size, 0
-            if self.spans and self.spans[-1].stop == start and self.spans[-1].region == place:
-                _, start, _, crc = self.spans.pop()
-            self.spans.append(CrcSpan(place, start, stop, zlib_ng.crc32(out.data, crc)))
+            self.spans.add([CrcSpan(place, start, start + out.size, zlib_ng.crc32(out.data))])
 
     def read_runs(self, region: Region, start: int, out: Array, run: int, stride: int) -> None:
         """Fill `out` with runs of `run` bytes that start `stride` apart."""

@@ -9,19 +9,21 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from .. import native
 from ..format.atomic import scratch_folder
 from ..format.errors import FormatError
-from ..format.parallel import batched, run_jobs
+from ..format.parallel import JOB_BYTES, batched, run_jobs, worth_threads
 from ..format.sinks import FileSink, job_sink
 from ..native import system
 from .crc import CrcLedger
 from .inflating import inflate
-from .inputs import CrcSpan, Reader, Region
+from .inputs import CrcSpans, Reader, Region
 from .retyping import UnrepresentableError
 from .tasks import Task
 from .tensors import Source
 
 _EXECUTOR_WORKERS = 32  # an Executor does not tell its size; `threads` overrides this guess
+_GATHERING_WORKERS = 4  # each holds many rows of a transposed tensor
 _NO_FILE = -1
 
 
@@ -35,7 +37,7 @@ class _Job(NamedTuple):
 
 class _Outcome(NamedTuple):
     results: list[tuple[str, Any]]
-    spans: list[CrcSpan]
+    spans: CrcSpans
     nbytes: int
 
 
@@ -78,7 +80,7 @@ class Pipeline:
         progress: bool = False,
     ) -> None:
         self._sources, self._near, self._executor = sources, near.absolute(), executor
-        self._workers = threads or (_EXECUTOR_WORKERS if executor else None)
+        self._threads = threads
         self._progress = progress
         self._inflated: dict[Region, Region] = {}
         self._ledger = CrcLedger()
@@ -103,9 +105,10 @@ class Pipeline:
         if not tasks:
             return
         self._prepare(tasks)
+        total = sum(task.nbytes for task in tasks)
         bar = tqdm(
             desc=title,
-            total=sum(task.nbytes for task in tasks),
+            total=total,
             unit="B",
             unit_scale=True,
             leave=False,
@@ -113,21 +116,30 @@ class Pipeline:
         )
 
         def collect(outcome: _Outcome) -> None:
-            self._ledger.add(outcome.spans)
+            self._ledger.spans.add(outcome.spans)
             for name, result in outcome.results:
                 consume(name, result)
             bar.update(outcome.nbytes)
 
         with bar:
             jobs = self._jobs(tasks, output and output.absolute())
-            run_jobs(_run_job, jobs, collect, workers=self._workers, executor=self._executor)
+            workers = self._threads or self._count_workers(tasks, total)
+            run_jobs(_run_job, jobs, collect, workers=workers, executor=self._executor)
 
     def check_inputs(self) -> None:
-        self.run("checking", list(self._ledger.unread()))
+        self.run("checking", self._ledger.plan_rest())
         for source in self._sources:
             for file in source.files:
                 file.check_unchanged()
         self._ledger.check()
+
+    def _count_workers(self, tasks: Sequence[Task], total: int) -> int:
+        if self._executor:
+            return _EXECUTOR_WORKERS
+        if not worth_threads(total, len(tasks)):
+            return 1
+        gathers = any(task.array.gather_elements and task.nbytes > JOB_BYTES for task in tasks)
+        return min(native.usable_cores(), _GATHERING_WORKERS) if gathers else native.usable_cores()
 
     def _prepare(self, tasks: Sequence[Task]) -> None:
         compressed: dict[Region, None] = {}  # as a set that keeps its order

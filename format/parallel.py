@@ -14,7 +14,12 @@ Result = TypeVar("Result")
 
 JOB_BYTES = 8 << 20  # large enough to keep a disk streaming, small enough to balance the load
 _ITEM_OVERHEAD_BYTES = 16 << 10  # moving this much takes about as long as Python spends on an item
+_THREADED_TENSOR_BYTES = 32 << 10  # with less in the mean tensor, threads only fight for the GIL
 _JOBS_A_WORKER = 2  # one running and one waiting
+
+
+def worth_threads(total_bytes: int, tensors: int) -> bool:
+    return total_bytes > max(JOB_BYTES, tensors * _THREADED_TENSOR_BYTES)
 
 
 def batched(items: Iterable[Job], size_of: Callable[[Job], int]) -> Iterator[list[Job]]:

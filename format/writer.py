@@ -15,13 +15,12 @@ from .errors import FormatError
 from .experts import mark_experts
 from .forms import PIECE_BYTES, Form
 from .header import HEADER_BYTES
-from .parallel import JOB_BYTES, batched, run_jobs
+from .parallel import batched, run_jobs, worth_threads
 from .pieces import Digests, Planes, checksum
 from .placement import FilePlan
 from .records import Entry
 from .sinks import BufferSink, FileSink, Sink, job_sink
 
-_THREADED_ARRAY_BYTES = 32 << 10  # with less in the mean array, threads only fight for the GIL
 _RUN_PARTS = 64  # bounds the objects that a job of tiny arrays holds
 
 
@@ -109,7 +108,7 @@ def _write_arrays(
             return [digests for run in job for digests in _write_run(sink, run)]
 
     jobs = batched(_runs(plan, arrays), lambda run: run[-1].stop - run[0].start)
-    if plan.size > max(JOB_BYTES, len(arrays) * _THREADED_ARRAY_BYTES):
+    if worth_threads(plan.size, len(arrays)):
         run_jobs(write, jobs, plan.note)
     else:
         for job in jobs:
