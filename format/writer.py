@@ -142,7 +142,7 @@ def _write_run(sink: Sink, run: _Run) -> list[Digests]:
             np.ndarray(array.shape, dtype, data)[...] = array
         else:
             for box, target in box_targets(array.shape, first, data.view(dtype)):
-                target[...] = array[(*box, ...)]
+                target[...] = array[box]
         # Hashing the copy rather than the array keeps the file sound even if the array is changing.
         digest = checksum(Planes(data, data[:0]))
         digests.append(Digests(digest, digest))

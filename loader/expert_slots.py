@@ -24,7 +24,8 @@ _Reply = SimpleQueue[BaseException | None]
 class _Batch:
     """The reads for the slots that were claimed together."""
 
-    def __init__(self, reads: list[Read]) -> None:
+    def __init__(self, reads: list[Read], readers: int) -> None:
+        self.disk = threading.Semaphore(readers)
         self.waiting = deque(reads)
         self.unfinished = Counter(read.expert for read in reads)
         self.errors: dict[int, BaseException] = {}
@@ -185,10 +186,11 @@ class Slots:
                 self._loading.add(expert)  # first, in case another thread forks in between
                 slot_of[expert] = slot
                 reads += self.store.plan(expert, slot)
-        return _Batch(reads) if reads else None
+        return _Batch(reads, self.store.readers) if reads else None
 
     def _read_all(self, batch: _Batch) -> None:
-        for _ in range(min(len(batch.waiting), self.store.readers) - 1):
+        # Twice as many threads as reads in flight: the disk stays busy while some are reordering.
+        for _ in range(min(len(batch.waiting), 2 * self.store.readers) - 1):
             self._workers.submit(partial(self._read_some, batch))
         self._read_some(batch)
 
@@ -200,7 +202,7 @@ class Slots:
     def _read(self, batch: _Batch, read: Read) -> None:
         count = 0
         try:
-            count = self.store.run(read)
+            count = self.store.run(read, batch.disk)
         except BaseException as error:
             batch.errors.setdefault(read.expert, error)
         with self._lock:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from itertools import accumulate
 from types import MappingProxyType
 from typing import NamedTuple
@@ -80,12 +81,13 @@ class SlotStore:
                 first = number
         return reads
 
-    def run(self, read: Read) -> int:
-        """Read, check and reorder in place; give the bytes read."""
+    def run(self, read: Read, disk: AbstractContextManager[object]) -> int:
+        """Read while holding `disk`, then check and reorder in place; give the bytes read."""
         first, last = self._roles[read.roles[0]], self._roles[read.roles[-1]]
         start, stop = first.offsets[read.expert], last.offsets[read.expert] + last.form.size
         target = self._memory[read.slot, self._starts[read.roles[0]] :]
-        self._file.image.copy_out(start, stop, target)
+        with disk:
+            self._file.image.copy_out(start, stop, target)
         for number in read.roles:
             self._finish(number, read.expert, read.slot)
         return round_up(stop - start, PAGE)
