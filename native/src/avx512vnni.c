@@ -9,6 +9,7 @@ BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512vnni,f16c")
 
 #define BLOCK_BATCH 4
 #define BLOCK_TILES 2
+#define SMALL_BATCH_IN_ONE_PASS /* of q8_0, where memory is slower than this arithmetic */
 #define INT8_BATCH 3
 #define INT8_OUTPUTS 8
 

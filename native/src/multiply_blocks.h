@@ -8,6 +8,10 @@
 
 #include "fetch.h"
 
+#define ONE_TILE_BATCH                                                                             \
+    (BLOCK_BATCH * BLOCK_TILES) /* rows that fit in registers beside one tile                      \
+                                 */
+
 INLINE void store_lanes(const Panel *panel, size_t row, size_t first, Reals values) {
     if (first + LANES <= panel->outputs) {
         if (panel->bias)
@@ -24,7 +28,7 @@ INLINE Ints splat_run(const ActivationBlock *x, size_t run) {
     return splat_int((int32_t)load_u32(x->values + run * BLOCK_RUN));
 }
 
-typedef Ints BlockSums[BLOCK_BATCH][BLOCK_TILES];
+typedef Ints BlockSums[ONE_TILE_BATCH][BLOCK_TILES];
 
 INLINE void sum_q8_0(size_t rows, size_t tiles, const uint8_t *const *data,
                      const ActivationBlock *const *x, BlockSums sums) {
@@ -73,8 +77,8 @@ INLINE void multiply_block_tiles(WeightType type, size_t rows, size_t tiles, con
                                  size_t row, size_t first, Fetcher *fetchers) {
     const size_t step = LANES * block_bytes(type);
     const uint8_t *data[BLOCK_TILES], *scales[BLOCK_TILES];
-    const ActivationBlock *x[BLOCK_BATCH];
-    Reals totals[BLOCK_BATCH][BLOCK_TILES];
+    const ActivationBlock *x[ONE_TILE_BATCH];
+    Reals totals[ONE_TILE_BATCH][BLOCK_TILES];
     UNROLL for (size_t t = 0; t < tiles; t++) {
         data[t] = panel->data + (first + t * LANES) * panel->row_bytes;
         scales[t] = panel->scales + (first + t * LANES) * panel->scale_row_bytes;
@@ -111,17 +115,20 @@ INLINE void multiply_block_tiles(WeightType type, size_t rows, size_t tiles, con
             store_lanes(panel, row + r, first + t * LANES, totals[r][t]);
 }
 
-INLINE void multiply_block_batch(WeightType type, size_t tiles, const Panel *panel, size_t first) {
-    size_t row = 0, passes = divide_up(panel->batch, BLOCK_BATCH), height = tiles * LANES;
+INLINE void multiply_block_batch(WeightType type, size_t rows, size_t tiles, const Panel *panel,
+                                 size_t first) {
+    size_t row = 0, passes = divide_up(panel->batch, rows), height = tiles * LANES;
     Fetcher fetchers[] = {
         fetch_following(panel->data + first * panel->row_bytes, height, panel->row_bytes,
                         block_bytes(type), passes),
         fetch_following(panel->scales + first * panel->scale_row_bytes, height,
                         panel->scale_row_bytes, SCALE_BYTES, passes),
     };
-    for (; row + BLOCK_BATCH <= panel->batch; row += BLOCK_BATCH)
-        multiply_block_tiles(type, BLOCK_BATCH, tiles, panel, row, first, fetchers);
-    for (; BLOCK_BATCH > 2 && row + 2 <= panel->batch; row += 2)
+    for (; row + rows <= panel->batch; row += rows)
+        multiply_block_tiles(type, rows, tiles, panel, row, first, fetchers);
+    for (; rows > 4 && row + 4 <= panel->batch; row += 4)
+        multiply_block_tiles(type, 4, tiles, panel, row, first, fetchers);
+    for (; rows > 2 && row + 2 <= panel->batch; row += 2)
         multiply_block_tiles(type, 2, tiles, panel, row, first, fetchers);
     if (row < panel->batch) multiply_block_tiles(type, 1, tiles, panel, row, first, fetchers);
 }
@@ -133,11 +140,18 @@ INLINE void multiply_blocks(WeightType type, const Panel *panel) {
             multiply_block_tiles(type, 1, 1, panel, 0, first, NULL);
         return;
     }
+#ifdef SMALL_BATCH_IN_ONE_PASS
+    if (type == Q8_0 && panel->batch <= ONE_TILE_BATCH) {
+        for (; first < panel->outputs; first += LANES)
+            multiply_block_batch(type, ONE_TILE_BATCH, 1, panel, first);
+        return;
+    }
+#endif
     for (; first + BLOCK_TILES * LANES <= round_up(panel->outputs, ROW_GROUP);
          first += BLOCK_TILES * LANES)
-        multiply_block_batch(type, BLOCK_TILES, panel, first);
+        multiply_block_batch(type, BLOCK_BATCH, BLOCK_TILES, panel, first);
     if (BLOCK_TILES * LANES > ROW_GROUP && first < panel->outputs)
-        multiply_block_batch(type, ROW_GROUP / LANES, panel, first);
+        multiply_block_batch(type, BLOCK_BATCH, ROW_GROUP / LANES, panel, first);
 }
 
 static void multiply_q8_0(const Panel *panel) { multiply_blocks(Q8_0, panel); }

@@ -36,7 +36,7 @@ def test_every_layout_and_batch_gives_the_reference_bits_whatever_the_padding(is
         expected = reference.matmul(x, weights, bias)
         for layout in LAYOUTS:
             w = weights.packed(layout, padding=0xFF)
-            for batch in (1, 2, 3, 4, 7, 13) if layout == native.native_layout() else (1, 5):
+            for batch in (1, 2, 3, 4, 7, 8, 11, 13) if layout == native.native_layout() else (1, 5):
                 assert_same_bits(matmul(x[-batch:], w, bias), expected[-batch:])
 
 
