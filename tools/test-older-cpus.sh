@@ -20,4 +20,6 @@ sys.exit(pytest.main(["-q", "-rfE", "-p", "no:cacheprovider", "tests/kernels", *
 unset LLAMA_CONVERT_ISA
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 emulate Nehalem ssse3 "$@"
+# numpy's own AVX2 loops can crash qemu 7.2, and they are not what is being tested.
+export NPY_DISABLE_CPU_FEATURES="AVX2 FMA3"
 emulate Haswell avx2 -k 'not portable and not ssse3' "$@" # Nehalem ran those
