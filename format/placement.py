@@ -52,7 +52,7 @@ class FilePlan:
         self._label = label
         self.entries = entries
         attachments = [*(assets or {}).items(), ("metadata", self._encode_metadata(metadata))]
-        self._attachments = [memoryview(content).cast("B") for _, content in attachments]
+        self._attachments = [self._as_bytes(*attachment) for attachment in attachments]
         self._all = [*entries]
         for (name, _), content in zip(attachments, self._attachments, strict=True):
             self._all.append(Entry(name, Form(U8, (len(content),))))
@@ -118,6 +118,14 @@ class FilePlan:
                 f"{self._label}: the index would be over the limit of {MAX_RECORDS} records or "
                 f"{MAX_INDEX_BYTES} bytes; split the model"
             )
+
+    def _as_bytes(self, name: str, content: bytes) -> memoryview:
+        try:
+            return memoryview(content).cast("B")
+        except TypeError:
+            raise FormatError(
+                f"{self._label}: asset '{name}' is {type(content).__name__}; give bytes"
+            ) from None
 
     def _encode_metadata(self, metadata: Mapping[str, Any] | None) -> bytes:
         try:

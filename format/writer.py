@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,14 +67,14 @@ def describe_arrays(tensors: Mapping[str, Any], label: str) -> tuple[dict[str, A
     for name, value in tensors.items():
         if not isinstance(name, str):
             raise FormatError(f"{label}: the name {name!r} is not a string; rename it")
-        array = arrays[name] = np.asarray(value) if _is_array_like(value) else np.empty(0, object)
+        array = arrays[name] = _as_array(value)
         form = forms.get((array.dtype, array.shape))
         if form is None:
             dtype = dtype_of(array.dtype)
             if not dtype:
                 raise FormatError(
                     f"{label}: cannot store '{name}' ({type(value).__name__} of {array.dtype}): "
-                    "it has no portable fixed-size elements; give a numeric array"
+                    "it has no portable fixed-size elements; give a plain numeric array"
                 )
             form = forms[array.dtype, array.shape] = Form(dtype, array.shape)
         entries.append(Entry(name, form))
@@ -94,8 +94,13 @@ def write_to_buffer(plan: FilePlan, arrays: Mapping[str, Array], buffer: Array) 
     plan.finish(sink)
 
 
-def _is_array_like(value: object) -> bool:
-    return hasattr(value, "__array__") or isinstance(value, int | float | complex | list | tuple)
+def _as_array(value: Any) -> Array:
+    """Give an array of objects, which is then refused, for whatever would lose something."""
+    is_array = hasattr(value, "__array__") and not hasattr(value, "hardmask")  # a MaskedArray
+    if is_array or isinstance(value, int | float | complex | list | tuple):
+        with suppress(ValueError):  # a ragged list
+            return np.asarray(value)
+    return np.empty(0, object)
 
 
 def _write_arrays(
