@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from .. import native
 from ..format.atomic import scratch_folder
 from ..format.errors import FormatError
-from ..format.parallel import JOB_BYTES, batched, run_jobs, worth_threads
+from ..format.parallel import JOB_BYTES, batched, run_jobs, workers_for
 from ..format.sinks import FileSink, job_sink
 from ..native import system
 from .crc import CrcLedger
@@ -136,10 +135,9 @@ class Pipeline:
     def _count_workers(self, tasks: Sequence[Task], total: int) -> int:
         if self._executor:
             return _EXECUTOR_WORKERS
-        if not worth_threads(total, len(tasks)):
-            return 1
+        workers = workers_for(total, len(tasks))
         gathers = any(task.array.gather_elements and task.nbytes > JOB_BYTES for task in tasks)
-        return min(native.usable_cores(), _GATHERING_WORKERS) if gathers else native.usable_cores()
+        return min(workers, _GATHERING_WORKERS) if gathers else workers
 
     def _prepare(self, tasks: Sequence[Task]) -> None:
         compressed: dict[Region, None] = {}  # as a set that keeps its order

@@ -74,21 +74,30 @@ def plain_view(form: Form, buffer: Array, offset: int) -> Array:
     return np.ndarray(form.shape, dtype, buffer, offset, (form.stride, *first.strides))
 
 
+def regular_size(fd: int, label: str) -> int:
+    status = os.fstat(fd)
+    if not stat.S_ISREG(status.st_mode):
+        raise FormatError(f"{label}: not a regular file; give the path of a converted model")
+    return status.st_size
+
+
+def try_mapping(fd: int, size: int, *, copy_on_write: bool = False) -> system.Buffer | None:
+    try:
+        return system.map_file(fd, size, copy_on_write=copy_on_write)
+    except (OSError, ValueError):  # the filesystem refuses, or the file is empty
+        return None
+
+
 def map_container(path: StrPath) -> Container:
     """Open a file read-only, reading it where its filesystem cannot map it."""
     label = os.fsdecode(path)
     fd = system.open_read(path)
     try:
-        status = os.fstat(fd)
-        if not stat.S_ISREG(status.st_mode):
-            raise FormatError(f"{label}: not a regular file; give the path of a converted model")
-        buffer: Any = b""
-        if status.st_size:
-            try:
-                buffer = system.map_file(fd, status.st_size)
-            except OSError:
-                buffer = np.empty(status.st_size, np.uint8)
-                buffer = buffer[: system.read_at(fd, buffer, 0)]
+        size = regular_size(fd, label)
+        buffer = try_mapping(fd, size)
+        if buffer is None:
+            copy = np.empty(size, np.uint8)
+            buffer = copy[: system.read_at(fd, copy, 0)]
     finally:
         os.close(fd)
     return Container(buffer, label, exact=True)

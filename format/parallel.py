@@ -18,8 +18,10 @@ _THREADED_TENSOR_BYTES = 32 << 10  # with less in the mean tensor, threads only 
 _JOBS_A_WORKER = 2  # one running and one waiting
 
 
-def worth_threads(total_bytes: int, tensors: int) -> bool:
-    return total_bytes > max(JOB_BYTES, tensors * _THREADED_TENSOR_BYTES)
+def workers_for(total_bytes: int, tensors: int) -> int:
+    """Give the number of threads that this much work repays."""
+    is_large = total_bytes > max(JOB_BYTES, tensors * _THREADED_TENSOR_BYTES)
+    return native.usable_cores() if is_large else 1
 
 
 def batched(items: Iterable[Job], size_of: Callable[[Job], int]) -> Iterator[list[Job]]:
@@ -44,10 +46,14 @@ def run_jobs(
     executor: "Executor | None" = None,
 ) -> None:
     """Pass each job's result to `consume`, in order. No job is running once this has ended."""
+    workers = workers or native.usable_cores()
+    if workers == 1 and not executor:
+        for job in jobs:
+            consume(function(job))
+        return
     # Imported here because it brings in logging, which would slow the loader's import.
     from concurrent.futures import ThreadPoolExecutor, wait
 
-    workers = workers or native.usable_cores()
     pool = executor or ThreadPoolExecutor(workers, "llama-convert")
     pending: deque[Future[Result]] = deque()
 

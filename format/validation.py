@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from .container import Container, StrPath, map_container
 from .errors import FETCH_AGAIN, FormatError
 from .forms import Piece
-from .parallel import batched, run_jobs
+from .parallel import batched, run_jobs, workers_for
 from .pieces import Planes
 from .placement import gaps
 
@@ -45,4 +45,5 @@ def check_records(
         return form.size // form.piece_count
 
     pieces = ((n, piece) for n in numbers for piece in range(index.form(n).piece_count))
-    run_jobs(check, batched(pieces, size_of))
+    workers = workers_for(container.header.file_size, len(index.owners))
+    run_jobs(check, batched(pieces, size_of), workers=workers)

@@ -15,7 +15,7 @@ from .errors import FormatError
 from .experts import mark_experts
 from .forms import PIECE_BYTES, Form
 from .header import HEADER_BYTES
-from .parallel import batched, run_jobs, worth_threads
+from .parallel import batched, run_jobs, workers_for
 from .pieces import Digests, Planes, checksum
 from .placement import FilePlan
 from .records import Entry
@@ -113,11 +113,7 @@ def _write_arrays(
             return [digests for run in job for digests in _write_run(sink, run)]
 
     jobs = batched(_runs(plan, arrays), lambda run: run[-1].stop - run[0].start)
-    if worth_threads(plan.size, len(arrays)):
-        run_jobs(write, jobs, plan.note)
-    else:
-        for job in jobs:
-            plan.note(write(job))
+    run_jobs(write, jobs, plan.note, workers=workers_for(plan.size, len(arrays)))
 
 
 def _runs(plan: FilePlan, arrays: Mapping[str, Array]) -> Iterator[_Run]:

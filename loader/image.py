@@ -2,13 +2,12 @@
 
 import errno
 import os
-import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from ..format.container import Container, StrPath
+from ..format.container import Container, StrPath, regular_size, try_mapping
 from ..format.dtypes import Array
 from ..format.errors import FETCH_AGAIN, FormatError
 from ..format.forms import PAGE, round_up
@@ -84,13 +83,10 @@ class FileImage(Image):
         self._uncached_fd: int | None = None
         self._filled: set[Span] = set()
         try:
-            status = os.fstat(self.fd)
-            if not stat.S_ISREG(status.st_mode):
-                raise FormatError(
-                    f"{self._label}: not a regular file; give the path of a converted model"
-                )
-            self._size = status.st_size
-            buffer = self._map(writable) if io == "mmap" else None
+            self._size = regular_size(self.fd, self._label)
+            buffer = (
+                try_mapping(self.fd, self._size, copy_on_write=writable) if io == "mmap" else None
+            )
             self.mapped = buffer is not None
             if buffer is None:
                 if io == "direct":
@@ -128,12 +124,6 @@ class FileImage(Image):
         os.close(self.fd)
         if self._uncached_fd is not None:
             os.close(self._uncached_fd)
-
-    def _map(self, writable: bool) -> system.Buffer | None:
-        try:
-            return system.map_file(self.fd, self._size, copy_on_write=writable)
-        except (OSError, ValueError):  # the filesystem refuses, or the file is empty
-            return None
 
     def _open_uncached(self, path: StrPath) -> None:
         with suppress(OSError):  # the filesystem refuses

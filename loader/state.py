@@ -12,7 +12,6 @@ from ..format.container import Container, StrPath, plain_view
 from ..format.dtypes import Array, Family
 from ..format.errors import FormatError, printable
 from ..format.header import HEADER_BYTES, NO_ID, STATE, Header, decode_header
-from ..format.parallel import JOB_BYTES
 from ..format.placement import FilePlan
 from ..format.validation import check_records
 from ..format.writer import describe_arrays, write_to_buffer, write_to_file
@@ -101,7 +100,7 @@ def load_state(source: Place, *, model: Model | str | None = None, verify: bool 
             raise FormatError(f"{_BUFFER}: it changed while being read; let its writer finish")
     _check_arrays(container)
     if verify:
-        _verify(container)
+        check_records(container, container.index.owners.tolist())
     return State(container)
 
 
@@ -166,14 +165,3 @@ def _check_arrays(container: Container) -> None:
     for form in container.index.forms:
         if form.dtype.family is not Family.PLAIN:
             raise FormatError(f"{container.label}: state cannot hold {form.dtype}; save it again")
-
-
-def _verify(container: Container) -> None:
-    index = container.index
-    numbers = index.owners.tolist()
-    if container.header.file_size > JOB_BYTES:
-        check_records(container, numbers)
-        return
-    for number in numbers:  # starting threads would take longer
-        for piece_number, piece in enumerate(index.form(number).pieces()):
-            container.check_piece(number, piece_number, container.planes(number, piece))
