@@ -1,0 +1,59 @@
+"""The public names and flags. Lines may be added to interface.txt, but never changed or removed."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import click
+import pytest
+
+from llama_convert.convert.cli import main
+
+PINNED = (Path(__file__).parent / "interface.txt").read_text().splitlines()
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def members(cls):
+    """What the class itself declares, and what its constructor sets without an underscore."""
+    constructor = vars(cls).get("__init__")
+    source = inspect.getsource(cls) if constructor else ""
+    names = {*vars(cls), *inspect.get_annotations(cls)}
+    if constructor:
+        names |= {name for name in constructor.__code__.co_names if f"self.{name}:" in source}
+    for name in sorted(name for name in names if not name.startswith("_")):
+        member = vars(cls).get(name)
+        yield name + (signature(member) if inspect.isfunction(member) else "")
+
+
+def python_interface(package):
+    module = importlib.import_module(f"llama_convert.{package}")
+    for name in module.__all__:
+        value = getattr(module, name)
+        is_called = not inspect.isclass(value) or name in ("ExpertCache", "Linear")
+        yield f"{package}: {name}{signature(value) if is_called else ''}"
+        if inspect.isclass(value):
+            yield from (f"{package}: {name}.{member}" for member in members(value))
+
+
+def command_interface(command=main, words="command:"):
+    for parameter in command.params:
+        name = parameter.opts if isinstance(parameter, click.Option) else ["ARGUMENT"]
+        for flag in name:
+            choices = getattr(parameter.type, "choices", [""])
+            yield from (f"{words} {flag} {choice}".rstrip() for choice in choices)
+    for name, child in getattr(command, "commands", {}).items():
+        yield f"{words} {name}"
+        yield from command_interface(child, f"{words} {name}")
+
+
+@pytest.mark.parametrize("part", ["command", "convert", "format", "loader", "loader.torch"])
+def test_the_interface_is_the_pinned_one(part):
+    if part == "loader.torch":
+        pytest.importorskip("torch")
+    found = command_interface() if part == "command" else python_interface(part)
+    assert sorted(found) == sorted(line for line in PINNED if line.startswith(f"{part}:"))
