@@ -40,7 +40,7 @@ def diff(
     if prose is not None:
         from ..quality import compare_on_text
 
-        quality = compare_on_text(a, b, prose)
+        quality = compare_on_text(a, b, prose, key_a, key_b)
         say(f"On {counted(quality.tokens, 'token')} of {text}:")
         say(f"  perplexity       {quality.perplexity_a:.3f} -> {quality.perplexity_b:.3f}")
         say(f"  KL divergence    {quality.kl_divergence:.5f}")
