@@ -56,6 +56,21 @@ class LazyArray(ABC):
         return out
 
 
+class Shaped:
+    """For arrays that hold their shape and dtype as fields, which a property cannot be."""
+
+    element: np.dtype[Any]
+    lengths: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.lengths
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element
+
+
 @dataclass(frozen=True)
 class Derived(LazyArray):
     """A base for arrays computed from one other, whose traits they keep unless they override."""
@@ -137,7 +152,7 @@ class Concatenated(LazyArray):
 
 
 @dataclass(frozen=True)
-class Constant(LazyArray):
+class Constant(Shaped, LazyArray):
     """A small array that is already in memory."""
 
     content: bytes
@@ -147,14 +162,6 @@ class Constant(LazyArray):
     @classmethod
     def of(cls, array: Array) -> "Constant":
         return cls(array.tobytes(), array.dtype, array.shape)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.lengths
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.element
 
     @property
     def gather_elements(self) -> int:

@@ -11,7 +11,7 @@ from ..format.boxes import Box
 from ..format.dtypes import Array
 from ..format.errors import FETCH_AGAIN
 from .inputs import Reader, Region
-from .lazy import GATHER_BYTES, LazyArray
+from .lazy import GATHER_BYTES, LazyArray, Shaped
 
 _BLOCK_BYTES = 512 << 10  # rearranged at once; it stays in L2, where a transposing copy is fast
 _SEEK_BYTES = 2048  # reading a shorter gap costs less than a system call to skip it
@@ -27,7 +27,7 @@ def _span(lengths: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
 
 
 @dataclass(frozen=True)
-class Strided(LazyArray):
+class Strided(Shaped, LazyArray):
     """Make one with `strided`, which checks the bounds."""
 
     region: Region
@@ -36,14 +36,6 @@ class Strided(LazyArray):
     lengths: tuple[int, ...]
     strides: tuple[int, ...]  # bytes
     swap_width: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.lengths
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.element
 
     @property
     def gather_elements(self) -> int:

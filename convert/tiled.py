@@ -11,7 +11,7 @@ from ..format.dtypes import Array, DType
 from ..format.forms import SCALE_BYTES, round_up
 from ..format.layouts import ROW_MAJOR, Tiling
 from .inputs import Reader
-from .lazy import Derived, LazyArray
+from .lazy import Derived, LazyArray, Shaped
 from .tensors import element_dtype
 
 _BAND_BYTES = 1 << 20  # untiled at once, however few of the columns are wanted
@@ -24,20 +24,12 @@ def block_fields(blocks: Array) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True)
-class Untiled(Derived):
+class Untiled(Shaped, Derived):
     """`inner` is a plane of bytes (…, padded rows, row bytes); this is what its tiles hold."""
 
     tiling: Tiling
     element: np.dtype[Any]
     lengths: tuple[int, ...]  # padding left out
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.lengths
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.element
 
     def read_into(self, box: Box, out: Array, reader: Reader) -> None:
         if len(box) == 1:  # a vector is stored as a matrix of one row

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from ...format.container import map_container
 from ...format.errors import FormatError, printable
 from ...format.layouts import LAYOUTS
+from ...format.wording import counted
 from ...loader.cache import Cache, Cached, size_limit
 from ...loader.opening import Options, open_model
 from ...loader.sizes import parse_size
@@ -107,8 +108,7 @@ def _origin(cached: Cached) -> str:
 
 
 def _count(variants: list[Cached]) -> str:
-    noun = "variant" if len(variants) == 1 else "variants"
-    return f"{len(variants)} {noun} ({_size(sum(cached.size for cached in variants))})"
+    return f"{counted(len(variants), 'variant')} ({_size(sum(c.size for c in variants))})"
 
 
 def _size(size: int) -> str:

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import click
 
+from ...format.wording import counted
 from ..comparison import Comparison, compare
 from ..sources import open_source
 from ..tensors import Source
-from .printing import counted, say, say_table, shape_text
+from .printing import say, say_table, shape_text
 
 
 @click.command()

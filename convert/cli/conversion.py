@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from ...format.layouts import LAYOUTS
+from ...format.wording import A_FEW, counted, listed
 from ..cluster import cluster_executor
 from ..conversion import Summary, convert
 from ..policy import KEEP, TYPE_NAMES
 from ..targets import TARGETS
-from .printing import abridged, counted, say, say_table, shape_text, size_text
+from .printing import say, say_table, shape_text, size_text
 
 
 def _parse_tensor_types(_: click.Context, __: click.Parameter, rules: list[str]) -> dict[str, str]:
@@ -108,7 +109,7 @@ def _report(summary: Summary, dst: str, *, dry_run: bool) -> None:
     for name, reason in summary.unquantized.items():
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
-        say(f"Left unquantised ({reason}): {abridged(names)}")
+        say(f"Left unquantised ({reason}): {listed(names, A_FEW)}")
     if summary.left_out:
         say(f"Left out: {', '.join(summary.left_out)}")
     for notice in summary.notices:

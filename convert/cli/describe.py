@@ -7,8 +7,9 @@ import click
 
 from ...format.container import map_container
 from ...format.validation import check_data
+from ...format.wording import A_FEW, counted, listed
 from ..description import describe
-from .printing import abridged, counted, say, say_table, shape_text, size_text
+from .printing import say, say_table, shape_text, size_text
 
 
 @click.command()
@@ -51,7 +52,7 @@ def _facts(report: dict[str, Any]) -> dict[str, Any]:
         )
         facts["extents"] = report["extents"] or "unknown"
     return facts | {
-        "metadata": abridged(list(report["metadata"])),
+        "metadata": listed(report["metadata"], A_FEW),
         "assets": ", ".join(report["assets"]),
         "left out": ", ".join(report["left_out"]),
         "warnings": "; ".join(report["warnings"]),

@@ -7,8 +7,6 @@ from tqdm import tqdm
 
 from ...format.errors import printable
 
-_LISTED_NAMES = 3
-
 
 def say(line: str) -> None:
     click.echo(printable(line))
@@ -20,15 +18,6 @@ def size_text(size: int) -> str:
 
 def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def abridged(names: Sequence[str]) -> str:
-    more = len(names) - _LISTED_NAMES
-    return ", ".join(names[:_LISTED_NAMES]) + (f" and {more} more" if more > 0 else "")
 
 
 def say_table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

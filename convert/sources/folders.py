@@ -6,12 +6,12 @@ from pathlib import Path
 from types import ModuleType
 
 from ...format.errors import FormatError
+from ...format.wording import listed
 from ..inputs import InputFile
 from ..tensors import Source
 from . import container
 from .assets import Folder
 from .names import WEIGHTS_SUFFIXES, choose_weights
-from .wording import listed
 
 _SEARCHED_BELOW = ("*/*", "snapshots/*/*")  # training runs and pipelines; a download cache
 

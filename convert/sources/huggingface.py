@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...format.errors import FETCH_AGAIN, FormatError
+from ...format.wording import listed
 from ..inputs import InputFile
 from ..jsonfiles import parse_json_object
 from ..tensors import Source
@@ -16,7 +17,6 @@ from .bad_input import HEAD_BYTES, check_not_stand_in
 from .keys import EVERYTHING
 from .limits import MAX_HEADER_BYTES, read_whole
 from .names import INDEX, MISTRAL_WEIGHTS, SHARD, STANDARD_WEIGHTS, sibling_shards
-from .wording import listed
 
 ReadFile = Callable[[InputFile, str | None], Source]
 _LISTS_WEIGHTS = re.compile(rb'"weight_map"\s*:')

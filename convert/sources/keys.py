@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import replace
 
 from ...format.errors import FormatError
+from ...format.wording import listed, with_count
 from ..tensors import Source
-from .wording import listed, with_count
 
 EVERYTHING = "."
 

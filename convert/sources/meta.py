@@ -9,6 +9,7 @@ from pathlib import Path
 from ...format.boxes import Box
 from ...format.dtypes import Array
 from ...format.errors import FormatError
+from ...format.wording import listed
 from ..inputs import Reader, Region
 from ..jsonfiles import parse_json_object
 from ..lazy import Concatenated, Derived, LazyArray
@@ -16,7 +17,6 @@ from ..tensors import Source, Tensor
 from .assets import Folder, add_assets, embed
 from .huggingface import ReadFile
 from .names import META_SHARD
-from .wording import listed
 
 _SPLIT_BY_ROWS = re.compile(r"(.*\.(attention\.w[qkv]|feed_forward\.w[13])|output)\.(weight|bias)")
 _SPLIT_BY_COLUMNS = re.compile(r".*\.(attention\.wo|feed_forward\.w2)\.weight")

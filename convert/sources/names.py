@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 
 from ...format.errors import FormatError
-from .wording import listed
+from ...format.wording import listed
 
 _STEM = r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)"
 _VARIANT = r"(\.[\w-]+)?"  # such as .fp16

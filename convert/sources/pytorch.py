@@ -5,6 +5,7 @@ import io
 from collections.abc import Callable
 
 from ...format.errors import FETCH_AGAIN
+from ...format.wording import listed
 from ..inputs import InputFile, Region
 from ..tensors import Source
 from . import unpickling
@@ -13,7 +14,6 @@ from .limits import pickle_limit
 from .torch_model import find_model
 from .torch_tensors import Rebuilder
 from .torch_tree import Tree
-from .wording import listed
 
 _PICKLE = "data.pkl"
 

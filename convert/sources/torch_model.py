@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...format.wording import listed, with_count
 from .keys import EVERYTHING
 from .limits import MAX_NESTING
 from .torch_tree import Part, Tree
 from .unpickling import Object
-from .wording import listed, with_count
 
 _MODEL_KEYS = ("state_dict", "model", "module", "model_state_dict", "model_state")
 _LIKELY_MODEL_KEYS = (*_MODEL_KEYS, "net", "network", "weights", "params")

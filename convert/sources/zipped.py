@@ -1,11 +1,11 @@
 """Telling apart the formats that are zip archives."""
 
+from ...format.wording import listed
 from ..inputs import InputFile
 from ..tensors import Source
 from . import npz, pytorch
 from .archive import SIGNATURE, Archive
 from .keys import within_key
-from .wording import listed
 
 _EMPTY_ARCHIVE = b"PK\5\6"
 

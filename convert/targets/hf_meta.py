@@ -6,6 +6,7 @@ from typing import Any
 
 from ...format.errors import FormatError, printable
 from ...loader import meta_llama
+from ...loader.llama3_vocabulary import is_ranks_file
 from ..jsonfiles import parse_json_object
 from ..rotary import deinterleave_rows
 from ..tensors import Source
@@ -52,7 +53,7 @@ def from_meta(source: Source) -> tuple[Source, list[str]]:
     made = {"config.json": config}
     if _VOCABULARY not in assets:
         notices.append(f"the model has no {_VOCABULARY}, so the folder has no tokenizer")
-    elif tiktoken.is_ranks_file(assets[_VOCABULARY]):
+    elif is_ranks_file(assets[_VOCABULARY]):
         # Left in place, it would be taken for a SentencePiece model.
         made |= _llama3_tokenizer(_ranked_vocabulary(source, assets.pop(_VOCABULARY), config))
     else:

@@ -18,6 +18,7 @@ from torch import Tensor
 from ...format.container import StrPath
 from ...format.dtypes import Family
 from ...format.errors import FormatError, printable
+from ...format.wording import A_FEW, listed
 from .. import meta_llama
 from ..model import Model
 from ..opening import Options, open_model
@@ -39,7 +40,6 @@ _COMPUTE_TYPES = {
 _SPARE_ELEMENTS = 1 << 28
 _SPARE_MODULES = 1000
 _MODULES_PER_TENSOR = 16  # real models have about one or two
-_NAMES_SHOWN = 3
 
 
 def load_model(
@@ -178,5 +178,4 @@ def _check_report(model: Any, report: dict[str, Any], label: str) -> None:
 
 
 def _some(names: Collection[str]) -> str:
-    shown = ", ".join(f"'{name}'" for name in sorted(names)[:_NAMES_SHOWN])
-    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"
+    return listed([f"'{name}'" for name in sorted(names)], A_FEW)

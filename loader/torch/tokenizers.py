@@ -1,6 +1,5 @@
 """The tokenizer that a file carries."""
 
-import base64
 import json
 import re
 import tempfile
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...format.container import StrPath, map_container
 from ...format.errors import FormatError
+from ..llama3_vocabulary import is_ranks_file, parse_ranks, special_tokens
 from ..model import Model
 
 if TYPE_CHECKING:
@@ -21,19 +21,6 @@ _UNPACKED = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|.*vocab.*|.*\.(model|spm|tiktoken)")
-_TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* 0\r?\n")
-_LLAMA3_SPECIAL_COUNT = 256
-# By position after the ordinary tokens. Llama 3.0 has the same places reserved for the later ones.
-_LLAMA3_SPECIAL = {
-    0: "begin_of_text",
-    1: "end_of_text",
-    4: "finetune_right_pad_id",
-    6: "start_header_id",
-    7: "end_header_id",
-    8: "eom_id",
-    9: "eot_id",
-    10: "python_tag",
-}
 
 
 def load_tokenizer(path: StrPath) -> "PreTrainedTokenizerBase":
@@ -80,22 +67,18 @@ def _build(file: Model, folder: str) -> Any:
     if "tokenizer.model" not in file.assets:
         return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     content = file.assets["tokenizer.model"]
-    if _TIKTOKEN_LINE.match(content):
-        return _llama3_tokenizer(content)
+    if is_ranks_file(content):
+        params = json.loads(file.assets.get("params.json", b"{}"))
+        return _llama3_tokenizer(content, since_3_1=bool(params.get("use_scaled_rope")))
     return transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True)
 
 
-def _llama3_tokenizer(content: bytes) -> Any:
+def _llama3_tokenizer(content: bytes, *, since_3_1: bool) -> Any:
     """Meta's file has only the ordinary tokens, as lines of base64 and rank."""
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    lines = filter(None, map(bytes.split, content.splitlines()))
-    ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
-    special = [
-        f"<|{_LLAMA3_SPECIAL.get(place, f'reserved_special_token_{place}')}|>"
-        for place in range(_LLAMA3_SPECIAL_COUNT)
-    ]
+    ranks, special = parse_ranks(content), special_tokens(since_3_1=since_3_1)
     converter: Any = TikTokenConverter(extra_special_tokens=special)
     converter.load_tiktoken_bpe = lambda _: ranks  # its own reader keeps a copy in a shared folder
     return PreTrainedTokenizerFast(

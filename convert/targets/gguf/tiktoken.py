@@ -1,55 +1,35 @@
-"""Llama 3's tokenizer.model: byte strings in base64, each with its rank."""
+"""Llama 3's ranked byte strings as a byte-level BPE vocabulary."""
 
-import base64
-import itertools
-import re
-
+from ....loader.llama3_vocabulary import parse_ranks, special_tokens
 from .content import RefusalError
 from .vocabulary import CONTROL, Token, Vocabulary, splits
 
-_FIRST_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* [0-9]+\r?\n")
-# The special tokens follow the ranked ones. They are in Meta's code, not in the file.
-_SPECIAL_COUNT = 256
-_BOS, _END_OF_TEXT, _END_OF_MESSAGE, _END_OF_TURN = 0, 1, 8, 9
-_LLAMA3_SPECIAL = {
-    _BOS: "begin_of_text",
-    _END_OF_TEXT: "end_of_text",
-    6: "start_header_id",
-    7: "end_header_id",
-    _END_OF_TURN: "eot_id",
+_ROLES = {
+    "<|begin_of_text|>": "bos",
+    "<|end_of_text|>": "eos",
+    "<|eot_id|>": "eot",
+    "<|eom_id|>": "eom",
 }
-_LLAMA3_1_SPECIAL = {4: "finetune_right_pad_id", _END_OF_MESSAGE: "eom_id", 10: "python_tag"}
 # Byte-level BPE spells the bytes that are not printable with the characters from U+0100 on.
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
 _SPELLING = {byte: 256 + place for place, byte in enumerate(_UNPRINTABLE)}
 
 
-def is_ranks_file(content: bytes) -> bool:
-    return bool(_FIRST_LINE.match(content))
-
-
 def from_ranks_file(content: bytes, size: int, *, since_3_1: bool) -> Vocabulary:
-    lines = [line.split() for line in content.decode("utf-8-sig").splitlines() if line]
-    ids = {
-        base64.b64decode(text, validate=True).decode("latin-1").translate(_SPELLING): int(rank)
-        for text, rank in lines
-    }
-    if len(ids) + _SPECIAL_COUNT != size or sorted(ids.values()) != list(range(len(ids))):
+    ranks, controls = parse_ranks(content), special_tokens(since_3_1=since_3_1)
+    ids = {text.decode("latin-1").translate(_SPELLING): rank for text, rank in ranks.items()}
+    if len(ids) + len(controls) != size or sorted(ids.values()) != list(range(len(ids))):
         raise RefusalError(
-            f"tokenizer.model ranks {len(ids)} tokens, which with Llama 3's {_SPECIAL_COUNT} "
+            f"tokenizer.model ranks {len(ids)} tokens, which with Llama 3's {len(controls)} "
             f"special ones do not make the model's {size}; use the model's own tokenizer"
         )
     tokens = {rank: Token(text) for text, rank in ids.items()}
-    named = _LLAMA3_SPECIAL | (_LLAMA3_1_SPECIAL if since_3_1 else {})
-    reserved = (f"reserved_special_token_{number}" for number in itertools.count())
-    for place in range(_SPECIAL_COUNT):
-        tokens[len(ids) + place] = Token(f"<|{named.get(place) or next(reserved)}|>", CONTROL)
+    tokens |= {number: Token(text, CONTROL) for number, text in enumerate(controls, len(ids))}
     # tiktoken joins any two neighbours that make a token, the lowest-ranked token first.
     merges = [
         " ".join(pair)
         for text in sorted(ids, key=ids.__getitem__)
         for pair in sorted(splits(text, ids), key=lambda pair: ids[pair[0]])
     ]
-    places = {"bos": _BOS, "eos": _END_OF_TEXT, "eot": _END_OF_TURN, "eom": _END_OF_MESSAGE}
-    special = {role: len(ids) + place for role, place in places.items() if place in named}
+    special = {_ROLES[text]: n for n, text in enumerate(controls, len(ids)) if text in _ROLES}
     return Vocabulary(tokens, "llama-bpe", merges, special)

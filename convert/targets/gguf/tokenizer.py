@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ....loader.llama3_vocabulary import is_ranks_file
 from ...tensors import Source
 from . import sentencepiece, tiktoken, tokenizer_json
 from .content import RefusalError, json_asset, well_formed
@@ -61,7 +62,7 @@ def _base_vocabulary(
     source: Source, pipeline: Json, config: Mapping[str, Any], size: int
 ) -> Vocabulary:
     model = source.assets.get("tokenizer.model")
-    is_ranks = model is not None and tiktoken.is_ranks_file(model)
+    is_ranks = model is not None and is_ranks_file(model)
     with well_formed("tokenizer.json"):
         if tokenizer_json.is_byte_level(pipeline):
             return tokenizer_json.byte_level_vocabulary(pipeline)
