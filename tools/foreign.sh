@@ -42,5 +42,5 @@ torch_free_tests() {
     unusable=$(grep -lE "^(import|from) ($oracles)\b" tests/support/*.py |
         sed -E 's|tests/support/(.*)\.py|\|support\\.\1|' | tr -d '\n')
     grep -rLE --include='test_*.py' "^(import|from) ($oracles$unusable)\b" \
-        tests/{kernels,format,system,loader} | sort
+        tests/{kernels,format,compatibility,system,loader,state,experts,convert} | sort
 }
