@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_128
 
+from .. import native
 from .atomic import publishing
 from .boxes import box_targets
 from .container import StrPath
@@ -15,12 +17,13 @@ from .errors import FormatError
 from .experts import mark_experts
 from .forms import PIECE_BYTES, Form
 from .header import HEADER_BYTES
-from .parallel import batched, run_jobs, workers_for
-from .pieces import Digests, Planes, checksum
+from .parallel import JOB_BYTES, batched, run_jobs, workers_for
+from .pieces import Digests
 from .placement import FilePlan
 from .records import Entry
 from .sinks import BufferSink, FileSink, Sink, job_sink
 
+_UNCACHED_COPY_BYTES = 64 << 10  # a shorter copy does not repay the Python around it
 _RUN_PARTS = 64  # bounds the objects that a job of tiny arrays holds
 
 
@@ -90,7 +93,7 @@ def write_to_file(plan: FilePlan, arrays: Mapping[str, Array], path: StrPath) ->
 def write_to_buffer(plan: FilePlan, arrays: Mapping[str, Array], buffer: Array) -> None:
     buffer[:HEADER_BYTES] = 0  # so that an interrupted write cannot pass for what was there
     sink = BufferSink(buffer)
-    _write_arrays(plan, arrays, lambda: nullcontext(sink))
+    _write_arrays(plan, arrays, lambda: nullcontext(sink), bypass_cache=plan.size > JOB_BYTES)
     plan.finish(sink)
 
 
@@ -107,10 +110,11 @@ def _write_arrays(
     plan: FilePlan,
     arrays: Mapping[str, Array],
     open_sink: Callable[[], AbstractContextManager[Sink]],
+    bypass_cache: bool = False,
 ) -> None:
     def write(job: list[_Run]) -> list[Digests]:
         with open_sink() as sink:
-            return [digests for run in job for digests in _write_run(sink, run)]
+            return [digests for run in job for digests in _write_run(sink, run, bypass_cache)]
 
     jobs = batched(_runs(plan, arrays), lambda run: run[-1].stop - run[0].start)
     run_jobs(write, jobs, plan.note, workers=workers_for(plan.size, len(arrays)))
@@ -131,7 +135,7 @@ def _runs(plan: FilePlan, arrays: Mapping[str, Array]) -> Iterator[_Run]:
         yield run
 
 
-def _write_run(sink: Sink, run: _Run) -> list[Digests]:
+def _write_run(sink: Sink, run: _Run, bypass_cache: bool) -> list[Digests]:
     base = end = run[0].start
     staged = sink.staging(base, run[-1].stop - base)
     digests = []
@@ -139,13 +143,32 @@ def _write_run(sink: Sink, run: _Run) -> list[Digests]:
         if start > end:
             staged[end - base : start - base] = 0
         data, end = staged[start - base : stop - base], stop
+        state = xxh3_128()
         if data.size == array.nbytes:
-            np.ndarray(array.shape, dtype, data)[...] = array
+            _copy(array, np.ndarray(array.shape, dtype, data), state, bypass_cache)
         else:
             for box, target in box_targets(array.shape, first, data.view(dtype)):
-                target[...] = array[box]
-        # Hashing the copy rather than the array keeps the file sound even if the array is changing.
-        digest = checksum(Planes(data, data[:0]))
+                _copy(array[box], target, state, bypass_cache)
+        digest = state.digest()
         digests.append(Digests(digest, digest))
     sink.write(base, staged)
     return digests
+
+
+def _copy(source: Array, target: Array, state: xxh3_128, bypass_cache: bool) -> None:
+    """Fill contiguous `target`, and hash whichever side that leaves in the CPU's cache."""
+    if bypass_cache and source.dtype == target.dtype and source.nbytes >= _UNCACHED_COPY_BYTES:
+        if source.flags.c_contiguous:
+            native.copy_uncached(_bytes(source), _bytes(target))
+            state.update(_bytes(source))
+            return
+        if source.ndim > 1 and source[0].nbytes >= _UNCACHED_COPY_BYTES:
+            for part, its_target in zip(source, target, strict=True):
+                _copy(part, its_target, state, bypass_cache)
+            return
+    target[...] = source
+    state.update(_bytes(target))
+
+
+def _bytes(contiguous: Array) -> memoryview:
+    return contiguous.reshape(-1).view(np.uint8).data

@@ -1,6 +1,6 @@
 """All that is not portable: C kernels, CPU detection and OS calls. Private."""
 
-from ._core import dequantize_rows, matmul, share_threads, usable_cores
+from ._core import copy_uncached, dequantize_rows, matmul, share_threads, usable_cores
 from .cpu import ISAS, isa, native_layout, supported_isas, using_isa
 from .kernels import (
     NOT_FINITE,
@@ -23,6 +23,7 @@ __all__ = [
     "SCALE_OVERFLOW",
     "Matrix",
     "cast",
+    "copy_uncached",
     "dequantize_blocks",
     "dequantize_rows",
     "isa",

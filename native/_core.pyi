@@ -38,6 +38,7 @@ def reorder(
     to_run: int,
     /,
 ) -> None: ...
+def copy_uncached(src: _Buffer, dst: _Buffer, /) -> None: ...
 def matrix(
     weight_type: int,
     slab: _Buffer,

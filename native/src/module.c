@@ -154,6 +154,15 @@ BINDING(reorder) {
     return finish(&call, done ? Py_NewRef(Py_None) : PyErr_NoMemory());
 }
 
+BINDING(copy_uncached) {
+    BEGIN(2);
+    Bytes from = read_bytes(&call, PyBUF_SIMPLE), to = read_bytes(&call, PyBUF_WRITABLE);
+    require(&call, from.size == to.size, "the input and the output differ in length");
+    if (!require(&call, apart(from, to), OVERLAP)) return finish(&call, NULL);
+    if (from.size) WITHOUT_GIL(copy_uncached(from.bytes, to.bytes, from.size));
+    return finish(&call, Py_NewRef(Py_None));
+}
+
 /* A matrix that was checked once, and the buffer that keeps its bytes alive. */
 typedef struct {
     Matrix matrix;
@@ -278,6 +287,7 @@ static PyMethodDef methods[] = {
     METHOD(dequantize_blocks),
     METHOD(quantize_integers),
     METHOD(reorder),
+    METHOD(copy_uncached),
     METHOD(matrix),
     METHOD(dequantize_rows),
     METHOD(matmul),

@@ -42,6 +42,9 @@ void reorder_rows(const uint8_t *from, uint8_t *to, size_t rows, size_t row_byte
                   Tiling wanted);
 bool reorder_in_place(uint8_t *plane, size_t rows, size_t row_bytes, Tiling old, Tiling wanted);
 
+/* copy.c */
+void copy_uncached(const uint8_t *from, uint8_t *to, size_t size);
+
 /* matmul.c; `threads` 0 means every usable core. */
 bool matmul(const Kernels *, const Matrix *, const uint8_t *x, size_t batch, const uint8_t *bias,
             uint8_t *out, size_t threads);

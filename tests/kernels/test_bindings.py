@@ -100,3 +100,16 @@ def test_the_environment_only_lowers_the_isa():
 
 def test_an_unknown_isa_is_an_error():
     assert "LLAMA_CONVERT_ISA is 'avx3'; unset it or use portable" in isa_under("avx3").stderr
+
+
+@pytest.mark.parametrize("size", [0, 1, 63, 64, 65, 1000])
+def test_an_uncached_copy_touches_exactly_its_target(size):
+    source = np.arange(1, size + 2).astype(np.uint8)[1:]
+    for lead in range(65):
+        room = octets(size + 130)
+        native.copy_uncached(source, room[lead : lead + size])
+        assert room.tobytes() == bytes(lead) + source.tobytes() + bytes(130 - lead)
+    with pytest.raises(ValueError, match="differ in length"):
+        native.copy_uncached(source, room)
+    with pytest.raises(ValueError, match="overlap"):
+        native.copy_uncached(room[1:], room[:-1])

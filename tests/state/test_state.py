@@ -234,3 +234,20 @@ def test_small_state_starts_no_thread(place, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", lambda _: pytest.fail("a thread was started"))
     save_state(kv_cache(), place)
     assert_same(load_state(place), kv_cache())
+
+
+def test_a_large_state_has_the_same_bytes_in_a_buffer_as_in_a_file(tmp_path):
+    """Large buffers are filled by another route, which depends on each array's strides."""
+    cache = np.random.default_rng(0).integers(1 << 16, size=(2, 6, 1500, 128), dtype=np.uint16)
+    arrays = {
+        "whole": cache,
+        "long runs": cache[:, :, :701],
+        "short runs": cache[:, :, :, :64],
+        "reversed": cache.ravel()[::-1],
+        "big-endian": cache[0].astype(">u2"),
+    }
+    buffer = np.full(state_size(arrays) + 3, 255, np.uint8)[3:]
+    save_state(arrays, buffer)
+    save_state(arrays, tmp_path / "state")
+    assert buffer.size > 8 << 20 and buffer.tobytes() == (tmp_path / "state").read_bytes()
+    assert all(np.array_equal(found, arrays[name]) for name, found in load_state(buffer).items())
