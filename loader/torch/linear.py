@@ -38,6 +38,9 @@ class Linear(torch.nn.Linear):
             self.bias = torch.nn.Parameter(vector.reshape(-1), requires_grad=False)
 
     def forward(self, input: Tensor) -> Tensor:
+        own = self._parameters  # looking each up as an attribute costs a tenth of a small product
+        if "weight" in own and "bias" in own:  # pruning and parametrisations move them
+            return linear(input, own["weight"], own["bias"])  # type: ignore[arg-type]
         return linear(input, self.weight, self.bias)
 
 

@@ -32,7 +32,8 @@ class Packed(Source):
             return self.multiply(x.float(), bias).to(x.dtype)
         matrix = self.packed._matrix or self.packed._prepare()
         outputs, inputs = self.shape
-        values = x.contiguous().numpy(force=True)
+        # Forcing costs as much again, and is needed only for gradients and lazy negation.
+        values = x.contiguous().numpy(force=x.requires_grad or x.is_neg())
         if values.shape[-1:] != (inputs,):
             raise RuntimeError(
                 f"'{printable(self.name)}' takes (…, {inputs}), not shape {values.shape}"
