@@ -19,6 +19,7 @@ SMALL = 576
 BITS = {"q8_0": 8, "q4_0": 4}
 BEYOND_CACHE = 256 << 20  # bytes of weights that one pass reads
 ROUNDS = 15
+IN_A_ROW = 20  # calls, as the layers of a model make them
 ONNX = "ONNX Runtime"
 
 
@@ -103,9 +104,8 @@ def many_rows(dtype, rows):
 
 def beside_q8_0():
     q8_0 = matrices("q8_0", SIDE)
-    times = race(
-        q8_0=ours(q8_0, 128), intgemm8=ours(matrices("intgemm8", SIDE), 128), two=ours(q8_0, 128, 2)
-    )
+    one, two = ours(q8_0, 128), ours(q8_0, 128, 2)
+    times = race(IN_A_ROW, q8_0=one, intgemm8=ours(matrices("intgemm8", SIDE), 128), two=two)
     rate = {name: gops(128, seconds) for name, seconds in times.items()}
     yield Result(
         "matmul intgemm8, 128 rows",
@@ -118,6 +118,8 @@ def beside_q8_0():
     if native.usable_cores() > 1:
         work = "matmul q8_0, 128 rows, two threads"
         yield Result(work, "one thread", rate["two"], rate["q8_0"], "GOP/s", at_least=1.8)
+        rates = (gops(128, seconds) for seconds in race(two=two, one=one).values())
+        yield Result(f"{work}, one call with the second core asleep", "one thread", *rates, "GOP/s")
 
 
 def small():
