@@ -215,6 +215,7 @@ def run():
         open_model(PATH, Options(cache_dir=VARIANTS, skip_experts=skip_experts, prefetch="none"))
     yield from footprint()
     yield miss_rate("verified and reordered")
+    yield miss_rate("reordered, unverified", verify=False)
     yield miss_rate("as stored, unverified", layout="portable", verify=False)
     yield hit_cost()
     with memory_limit(ALLOWED_BYTES) as cgroup:

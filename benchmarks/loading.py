@@ -1,13 +1,16 @@
 """Opening a model: cold, warm, with very many tensors, and the import before it."""
 
+import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from llama_convert.format import save
 from llama_convert.loader import load
+from llama_convert.native import system
 
 from .harness import WORK, Result, evict, interleave, timed
 from .models import converted
@@ -15,6 +18,7 @@ from .models import converted
 MANY_TENSORS = 100_000
 MANY_TENSORS_SECONDS = 0.1
 PAGE = 4096
+READERS, READ_BYTES = 4, 16 << 20
 
 
 def touch_ours(path):
@@ -30,6 +34,20 @@ def touch_safetensors(path):
     return sum(int(t.reshape(-1).view(torch.uint8).numpy()[::PAGE].sum()) for t in tensors)
 
 
+def read_direct(path):
+    """The most that the disk gives."""
+
+    def read(first):
+        buffer = system.allocate(READ_BYTES)
+        for offset in range(first * READ_BYTES, path.stat().st_size, READERS * READ_BYTES):
+            system.read_at(fd, buffer, offset)
+
+    fd = system.open_read(path, uncached=True)
+    with ThreadPoolExecutor(READERS) as pool:
+        list(pool.map(read, range(READERS)))
+    os.close(fd)
+
+
 def cold_start(ours, peer):
     if touch_ours(ours) != touch_safetensors(peer):
         raise RuntimeError("the two files differ")
@@ -41,9 +59,12 @@ def cold_start(ours, peer):
 
         return contender
 
-    times = interleave({"ours": cold(touch_ours, ours), "peer": cold(touch_safetensors, peer)}, 5)
+    contenders = {"ours": cold(touch_ours, ours), "peer": cold(touch_safetensors, peer)}
+    times = interleave(contenders | {"disk": cold(read_direct, ours)}, 9)
+    work, disk = "Cold start to every page touched, 2 GB", times.pop("disk")
+    yield Result(work, "O_DIRECT reads that keep nothing", times["ours"], disk, "s", inverse=True)
     yield Result(
-        "Cold start to every page touched, 2 GB",
+        work,
         "safetensors",
         **times,
         unit="s",

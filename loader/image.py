@@ -97,9 +97,9 @@ class FileImage(Image):
             self.close()
             raise
 
-    def count_readers(self) -> int:
+    def count_readers(self, wanted: int = _READERS) -> int:
         """Parallel reads would make a spinning disk seek back and forth."""
-        return 1 if system.is_rotational(self.fd) else _READERS
+        return 1 if system.is_rotational(self.fd) else wanted
 
     def copy_out(self, start: int, stop: int, scratch: Array) -> Array:
         # Unlike the mapping, a read survives a file that shrinks and adds nothing to our RSS.

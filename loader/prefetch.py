@@ -11,6 +11,7 @@ from ..native import system
 from .image import FileImage, Span, chunks
 
 _CHUNK_BYTES = 16 << 20  # also bounds how long a close, a fork or an exit waits for a thread
+_READERS = 8  # populating keeps fewer requests in flight on each thread than a large read does
 _WORTH_A_THREAD_BYTES = 4 << 20  # the system's own read-ahead serves less than this
 _PROBES = 4  # places at which a file must be cached to count as resident
 
@@ -26,7 +27,9 @@ class Prefetch:
             for image, spans in wanted
             for start, stop in chunks(spans, _CHUNK_BYTES)
         )
-        self._readers = min(len(self._chunks), *(image.count_readers() for image, _ in wanted))
+        self._readers = min(
+            len(self._chunks), *(image.count_readers(_READERS) for image, _ in wanted)
+        )
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
