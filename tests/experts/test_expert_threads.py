@@ -166,11 +166,13 @@ def test_no_thread_or_file_outlives_a_cache(path, closed):
         cache.close()
     else:
         del cache
-    for thread in threads:
-        thread.join(PATIENCE)
+    # Not `join`: a worker may still be starting its spare, which cannot be joined yet.
+    deadline = time.monotonic() + PATIENCE
+    while set(threading.enumerate()) - before and time.monotonic() < deadline:
+        time.sleep(0.01)
     gc.collect()
     assert threads
-    assert not any(thread.is_alive() for thread in threads)
+    assert not set(threading.enumerate()) - before
     assert str(path) not in [file.path for file in psutil.Process().open_files()]
 
 
