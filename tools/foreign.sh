@@ -29,6 +29,12 @@ copy_package() {
     rm -rf "$package"
     mkdir -p "$package"
     tar -c --exclude='*.so' --exclude=__pycache__ convert format loader native | tar -x -C "$package"
+    "$VENV/bin/python" -c '
+import importlib.metadata, pathlib, sys
+folder = pathlib.Path(sys.argv[1] + ".dist-info")  # for --version
+folder.mkdir(exist_ok=True)
+version = importlib.metadata.version("llama-convert")
+(folder / "METADATA").write_text(f"Name: llama-convert\nVersion: {version}\n")' "$package"
 }
 
 # The flags that setup.py gives gcc.

@@ -20,5 +20,6 @@ SCRIPT
 chmod +x "$python"
 
 export PYTHONPATH=$root/site PYTHONPYCACHEPREFIX=$root/bytecode
-[ $# -gt 0 ] || set -- $(torch_free_tests)
+# Those two start the command dozens of times, which takes many minutes under emulation.
+[ $# -gt 0 ] || set -- $(torch_free_tests | grep -vE 'convert/test_(command|faults)')
 "$python" -m pytest -q -p no:cacheprovider "$@"

@@ -111,6 +111,7 @@ def test_layers_may_differ_in_their_experts(tmp_path):
     use(cache, 0, [1, 0])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses to replace a mapped file")
 def test_a_replaced_or_deleted_file_is_still_served(cache, path):
     use(cache, 0, [0])
     write_experts(path, base=1000)
