@@ -5,12 +5,15 @@ import os
 import shutil
 import sys
 
+import numpy as np
+
 from .harness import WORK, Result, interleave, timed
-from .models import checkpoint, converted, llama_shapes
+from .models import as_gguf, checkpoint, llama_shapes
 from .processes import COMMAND, run_measured
 
 ROUNDS = 5
 MEGABYTE = 1e6
+WARM_BYTES = 5 << 30  # more than any contender and its output take
 TORCH_ROUTE = """
 import os, sys, torch
 from safetensors.torch import save_file
@@ -39,6 +42,9 @@ def run():
         def seconds():
             output.unlink(missing_ok=True)
             os.sync()
+            # A virtual machine hands idle memory back to its host. Whoever needs it next would pay
+            # to get it again, so the order of the contenders would decide the race.
+            np.ones(WARM_BYTES, np.uint8)
             elapsed, peaks[name] = run_measured(commands[name])
             return elapsed
 
@@ -70,7 +76,6 @@ def run():
 def _quantisers(our_seconds, output):
     """Ours is the whole command, reading and writing included."""
     import gguf
-    import numpy as np
 
     weights = sum(math.prod(shape) for _, shape in llama_shapes()) / 1e6
     ours, work = weights / our_seconds, "Quantise to q8_0"
@@ -81,7 +86,7 @@ def _quantisers(our_seconds, output):
 
     # Packaged builds are often for old CPUs, so the peer is only ever one that is named.
     if program := shutil.which(os.environ.get("LLAMA_QUANTIZE", "")):
-        command = [program, converted("llama.gguf"), output, "q8_0", str(os.cpu_count())]
+        command = [program, as_gguf(), output, "q8_0", str(os.cpu_count())]
         seconds = interleave({"peer": lambda: run_measured(command)[0]}, 3)["peer"]
         output.unlink()
         yield Result(work, "llama-quantize", ours, weights / seconds, "M weights/s")

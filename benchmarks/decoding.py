@@ -19,7 +19,7 @@ from .harness import WORK, Result, interleave, timed
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER = "transformers, bfloat16"
 PROMPT = torch.randint(1000, 20000, (1, 256), generator=torch.Generator().manual_seed(0))
-NEW_TOKENS, ROUNDS = 32, 5
+NEW_TOKENS, ROUNDS = 32, 15
 
 
 class Clock:

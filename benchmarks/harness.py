@@ -33,6 +33,8 @@ class Result:
 
     @property
     def target(self):
+        if self.at_least is not None and self.at_least == self.at_most:
+            return f"= {self.at_least:g}"
         if self.at_least is not None:
             return f"≥ {self.at_least:g}"
         return "" if self.at_most is None else f"≤ {self.at_most:g}"

@@ -49,7 +49,7 @@ def run():
 
     for dtype, options in DTYPES.items():
         times = interleave({name: contender(name, options) for name in INPUTS}, ROUNDS)
-        for name, at_most in (("column shards", 2), ("transposed", 4)):
+        for name, at_most in (("column shards", 1.5), ("transposed", 3)):
             work = f"Convert 720 MB, {name}: {dtype}"
             yield Result(work, "contiguous", times[name], times["contiguous"], "s", at_most=at_most)
     output.unlink()
