@@ -13,6 +13,7 @@ import pytest
 
 from llama_convert.loader import ExpertCache
 from support.expert_files import EXPERTS, LAYERS, PATIENCE, assert_holds, use
+from support.forking import skip_unless_children_can_thread
 
 MOMENT = 0.25  # long enough for a call that is not blocked to end
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
@@ -191,9 +192,9 @@ threading.Thread(target=work).start()
     assert float(output) == 5
 
 
-@posix_only
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_forgets_other_threads_reads_and_pins(cache, disk, start):
+    skip_unless_children_can_thread()
     disk.faults = {(0, 1): "stall"}
     reading = start(use, cache, 0, [1])
     assert disk.stalled.wait(PATIENCE)

@@ -4,7 +4,6 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ import pytest
 from llama_convert import native
 from llama_convert.loader.multiply import matmul
 from support import reference
+from support.forking import skip_unless_children_can_thread
 from support.reference import assert_same_bits, random_weights
 
 
@@ -44,10 +44,7 @@ def team():
 
 
 def in_child(function):
-    if not hasattr(os, "fork"):
-        pytest.skip("this system cannot fork")
-    if sys.platform == "linux" and "Name:\tqemu" in Path("/proc/self/status").read_text():
-        pytest.skip("qemu aborts when the forked child of a threaded process starts a thread")
+    skip_unless_children_can_thread()
     child = os.fork()
     if not child:
         status = 1
