@@ -1,13 +1,12 @@
 """Running tasks as independent jobs, on threads or on any executor."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from tqdm import tqdm
 
 from ..format.atomic import scratch_folder
 from ..format.errors import FormatError
@@ -63,6 +62,17 @@ def _run_job(job: _Job) -> _Outcome:
     return _Outcome(results, reader.spans, sum(task.step_bytes(step) for task, step in job.steps))
 
 
+@contextmanager
+def _progress_bar(title: str, total: int, wanted: bool) -> Iterator[Callable[[int], object]]:
+    if not (wanted and sys.stderr and sys.stderr.isatty()):
+        yield lambda nbytes: None
+        return
+    from tqdm import tqdm  # only now: it is a tenth of the command's start-up
+
+    with tqdm(desc=title, total=total, unit="B", unit_scale=True, leave=False) as bar:
+        yield bar.update
+
+
 class Pipeline:
     """Passes over some sources. Nothing that was read is to be trusted until `check_inputs`.
 
@@ -105,22 +115,14 @@ class Pipeline:
             return
         self._prepare(tasks)
         total = sum(task.nbytes for task in tasks)
-        bar = tqdm(
-            desc=title,
-            total=total,
-            unit="B",
-            unit_scale=True,
-            leave=False,
-            disable=None if self._progress else True,  # None: only on a terminal
-        )
+        with _progress_bar(title, total, self._progress) as advance:
 
-        def collect(outcome: _Outcome) -> None:
-            self._ledger.spans.add(outcome.spans)
-            for name, result in outcome.results:
-                consume(name, result)
-            bar.update(outcome.nbytes)
+            def collect(outcome: _Outcome) -> None:
+                self._ledger.spans.add(outcome.spans)
+                for name, result in outcome.results:
+                    consume(name, result)
+                advance(outcome.nbytes)
 
-        with bar:
             jobs = self._jobs(tasks, output and output.absolute())
             workers = self._threads or self._count_workers(tasks, total)
             run_jobs(_run_job, jobs, collect, workers=workers, executor=self._executor)

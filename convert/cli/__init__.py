@@ -1,5 +1,7 @@
 """The `llama-convert` command."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -38,6 +40,7 @@ class _Commands(click.Group):
         super().format_options(ctx, formatter)
 
     def invoke(self, ctx: click.Context) -> Any:
+        atexit.register(gc.freeze)  # spares a last collection of every imported object
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):  # a name may be beyond the console's code page
                 stream.reconfigure(errors="backslashreplace")

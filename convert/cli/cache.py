@@ -4,7 +4,6 @@ import time
 from pathlib import Path
 
 import click
-from tqdm import tqdm
 
 from ...format.container import map_container
 from ...format.errors import FormatError, printable
@@ -13,6 +12,7 @@ from ...format.wording import counted
 from ...loader.cache import Cache, Cached, size_limit
 from ...loader.opening import Options, open_model
 from ...loader.sizes import parse_size
+from .printing import size_text
 
 _cache_dir = click.option(
     "--cache-dir",
@@ -112,4 +112,4 @@ def _count(variants: list[Cached]) -> str:
 
 
 def _size(size: int) -> str:
-    return str(tqdm.format_sizeof(size, "B", 1024))
+    return size_text(size, 1024)  # as the limit is written

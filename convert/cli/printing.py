@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import click
-from tqdm import tqdm
 
 from ...format.errors import printable
 
@@ -12,8 +11,10 @@ def say(line: str) -> None:
     click.echo(printable(line))
 
 
-def size_text(size: int) -> str:
-    return str(tqdm.format_sizeof(size, "B", 1000)) if size >= 1000 else f"{size}B"
+def size_text(size: int, step: int = 1000) -> str:
+    from tqdm import tqdm  # slow to import, and a quiet run does without it
+
+    return str(tqdm.format_sizeof(size, "B", step)) if size >= step else f"{size}B"
 
 
 def shape_text(shape: Sequence[int]) -> str:
