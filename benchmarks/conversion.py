@@ -11,7 +11,7 @@ from .harness import WORK, Result, interleave, timed
 from .models import as_gguf, checkpoint, llama_shapes
 from .processes import COMMAND, run_measured
 
-ROUNDS = 5
+ROUNDS = 9
 MEGABYTE = 1e6
 WARM_BYTES = 5 << 30  # more than any contender and its output take
 TORCH_ROUTE = """
