@@ -9,7 +9,8 @@ BEGIN_TARGET("avx2,f16c")
 #define VECTOR_BYTES 32
 #define LANES 8
 #define BLOCK_BATCH 4
-#define BLOCK_TILES 1
+#define BLOCK_TILES 2
+#define ROW_STREAMS 4
 #define INT8_BATCH 2
 #define INT8_OUTPUTS 4
 

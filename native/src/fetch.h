@@ -5,11 +5,12 @@
 #include "scalar.h"
 
 #define STREAM_AHEAD 4096 /* bytes: a page, since the hardware's own fetching stops at each */
+/* Several streams keep the hardware busy by themselves, and would evict lines fetched earlier. */
+#define SHARED_STREAM_AHEAD 512
 
 /* One row of activations reads the weights once, in order, `bytes` at a step. */
-INLINE void fetch_stream(const uint8_t *current, size_t bytes) {
-    UNROLL for (size_t line = 0; line < bytes; line += CACHE_LINE)
-        prefetch(current, STREAM_AHEAD + line);
+INLINE void fetch_stream(const uint8_t *current, size_t bytes, size_t ahead) {
+    UNROLL for (size_t line = 0; line < bytes; line += CACHE_LINE) prefetch(current, ahead + line);
 }
 
 /* A batch passes over a few rows of weights several times, and all the while fetches the next. */

@@ -8,9 +8,14 @@
 
 #include "fetch.h"
 
-#define ONE_TILE_BATCH                                                                             \
-    (BLOCK_BATCH * BLOCK_TILES) /* rows that fit in registers beside one tile                      \
-                                 */
+/* Rows that fit in registers beside one tile. */
+#define ONE_TILE_BATCH (BLOCK_BATCH * BLOCK_TILES)
+
+/* A single row waits for memory, which some cores read faster at several places at once. */
+#ifndef ROW_STREAMS
+#define ROW_STREAMS 1
+#endif
+#define MAX_TILES (ROW_STREAMS > BLOCK_TILES ? ROW_STREAMS : BLOCK_TILES)
 
 INLINE void store_lanes(const Panel *panel, size_t row, size_t first, Reals values) {
     if (first + LANES <= panel->outputs) {
@@ -28,7 +33,7 @@ INLINE Ints splat_run(const ActivationBlock *x, size_t run) {
     return splat_int((int32_t)load_u32(x->values + run * BLOCK_RUN));
 }
 
-typedef Ints BlockSums[ONE_TILE_BATCH][BLOCK_TILES];
+typedef Ints BlockSums[ONE_TILE_BATCH][MAX_TILES];
 
 INLINE void sum_q8_0(size_t rows, size_t tiles, const uint8_t *const *data,
                      const ActivationBlock *const *x, BlockSums sums) {
@@ -36,7 +41,7 @@ INLINE void sum_q8_0(size_t rows, size_t tiles, const uint8_t *const *data,
         UNROLL for (size_t t = 0; t < tiles; t++)
             sums[r][t] = splat_int(UNSIGNED_WEIGHTS ? x[r]->by.offset : 0);
     UNROLL for (size_t run = 0; run < BLOCK / BLOCK_RUN; run++) {
-        Int8Weights weights[BLOCK_TILES];
+        Int8Weights weights[MAX_TILES];
         UNROLL for (size_t t = 0; t < tiles; t++)
             weights[t] = prepare_int8(load_ints(data[t] + run * VECTOR_BYTES));
         UNROLL for (size_t r = 0; r < rows; r++) {
@@ -55,7 +60,7 @@ INLINE void sum_q4_0(size_t rows, size_t tiles, const uint8_t *const *data,
         UNROLL for (size_t t = 0; t < tiles; t++) sums[r][t] = begin_nibbles(x[r]->by.offset);
     UNROLL for (size_t step = 0; step < 2 * runs; step++) {
         size_t run = step / 2, high = step % 2;
-        Ints nibbles[BLOCK_TILES];
+        Ints nibbles[MAX_TILES];
         UNROLL for (size_t t = 0; t < tiles; t++) {
             Ints bytes = load_ints(data[t] + run * VECTOR_BYTES);
             nibbles[t] = high ? high_nibbles(bytes) : low_nibbles(bytes);
@@ -71,17 +76,19 @@ INLINE void sum_q4_0(size_t rows, size_t tiles, const uint8_t *const *data,
             sums[r][t] = end_nibbles(sums[r][t], x[r]->by.offset);
 }
 
-/* `rows` of activations from `row`, by `tiles` of weights from output `first`, all in registers.
- * `fetchers` follow the data and the scales of a batch, and are NULL for a single row. */
+/* `rows` of activations from `row`, by `tiles` of weights that start `apart` outputs from each
+ * other at output `first`, all in registers. `fetchers` follow the data and the scales of a batch,
+ * and are NULL for a single row. */
 INLINE void multiply_block_tiles(WeightType type, size_t rows, size_t tiles, const Panel *panel,
-                                 size_t row, size_t first, Fetcher *fetchers) {
+                                 size_t row, size_t first, size_t apart, Fetcher *fetchers) {
     const size_t step = LANES * block_bytes(type);
-    const uint8_t *data[BLOCK_TILES], *scales[BLOCK_TILES];
+    const size_t ahead = tiles > 1 ? SHARED_STREAM_AHEAD : STREAM_AHEAD;
+    const uint8_t *data[MAX_TILES], *scales[MAX_TILES];
     const ActivationBlock *x[ONE_TILE_BATCH];
-    Reals totals[ONE_TILE_BATCH][BLOCK_TILES];
+    Reals totals[ONE_TILE_BATCH][MAX_TILES];
     UNROLL for (size_t t = 0; t < tiles; t++) {
-        data[t] = panel->data + (first + t * LANES) * panel->row_bytes;
-        scales[t] = panel->scales + (first + t * LANES) * panel->scale_row_bytes;
+        data[t] = panel->data + (first + t * apart) * panel->row_bytes;
+        scales[t] = panel->scales + (first + t * apart) * panel->scale_row_bytes;
     }
     UNROLL for (size_t r = 0; r < rows; r++) {
         x[r] = (const ActivationBlock *)(panel->activations + (row + r) * panel->activation_stride);
@@ -98,8 +105,8 @@ INLINE void multiply_block_tiles(WeightType type, size_t rows, size_t tiles, con
                 totals[r][t] = add_reals(totals[r][t], multiply_reals(to_reals(sums[r][t]), scale));
             }
             if (!fetchers) {
-                fetch_stream(data[t], step);
-                fetch_stream(scales[t], LANES * SCALE_BYTES);
+                fetch_stream(data[t], step, ahead);
+                fetch_stream(scales[t], LANES * SCALE_BYTES, ahead);
             }
             data[t] += step;
             scales[t] += LANES * SCALE_BYTES;
@@ -112,7 +119,7 @@ INLINE void multiply_block_tiles(WeightType type, size_t rows, size_t tiles, con
     }
     UNROLL for (size_t r = 0; r < rows; r++)
         UNROLL for (size_t t = 0; t < tiles; t++)
-            store_lanes(panel, row + r, first + t * LANES, totals[r][t]);
+            store_lanes(panel, row + r, first + t * apart, totals[r][t]);
 }
 
 INLINE void multiply_block_batch(WeightType type, size_t rows, size_t tiles, const Panel *panel,
@@ -125,19 +132,26 @@ INLINE void multiply_block_batch(WeightType type, size_t rows, size_t tiles, con
                         panel->scale_row_bytes, SCALE_BYTES, passes),
     };
     for (; row + rows <= panel->batch; row += rows)
-        multiply_block_tiles(type, rows, tiles, panel, row, first, fetchers);
+        multiply_block_tiles(type, rows, tiles, panel, row, first, LANES, fetchers);
     for (; rows > 4 && row + 4 <= panel->batch; row += 4)
-        multiply_block_tiles(type, 4, tiles, panel, row, first, fetchers);
+        multiply_block_tiles(type, 4, tiles, panel, row, first, LANES, fetchers);
     for (; rows > 2 && row + 2 <= panel->batch; row += 2)
-        multiply_block_tiles(type, 2, tiles, panel, row, first, fetchers);
-    if (row < panel->batch) multiply_block_tiles(type, 1, tiles, panel, row, first, fetchers);
+        multiply_block_tiles(type, 2, tiles, panel, row, first, LANES, fetchers);
+    if (row < panel->batch)
+        multiply_block_tiles(type, 1, tiles, panel, row, first, LANES, fetchers);
 }
 
 INLINE void multiply_blocks(WeightType type, const Panel *panel) {
     size_t first = 0;
     if (panel->batch == 1) {
+#if ROW_STREAMS > 1
+        size_t apart = panel->outputs / (ROW_STREAMS * LANES) * LANES;
+        for (; first < apart; first += LANES)
+            multiply_block_tiles(type, 1, ROW_STREAMS, panel, 0, first, apart, NULL);
+        first *= ROW_STREAMS;
+#endif
         for (; first < panel->outputs; first += LANES)
-            multiply_block_tiles(type, 1, 1, panel, 0, first, NULL);
+            multiply_block_tiles(type, 1, 1, panel, 0, first, LANES, NULL);
         return;
     }
 #ifdef SMALL_BATCH_IN_ONE_PASS

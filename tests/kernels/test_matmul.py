@@ -48,6 +48,7 @@ def test_every_thread_count_gives_the_reference_bits(isa, dtype):
         w = weights.packed(layout)
         for threads in (1, 2, 3, None):
             assert_same_bits(matmul(x, w, threads=threads), expected)
+            assert_same_bits(matmul(x[0], w, threads=threads), expected[0])
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
