@@ -16,7 +16,7 @@ class BuildExtension(build_ext):
         compiler = self.compiler.compiler_type
         extension.extra_compile_args = MSVC_FLAGS if compiler == "msvc" else GNU_FLAGS
         if compiler == "unix":
-            extension.extra_link_args = ["-pthread"]
+            extension.extra_link_args = ["-pthread", "-lm"]
         super().build_extension(extension)
 
 

@@ -1,6 +1,6 @@
 """All that is not portable: C kernels, CPU detection and OS calls. Private."""
 
-from ._core import copy_uncached, dequantize_rows, matmul, share_threads, usable_cores
+from ._core import copy_uncached, dequantize_rows, matmul, rms_norm, share_threads, usable_cores
 from .cpu import ISAS, isa, native_layout, supported_isas, using_isa
 from .kernels import (
     NOT_FINITE,
@@ -34,6 +34,7 @@ __all__ = [
     "quantize_blocks",
     "quantize_integers",
     "reorder",
+    "rms_norm",
     "share_threads",
     "supported_isas",
     "usable_cores",

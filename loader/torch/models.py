@@ -24,6 +24,7 @@ from ..model import Model
 from ..opening import Options, open_model
 from .lazy import LazyWeight
 from .linear import adopt_linears
+from .norms import adopt_norms
 from .sources import ReorderedRows
 from .tensors import tensors_of, warn_of_opaque_types
 
@@ -96,6 +97,9 @@ def load_model(
             model.generation_config = settings.generation_config(file, described)
     model.requires_grad_(False)
     adopt_linears(model)
+    # The kernel rounds in its own way, and a lossless file must give transformers' very logits.
+    if any(form.dtype.packed for form in file._container.index.forms):
+        adopt_norms(model)
     experts.install(model, cache)
     model.name_or_path = model.config.name_or_path = file._label
     model.content_id = file.content_id

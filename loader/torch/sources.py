@@ -1,13 +1,28 @@
 """What can stand behind a lazy weight."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ... import native
+from ...format.dtypes import Array
 from ...format.errors import printable
 from ..packed import PackedTensor
 from .lazy import LazyWeight, Source, dense, linear
 from .threads import share_torch_threads
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def as_floats(tensor: Tensor) -> Array:
+    """Give contiguous float32 for the kernels. Asking first would cost as much as the view."""
+    try:
+        values = tensor.numpy()
+        if values.dtype is _FLOAT32 and values.flags.c_contiguous:
+            return values
+    except (RuntimeError, TypeError):  # it has a gradient, a lazy sign or a type that numpy lacks
+        pass
+    return tensor.float().contiguous().numpy(force=True)
 
 
 class Packed(Source):
@@ -32,15 +47,14 @@ class Packed(Source):
             return self.multiply(x.float(), bias).to(x.dtype)
         matrix = self.packed._matrix or self.packed._prepare()
         outputs, inputs = self.shape
-        # Forcing costs as much again, and is needed only for gradients and lazy negation.
-        values = x.contiguous().numpy(force=x.requires_grad or x.is_neg())
+        values = as_floats(x)
         if values.shape[-1:] != (inputs,):
             raise RuntimeError(
                 f"'{printable(self.name)}' takes (…, {inputs}), not shape {values.shape}"
             )
-        addend = None if bias is None else bias.float().contiguous().numpy(force=True)
+        addend = None if bias is None else as_floats(bias)
         # torch's memory, not numpy's: some of torch's results depend on an operand's alignment.
-        out = x.new_empty((*values.shape[:-1], outputs))
+        out = x.new_empty(*values.shape[:-1], outputs)
         native.matmul(values, matrix, addend, out.numpy(), torch.get_num_threads())
         return out
 

@@ -5,10 +5,6 @@
 
 #define STAGE_BLOCKS 16 /* blocks whose scales are worked out together, in one vector */
 
-INLINE float float_at(const uint8_t *floats, size_t index) {
-    return load_f32(floats + index * sizeof(float));
-}
-
 static void widen(FloatType type, const uint8_t *restrict from, size_t count,
                   uint8_t *restrict floats) {
     size_t i = 0;

@@ -45,6 +45,10 @@ bool reorder_in_place(uint8_t *plane, size_t rows, size_t row_bytes, Tiling old,
 /* copy.c */
 void copy_uncached(const uint8_t *from, uint8_t *to, size_t size);
 
+/* normalize.c; `width` and `threads` are at least 1. */
+void rms_norm(const uint8_t *x, size_t rows, const uint8_t *weight, size_t width, float epsilon,
+              uint8_t *out, size_t threads);
+
 /* matmul.c; `threads` 0 means every usable core. */
 bool matmul(const Kernels *, const Matrix *, const uint8_t *x, size_t batch, const uint8_t *bias,
             uint8_t *out, size_t threads);

@@ -122,6 +122,9 @@ INLINE float load_f32(const void *from) {
     memcpy(&v, from, sizeof v);
     return v;
 }
+INLINE float float_at(const uint8_t *floats, size_t index) {
+    return load_f32(floats + index * sizeof(float));
+}
 INLINE void store_u16(void *to, uint16_t value) { memcpy(to, &value, sizeof value); }
 INLINE void store_f32(void *to, float value) { memcpy(to, &value, sizeof value); }
 INLINE uint32_t bits_of(float value) { return load_u32(&value); }
