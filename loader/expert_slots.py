@@ -11,11 +11,13 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from .. import native
 from .expert_leases import WAITERS, Lease, Leases
 from .expert_store import Read, SlotStore
 from .expert_workers import Workers
 
 _POLL_SECONDS = 0.1  # how soon a wait sees what sends no notice: a dead thread, Ctrl-C on Windows
+_MAX_FINISHERS = 4  # threads that check and reorder; together they outrun any disk
 CLOSED = "the expert cache is closed; make a new one"
 
 _Reply = SimpleQueue[BaseException | None]
@@ -24,11 +26,23 @@ _Reply = SimpleQueue[BaseException | None]
 class _Batch:
     """The reads for the slots that were claimed together."""
 
-    def __init__(self, reads: list[Read], readers: int) -> None:
-        self.disk = threading.Semaphore(readers)
+    def __init__(self, reads: list[Read]) -> None:
         self.waiting = deque(reads)
+        self.arrived: SimpleQueue[Read] = SimpleQueue()
+        self.turns = iter(range(len(reads)))  # taking one entitles a thread to wait for an arrival
         self.unfinished = Counter(read.expert for read in reads)
         self.errors: dict[int, BaseException] = {}
+
+    def attempt(self, step: Callable[[Read], None], read: Read) -> bool:
+        """Take a step unless the expert has failed already, and say whether it succeeded."""
+        if read.expert in self.errors:
+            return False
+        try:
+            step(read)
+        except BaseException as error:
+            self.errors.setdefault(read.expert, error)
+            return False
+        return True
 
 
 class Slots:
@@ -186,31 +200,37 @@ class Slots:
                 self._loading.add(expert)  # first, in case another thread forks in between
                 slot_of[expert] = slot
                 reads += self.store.plan(expert, slot)
-        return _Batch(reads, self.store.readers) if reads else None
+        return _Batch(reads) if reads else None
 
     def _read_all(self, batch: _Batch) -> None:
-        # Twice as many threads as reads in flight: the disk stays busy while some are reordering.
-        for _ in range(min(len(batch.waiting), 2 * self.store.readers) - 1):
-            self._workers.submit(partial(self._read_some, batch))
+        # While reads remain, readers leave reordering to others: it would keep the disk waiting.
+        readers = min(len(batch.waiting), self.store.readers)
+        finishers = min(len(batch.waiting) - readers, native.usable_cores(), _MAX_FINISHERS)
+        for job in [self._read_some] * (readers - 1) + [self._finish_some] * finishers:
+            self._workers.submit(partial(job, batch))
         self._read_some(batch)
 
     def _read_some(self, batch: _Batch) -> None:
         with suppress(IndexError):  # none is left
             while True:
-                self._read(batch, batch.waiting.popleft())
+                read = batch.waiting.popleft()
+                batch.attempt(self.store.fetch, read)
+                batch.arrived.put(read)
+        self._finish_some(batch)
 
-    def _read(self, batch: _Batch, read: Read) -> None:
-        count = 0
-        try:
-            count = self.store.run(read, batch.disk)
-        except BaseException as error:
-            batch.errors.setdefault(read.expert, error)
+    def _finish_some(self, batch: _Batch) -> None:
+        for _ in batch.turns:
+            read = batch.arrived.get()
+            succeeded = batch.attempt(self.store.finish, read)
+            self._note_finished(batch, read.expert, read.size if succeeded else 0)
+
+    def _note_finished(self, batch: _Batch, expert: int, bytes_read: int) -> None:
         with self._lock:
-            self.bytes_read += count
-            batch.unfinished[read.expert] -= 1
-            if not batch.unfinished[read.expert]:
-                del batch.unfinished[read.expert]
-                if read.expert in batch.errors:
-                    del self._slot_of[read.expert]
-                self._loading.remove(read.expert)
+            self.bytes_read += bytes_read
+            batch.unfinished[expert] -= 1
+            if not batch.unfinished[expert]:
+                del batch.unfinished[expert]
+                if expert in batch.errors:
+                    del self._slot_of[expert]
+                self._loading.remove(expert)
                 self._changed.notify_all()

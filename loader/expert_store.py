@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from itertools import accumulate
 from types import MappingProxyType
 from typing import NamedTuple
@@ -11,7 +10,6 @@ import numpy as np
 
 from ..format.container import StrPath, plain_view
 from ..format.dtypes import Array, Family
-from ..format.forms import PAGE, round_up
 from ..format.pieces import Planes, retile
 from .expert_table import ExpertLayer
 from .image import FileImage
@@ -20,7 +18,10 @@ from .packed import PackedTensor
 Weights = Mapping[str, Array | tuple[PackedTensor, ...]]  # each is indexed by slot
 
 # Past this, saving a call is worth less than reading one tensor while another is reordered.
-_MAX_MERGED_BYTES = 32 << 20
+_MAX_MERGED_BYTES = 4 << 20
+# Two reads of this size fill a disk's queue. Reads in flight tend to end together, so more would
+# only leave more to reorder after the last.
+_LARGE_READ_BYTES, _LARGE_READERS = 2 << 20, 2
 
 
 class ExpertFile:
@@ -47,6 +48,7 @@ class Read(NamedTuple):
     expert: int
     slot: int
     roles: range
+    size: int  # bytes, in whole pages
 
 
 class SlotStore:
@@ -62,6 +64,8 @@ class SlotStore:
         self._memory = memory.reshape(-1, layer.slot_bytes)
         self.experts, self.slots = layer.experts, len(self._memory)
         self.readers = file.image.count_readers()
+        if max(role.room for role in layer.roles) >= _LARGE_READ_BYTES:
+            self.readers = min(self.readers, _LARGE_READERS)
         self.weights: Weights = MappingProxyType(
             {role.name: self._views(number) for number, role in enumerate(layer.roles)}
         )
@@ -77,22 +81,23 @@ class SlotStore:
                 != starts[number] - starts[first]
                 or starts[number + 1] - starts[first] > _MAX_MERGED_BYTES
             ):
-                reads.append(Read(expert, slot, range(first, number)))
+                size = starts[number] - starts[first]
+                reads.append(Read(expert, slot, range(first, number), size))
                 first = number
         return reads
 
-    def run(self, read: Read, disk: AbstractContextManager[object]) -> int:
-        """Read while holding `disk`, then check and reorder in place; give the bytes read."""
+    def fetch(self, read: Read) -> None:
         first, last = self._roles[read.roles[0]], self._roles[read.roles[-1]]
         start, stop = first.offsets[read.expert], last.offsets[read.expert] + last.form.size
         target = self._memory[read.slot, self._starts[read.roles[0]] :]
-        with disk:
-            self._file.image.copy_out(start, stop, target)
-        for number in read.roles:
-            self._finish(number, read.expert, read.slot)
-        return round_up(stop - start, PAGE)
+        self._file.image.copy_out(start, stop, target)
 
-    def _finish(self, number: int, expert: int, slot: int) -> None:
+    def finish(self, read: Read) -> None:
+        """Check what was fetched, and reorder it in place."""
+        for number in read.roles:
+            self._finish_role(number, read.expert, read.slot)
+
+    def _finish_role(self, number: int, expert: int, slot: int) -> None:
         role, tiling = self._roles[number], self._forms[number].tiling
         form, container = role.form, self._file.image.container
         record, first_piece = role.locate(expert)

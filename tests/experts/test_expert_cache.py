@@ -103,6 +103,21 @@ def test_packed_experts_are_reordered_in_the_slot(tmp_path, cache_folder, stored
     assert not os.listdir(cache_folder)
 
 
+def test_large_experts_are_read_a_tensor_at_a_time(tmp_path):
+    random = np.random.default_rng(0)
+    tensors = {
+        f"l.0.experts.{expert}.{role}": random.integers(256, size=(3 << 20) + 5, dtype=np.uint8)
+        for expert in range(3)
+        for role in ("up", "down")
+    }
+    save(tensors, tmp_path / "large.bin")
+    with ExpertCache(tmp_path / "large.bin", slots=2) as cache, cache.acquire(0, [2, 0]) as slots:
+        for role in ("up", "down"):
+            wanted = [tensors[f"l.0.experts.{expert}.{role}"] for expert in (2, 0)]
+            assert np.array_equal(cache.weights(0)[f"l.0.experts.{role}"][slots], wanted)
+        assert cache.stats.bytes_read == cache.nbytes
+
+
 def test_layers_may_differ_in_their_experts(tmp_path):
     stacks = {"l.0.experts.w": np.arange(2.0)[:, None, None], "l.1.experts.w": np.ones((6, 40, 40))}
     save(stacks, tmp_path / "moe.bin")
