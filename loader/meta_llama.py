@@ -12,6 +12,7 @@ from ..format.errors import FormatError
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+FIRST_QUERY = "layers.0.attention.wq.weight"
 _OUTER_NAMES = {
     "tok_embeddings.weight": "model.embed_tokens.weight",
     "norm.weight": "model.norm.weight",
@@ -61,7 +62,7 @@ class Translation(NamedTuple):
 
 
 def has_meta_names(names: Collection[str]) -> bool:
-    return "tok_embeddings.weight" in names and "layers.0.attention.wq.weight" in names
+    return "tok_embeddings.weight" in names and FIRST_QUERY in names
 
 
 def is_rotary_table(name: str) -> bool:
@@ -129,7 +130,7 @@ def hugging_face_config(params: Mapping[str, Any], shapes: Shapes, where: object
     layers = len({match["layer"] for match in map(_LAYER_TENSOR.fullmatch, shapes) if match})
     heads = math.ceil(setting("n_heads"))
     kv_heads = math.ceil(setting("n_kv_heads", heads))
-    query_rows = matrix("layers.0.attention.wq.weight")[0]
+    query_rows = matrix(FIRST_QUERY)[0]
     head_width = query_rows // heads
     found = {
         "dim": (setting("dim"), width),

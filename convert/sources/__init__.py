@@ -25,6 +25,7 @@ from .bad_input import read_head, unrecognised
 from .keys import within_key
 from .limits import check_source
 from .names import META_SHARD, SHARD
+from .partial import warn_if_partial
 
 # Those with a magic number come first.
 _FORMATS = (
@@ -52,7 +53,7 @@ def open_source(path: str | Path, key: str | None = None) -> Source:
     else:
         source = _read_model(Path(path), key, is_whole_folder=False)
     check_source(source)
-    _warn_of_empty_weights(source)
+    warn_if_partial(source)
     return source
 
 
@@ -89,13 +90,3 @@ def _read_file(file: InputFile, key: str | None) -> Source:
         return within_key(module.read(file), key)
     source: Source = module.read(file, key)
     return source
-
-
-def _warn_of_empty_weights(source: Source) -> None:
-    weights = [tensor for name, tensor in source.tensors.items() if name.endswith("weight")]
-    empty = sum(0 in tensor.shape for tensor in weights)
-    if empty > 1 and empty * 4 >= len(weights):  # ZeRO-3 leaves the small ones, such as norms
-        source.warnings.append(
-            f"{source.path}: {empty} of {len(weights)} weights are empty, as in a DeepSpeed ZeRO-3 "
-            "save that was not gathered; if so, run the checkpoint's zero_to_fp32.py first"
-        )

@@ -10,6 +10,7 @@ from ...format.boxes import Box
 from ...format.dtypes import Array
 from ...format.errors import FormatError
 from ...format.wording import listed
+from ...loader.meta_llama import FIRST_QUERY
 from ..inputs import Reader, Region
 from ..jsonfiles import parse_json_object
 from ..lazy import Concatenated, Derived, LazyArray
@@ -22,7 +23,6 @@ _SPLIT_BY_ROWS = re.compile(r"(.*\.(attention\.w[qkv]|feed_forward\.w[13])|outpu
 _SPLIT_BY_COLUMNS = re.compile(r".*\.(attention\.wo|feed_forward\.w2)\.weight")
 _KEY_OR_VALUE = re.compile(r".*\.attention\.w[kv]\.(weight|bias)")
 _EMBEDDING = "tok_embeddings.weight"
-_QUERY = "layers.0.attention.wq.weight"
 _TOKENIZER, _PARAMS = "tokenizer.model", "params.json"
 _SIZES = ("dim", "n_heads", "n_kv_heads", "head_dim")
 _FEWEST_KEY_HEADS = 8  # of any release; more shards may repeat them, which only params.json tells
@@ -109,7 +109,7 @@ def _sizes(source: Source) -> dict[str, int]:
 
 def _width(tensors: dict[str, Tensor], sizes: dict[str, int]) -> int | None:
     """Give the model's `dim`, which no shard splits in a norm or in a query's columns."""
-    whole = tensors.get("norm.weight") or tensors.get(_QUERY)
+    whole = tensors.get("norm.weight") or tensors.get(FIRST_QUERY)
     return whole.shape[-1] if whole and whole.shape else sizes.get("dim")
 
 
@@ -158,7 +158,7 @@ def _check_whole(source: Source, sizes: dict[str, int], shards: int) -> None:
         )
     heads, head_width = sizes.get("n_heads"), sizes.get("head_dim")
     query_rows = heads * head_width if heads and head_width else width
-    for name, axis, expected in ((_QUERY, 0, query_rows), (_EMBEDDING, 1, width)):
+    for name, axis, expected in ((FIRST_QUERY, 0, query_rows), (_EMBEDDING, 1, width)):
         shape = source.tensors[name].shape if name in source.tensors else ()
         if not expected or len(shape) != 2:
             continue
