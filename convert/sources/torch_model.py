@@ -98,7 +98,7 @@ def _guess(tree: Tree, omitted: list[Part]) -> list[Part]:
             )
         parts = tree.parts(value)
         kept = [p for p in parts if tree.holds_tensors(p[1]) and not _is_side_data(tree, p)]
-        inner = _inner_model(tree, path, kept)
+        inner = _inner_model(tree, kept, nested=bool(path) and not _is_checkpoint(tree, value))
         chosen = {id(part) for part in ([inner] if inner else kept)}
         omitted += [(tree.join(path, p[0]), p[1]) for p in parts if id(p) not in chosen]
         if not inner:
@@ -112,12 +112,15 @@ def _guess(tree: Tree, omitted: list[Part]) -> list[Part]:
     raise tree.file.error(f"its nesting is over the limit of {MAX_NESTING} levels")
 
 
-def _inner_model(tree: Tree, path: str, parts: list[Part]) -> Part | None:
-    """Give the one part that is the model, or None if they make it up together."""
+def _inner_model(tree: Tree, parts: list[Part], *, nested: bool) -> Part | None:
+    """Give the one part that is the model, or None if they make it up together.
+
+    Where the parts are `nested` in what may be a model already, their names count for less.
+    """
     groups = [part for part in parts if not tree.is_tensor(part[1])]
     loose = [part for part in parts if tree.is_tensor(part[1])]
     known = [part for part in groups if part[0] in _MODEL_KEYS]
-    if known and not path:
+    if known and not nested:
         if len({id(value) for _, value in known}) == 1:
             return known[0]
         rivals = known
@@ -126,9 +129,11 @@ def _inner_model(tree: Tree, path: str, parts: list[Part]) -> Part | None:
         if any("." in name for name, _ in loose):  # a state dict with some compound entries
             return None
         rivals = [part for part in groups if _is_state_dict(tree, part[1])]
-        if len(groups) == 1 and groups[0][0] in _LIKELY_MODEL_KEYS and not (path and loose):
-            return groups[0]
-        if path or not all(_is_scalar(p[1]) or _is_named(_TRAINING_STATE, p) for p in loose):
+        if len(groups) == 1 and not (nested and loose):
+            name, value = groups[0]
+            if name in _LIKELY_MODEL_KEYS or _is_checkpoint(tree, value):
+                return groups[0]
+        if nested or not all(_is_scalar(p[1]) or _is_named(_TRAINING_STATE, p) for p in loose):
             return None
         if len(rivals) < 2:
             return rivals[0] if len(groups) == len(rivals) == 1 else None
@@ -146,6 +151,16 @@ def _is_side_data(tree: Tree, part: Part) -> bool:
     if tree.is_tensor(part[1]):
         return False
     return _is_named(_TRAINING_STATE, part) or _is_optimizer(tree, part[1])
+
+
+def _is_checkpoint(tree: Tree, value: Any) -> bool:
+    """Whether this holds a model beside an optimizer, however deep in the file it lies."""
+    parts = [] if tree.is_module(value) else tree.parts(value)
+    has_model = any(name in _LIKELY_MODEL_KEYS and tree.holds_tensors(part) for name, part in parts)
+    return has_model and any(
+        _is_side_data(tree, part) and (tree.holds_tensors(part[1]) or _is_optimizer(tree, part[1]))
+        for part in parts
+    )
 
 
 def _is_optimizer(tree: Tree, value: Any) -> bool:

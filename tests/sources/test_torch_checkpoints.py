@@ -103,11 +103,22 @@ def test_model_beside_training_state(save, key):
         lambda model: argparse.Namespace(model=model, epoch=1),
         lambda model: AttributeDict(model=model, epoch=1),
         lambda model: AttributeDict(**model),
+        lambda model: {"state": {"model": model, "optimizers": {"Adam": optimizer_state()}}},
+        lambda model: {
+            "run": {"model": model, "adam": optimizer_state(), "loss": torch.ones(3)},
+            "step": torch.tensor(5),
+        },
     ],
 )
 def test_wrappers(save, wrap):
     model = state()
     assert_converts(save(wrap(model)), model)
+
+
+def test_a_tree_of_weights_with_a_part_named_model_keeps_every_part(save):
+    model, head = state(), {"weight": torch.ones(2)}
+    tree = {"policy": {"model": model, "head": head, "args": {"depth": 2}}}
+    assert_converts(save(tree), prefixed("policy.model", model) | prefixed("policy.head", head))
 
 
 def test_traced_module(save):
