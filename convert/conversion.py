@@ -76,7 +76,7 @@ def convert(
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}")
     path = Path(dst)
-    target = target_name(path, to)
+    target = target_name(dst, to)
     plan, request = TARGETS[target], Request(str(path), dtype, resolve_layout(layout))
     if layout != "portable" and target not in _TARGETS_WITH_LAYOUTS:
         raise ValueError(

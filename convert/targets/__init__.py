@@ -3,9 +3,11 @@
 The source that `plan` gets already has the types that the user asked for.
 """
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
+from ...format.container import StrPath
 from ..tensors import Source
 from . import container, gguf, hf, marian, npz, safetensors
 from .blueprint import Blueprint, Request
@@ -23,8 +25,10 @@ TARGETS: dict[str, Callable[[Source, Request], Blueprint]] = {
 _BY_SUFFIX = {".safetensors": "safetensors", ".gguf": "gguf", ".npz": "npz"}
 
 
-def target_name(path: Path, to: str | None) -> str:
-    name = to or _BY_SUFFIX.get(path.suffix.lower(), OURS)
+def target_name(dst: StrPath, to: str | None) -> str:
+    name = to or _BY_SUFFIX.get(Path(dst).suffix.lower(), OURS)
+    if name != "hf" and not os.path.basename(dst):  # Path would drop the last separator
+        raise ValueError(f"{dst} names a folder; add a file's name, or --to hf to write a folder")
     if name not in TARGETS:
         raise ValueError(f"unknown output format {name!r}; use one of {', '.join(TARGETS)}")
     return name

@@ -56,6 +56,7 @@ def test_swapped_arguments_destroy_nothing(cli):
     [
         (["missing.pth", "out.bin"], 1, "missing.pth"),
         (["in.npz", "no/such/out.bin"], 1, "no such folder"),
+        (["in.npz", "out/"], 1, "names a folder"),
         (["in.npz", ".", "--force"], 1, "Error"),
         (["verify", "in.npz"], 1, "not a llama-convert file"),
         (["in.npz"], 2, "OUT"),
