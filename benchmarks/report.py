@@ -6,6 +6,8 @@ import json
 import re
 from pathlib import Path
 
+from llama_convert import native
+
 from .harness import WORK, Result
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -34,13 +36,17 @@ def collect(name):
 
 
 def write(names):
-    """Put each benchmark's latest rows between its markers, and draw the chart."""
+    """Put each benchmark's latest rows between its markers, and draw the chart.
+
+    A marker that also names an ISA is filled only on a CPU that uses it.
+    """
     page = DOCS / "performance.md"
     text, charted = page.read_text(encoding="utf-8"), []
     for name in names:
         results = [Result(**fields) for fields in json.loads((WORK / f"{name}.json").read_text())]
         table = "\n".join([HEADING, *map(row, results)])
-        text = re.sub(f"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{table}\n\2", text)
+        markers = f"(?s)(<!-- {name}(?: {native.isa()})? -->\n).*?(<!-- end -->)"
+        text = re.sub(markers, rf"\g<1>{table}\n\2", text)
         charted += [result for result in results if result.chart]
     page.write_text(text, encoding="utf-8")
     _draw(charted, DOCS / "performance.svg")
