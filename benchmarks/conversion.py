@@ -7,13 +7,12 @@ import sys
 
 import numpy as np
 
-from .harness import WORK, Result, interleave, timed
+from .harness import WORK, Result, interleave, reclaim_memory, timed
 from .models import as_gguf, checkpoint, llama_shapes
 from .processes import COMMAND, run_measured
 
 ROUNDS = 9
 MEGABYTE = 1e6
-WARM_BYTES = 5 << 30  # more than any contender and its output take
 TORCH_ROUTE = """
 import os, sys, torch
 from safetensors.torch import save_file
@@ -42,9 +41,7 @@ def run():
         def seconds():
             output.unlink(missing_ok=True)
             os.sync()
-            # A virtual machine hands idle memory back to its host. Whoever needs it next would pay
-            # to get it again, so the order of the contenders would decide the race.
-            np.ones(WARM_BYTES, np.uint8)
+            reclaim_memory()
             elapsed, peaks[name] = run_measured(commands[name])
             return elapsed
 

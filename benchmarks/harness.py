@@ -9,8 +9,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 # Generated models are large, so they are kept between runs.
 WORK = Path(os.environ.get("BENCH_DIR", Path(__file__).parent.parent / "build" / "bench"))
+RECLAIMED_BYTES = 5 << 30  # more than any contender and its output take
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,15 @@ def timed(function, calls=1):
         return (time.perf_counter() - start) / calls
 
     return contender
+
+
+def reclaim_memory():
+    """Touch and free memory, so that the next contender finds it ready.
+
+    A virtual machine hands idle memory back to its host. Whoever needs it next would pay to get it
+    again, so the order of the contenders would decide the race.
+    """
+    np.ones(RECLAIMED_BYTES, np.uint8)
 
 
 def evict(*paths):

@@ -12,7 +12,7 @@ from llama_convert.format import save
 from llama_convert.loader import load
 from llama_convert.native import system
 
-from .harness import WORK, Result, evict, interleave, timed
+from .harness import WORK, Result, evict, interleave, reclaim_memory, timed
 from .models import converted
 
 MANY_TENSORS = 100_000
@@ -55,6 +55,7 @@ def cold_start(ours, peer):
     def cold(touch, path):
         def contender():
             evict(path)
+            reclaim_memory()
             return timed(lambda: touch(path))()
 
         return contender
