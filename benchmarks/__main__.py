@@ -30,6 +30,9 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
+    unmeasured = [name for name in NAMES if not report.results_file(name).exists()]
+    if arguments.write and (missing := set(unmeasured) - set(arguments.names or NAMES)):
+        parser.error(f"--write needs results of these too: {', '.join(sorted(missing))}")
     print(report.HEADING, flush=True)
     for name in arguments.names or NAMES:
         # A process each, so that no benchmark inherits another's threads or memory.

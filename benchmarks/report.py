@@ -25,6 +25,10 @@ def row(result):
     return f"| {' | '.join((result.work, ours, result.peer_name, peer, ratio, target))} |"
 
 
+def results_file(name):
+    return WORK / f"{name}.json"
+
+
 def collect(name):
     """Run one benchmark, printing its rows, and keep them for `write`."""
     results = []
@@ -32,7 +36,7 @@ def collect(name):
         print(row(result), flush=True)
         results.append(dataclasses.asdict(result))
     WORK.mkdir(parents=True, exist_ok=True)
-    (WORK / f"{name}.json").write_text(json.dumps(results, default=float))
+    results_file(name).write_text(json.dumps(results, default=float))
 
 
 def write(names):
@@ -43,7 +47,7 @@ def write(names):
     page = DOCS / "performance.md"
     text, charted = page.read_text(encoding="utf-8"), []
     for name in names:
-        results = [Result(**fields) for fields in json.loads((WORK / f"{name}.json").read_text())]
+        results = [Result(**fields) for fields in json.loads(results_file(name).read_text())]
         table = "\n".join([HEADING, *map(row, results)])
         markers = f"(?s)(<!-- {name}(?: {native.isa()})? -->\n).*?(<!-- end -->)"
         text = re.sub(markers, rf"\g<1>{table}\n\2", text)
