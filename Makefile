@@ -25,7 +25,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	PYTHONPATH=build/view $(BIN)/lint-imports
 
 # ARGS="conversion matmul" runs only those; ARGS=--write rewrites docs/performance.md.
+# The peers have the bytecode that pip made, so the checkout gets its own first.
 bench: $(VENV)/.has-bench
+	$(BIN)/python -m compileall -q $(PACKAGES)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # ARGS="--seconds 60 gguf" runs one parser for a minute.
