@@ -29,7 +29,7 @@ from llama_convert.loader import ExpertCache, matmul
 from llama_convert.loader.opening import Options, open_model
 from llama_convert.native import system
 
-from .harness import WORK, Result, evict, interleave, timed
+from .harness import WORK, Result, interleave, make_cold, timed
 
 MB = 1 << 20
 LAYERS, EXPERTS, TOP_K, HIDDEN, INNER = 8, 64, 4, 2048, 1408  # experts of Qwen1.5-MoE's size
@@ -104,7 +104,7 @@ def decode(use_cache, cgroup):
 
 
 def decode_cold(use_cache, cgroup=None):
-    evict(PATH, *(path for path in VARIANTS.rglob("*") if path.is_file()))
+    make_cold(PATH, *(path for path in VARIANTS.rglob("*") if path.is_file()))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(decode, use_cache, cgroup).result()
 

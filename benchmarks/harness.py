@@ -78,9 +78,10 @@ def reclaim_memory():
     np.ones(RECLAIMED_BYTES, np.uint8)
 
 
-def evict(*paths):
-    """Drop files from the page cache, so that the next read is cold."""
+def make_cold(*paths):
+    """Drop files from the page cache, and have memory ready for whoever reads them next."""
     for path in paths:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    reclaim_memory()

@@ -12,7 +12,7 @@ from llama_convert.format import save
 from llama_convert.loader import load
 from llama_convert.native import system
 
-from .harness import WORK, Result, evict, interleave, reclaim_memory, timed
+from .harness import WORK, Result, interleave, make_cold, timed
 from .models import converted
 
 MANY_TENSORS = 100_000
@@ -54,8 +54,7 @@ def cold_start(ours, peer):
 
     def cold(touch, path):
         def contender():
-            evict(path)
-            reclaim_memory()
+            make_cold(path)
             return timed(lambda: touch(path))()
 
         return contender
