@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PACKAGES := convert format loader native
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard native/src/*)
+PACKAGES := convert runtime loader models format native
+BUILD_INPUTS := pyproject.toml setup.py $(shell find native/src -type f)
 export VENV
 
 .PHONY: demo test lint bench fuzz test-older-cpus test-sanitizers test-packaging test-windows test-arm

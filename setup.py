@@ -1,9 +1,13 @@
-"""The C extension. Everything else about the package is in pyproject.toml."""
+"""The packages and the C extension. Everything else about the package is in pyproject.toml."""
 
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+
+# These sit at the top level but install under one namespace, because a top-level `loader` or
+# `convert` would collide with users' own scripts.
+FOLDERS = ["convert", "runtime", "loader", "models", "format", "native"]
 
 # Fusing a multiply and an add would change results from one processor to the next. Newer
 # instructions are enabled a file at a time in the source, so no -march belongs here.
@@ -21,11 +25,16 @@ class BuildExtension(build_ext):
 
 
 setup(
+    packages=[
+        f"llama_convert.{package}"
+        for package in find_packages(include=[*FOLDERS, *(f"{folder}.*" for folder in FOLDERS)])
+    ],
+    package_dir={f"llama_convert.{folder}": folder for folder in FOLDERS},
     ext_modules=[
         Extension(
             "llama_convert.native._core",
-            sources=sorted(glob("native/src/*.c")),
-            depends=sorted(glob("native/src/*.h")),
+            sources=sorted(glob("native/src/**/*.c", recursive=True)),
+            depends=sorted(glob("native/src/**/*.h", recursive=True)),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
         )

@@ -4,7 +4,7 @@ import numpy as np
 
 from llama_convert import native
 from llama_convert.format.dtypes import DTYPES, Family
-from llama_convert.format.forms import PAGE, Form
+from llama_convert.format.specs import PAGE, Form
 from llama_convert.loader.packed import PackedTensor
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from llama_convert import native
 from llama_convert.format.dtypes import DTYPES, Family
-from llama_convert.format.forms import SCALE_BYTES, Form
 from llama_convert.format.layouts import LAYOUTS, ROW_MAJOR
+from llama_convert.format.specs import SCALE_BYTES, Form
 
 from .harness import Result, interleave, timed
 from .packed import noise

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llama_convert.loader import PackedTensor, load, matmul
-from llama_convert.loader.variant import Variant
+from llama_convert.loader.variants.variant import Variant
 
 from .harness import WORK, Result
 from .models import converted

@@ -13,20 +13,20 @@ from ..format.dtypes import Family
 from ..format.errors import FormatError, printable
 from ..format.layouts import resolve_layout
 from ..format.sinks import FileSink
-from .alphas import (
+from .marian.alphas import (
     Alphas,
     activation_multipliers,
     alphas_in_json,
     alphas_in_tensors,
     with_alpha_items,
 )
-from .calibration import apply_types, clamping_warnings, measure
-from .conventions import conventions_of, is_marian
-from .destination import check_destination, publishing_output
-from .marian import ALPHA_SUFFIX
-from .notices import padding_notices
-from .pipeline import Pipeline
-from .policy import Choices, choose_types
+from .marian.layout import ALPHA_SUFFIX
+from .quantizing.applying import apply_types, clamping_warnings, measure
+from .quantizing.conventions import conventions_of, is_marian
+from .quantizing.policy import Choices, choose_types
+from .reports.notices import padding_notices
+from .running.destination import check_destination, publishing_output
+from .running.pipeline import Pipeline
 from .sources import open_source
 from .targets import OURS, TARGETS, target_name
 from .targets.blueprint import Request

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..format.dtypes import DType, Family
-from .inputs import InputFile
-from .lazy import LazyArray, swap_last_two
+from .arrays.inputs import InputFile
+from .arrays.lazy import LazyArray, swap_last_two
 
 
 def element_dtype(dtype: DType) -> np.dtype[Any]:

@@ -10,10 +10,10 @@ import numpy as np
 from ..native import system
 from .dtypes import Array
 from .errors import FETCH_AGAIN, FormatError
-from .forms import Form, Piece
 from .header import HEADER_BYTES, decode_header
 from .index import Index
 from .pieces import Planes, checksum
+from .specs import Form, Piece
 
 StrPath = str | os.PathLike[str]
 

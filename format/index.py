@@ -5,7 +5,6 @@ from xxhash import xxh3_128_digest
 
 from .dtypes import U8, Array, Family
 from .errors import FETCH_AGAIN, UPGRADE, FormatError
-from .forms import ALIGNMENT, PAGE, Form
 from .header import DIGEST_BYTES, HEADER_BYTES, Header
 from .records import (
     FORM,
@@ -20,6 +19,7 @@ from .records import (
     decode_form,
     section_ends,
 )
+from .specs import ALIGNMENT, PAGE, Form
 
 
 class Index:

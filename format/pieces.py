@@ -6,8 +6,8 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from .. import native
 from .dtypes import Array, Family
-from .forms import SCALE_BYTES, Form
 from .layouts import ROW_MAJOR, Tiling
+from .specs import SCALE_BYTES, Form
 
 
 class Planes(NamedTuple):

@@ -11,7 +11,6 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from .dtypes import U8
 from .errors import FormatError
-from .forms import ALIGNMENT, PAGE, Form, round_up
 from .header import DIGEST_BYTES, HEADER_BYTES, MODEL, NO_DTYPE, NO_ID, Header
 from .pieces import Digests, Planes, seal
 from .records import (
@@ -26,6 +25,7 @@ from .records import (
     section_ends,
 )
 from .sinks import Sink
+from .specs import ALIGNMENT, PAGE, Form, round_up
 
 _LARGE_BYTES = 1 << 20  # from this size on, page alignment costs next to nothing
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from .dtypes import dtype_named
 from .errors import UPGRADE
-from .forms import MAX_RANK, Form
 from .header import DIGEST_BYTES, Header, decode_label
 from .layouts import Tiling
+from .specs import MAX_RANK, Form
 
 MAX_RECORDS = 1 << 21
 MAX_INDEX_BYTES = 1 << 28

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..native import system
 from .dtypes import Array
-from .forms import Form, Piece
 from .pieces import Digests, Planes, seal
+from .specs import Form, Piece
 
 
 class Sink(Protocol):

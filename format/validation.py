@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 
 from .container import Container, StrPath, map_container
 from .errors import FETCH_AGAIN, FormatError
-from .forms import Piece
 from .parallel import batched, run_jobs, workers_for
 from .pieces import Planes
 from .placement import gaps
+from .specs import Piece
 
 
 def validate(path: StrPath) -> None:

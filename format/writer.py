@@ -15,13 +15,13 @@ from .container import StrPath
 from .dtypes import Array, dtype_of
 from .errors import FormatError
 from .experts import mark_experts
-from .forms import PIECE_BYTES, Form
 from .header import HEADER_BYTES
 from .parallel import JOB_BYTES, batched, run_jobs, workers_for
 from .pieces import Digests
 from .placement import FilePlan
 from .records import Entry
 from .sinks import BufferSink, FileSink, Sink, job_sink
+from .specs import PIECE_BYTES, Form
 
 _UNCACHED_COPY_BYTES = 64 << 10  # a shorter copy does not repay the Python around it
 _RUN_PARTS = 64  # bounds the objects that a job of tiny arrays holds

@@ -1,6 +1,6 @@
 """Loading converted models, and multiplying with their weights."""
 
-from .experts import ExpertCache
+from .experts.cache import ExpertCache
 from .model import Model
 from .multiply import matmul
 from .opening import load

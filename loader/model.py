@@ -5,8 +5,8 @@ from typing import Any, NoReturn, Self
 
 from ..format.container import Container
 from ..format.dtypes import Array
+from .memory.prefetch import Prefetch
 from .packed import PackedTensor
-from .prefetch import Prefetch
 from .views import Moved, Views
 
 Reopen = tuple[Callable[..., "Model"], tuple[Any, ...]]  # a call that loads the model again

@@ -15,11 +15,11 @@ from ..format.layouts import resolve_layout
 from ..format.records import UNSET
 from ..format.validation import check_data, check_records
 from ..native import system
-from .cache import Cache
-from .image import FileImage, Image, Span, lend_buffer
+from .memory.file_bytes import FileImage, Image, Span, lend_buffer
+from .memory.prefetch import prefetch as start_prefetch
 from .model import Model
-from .prefetch import prefetch as start_prefetch
-from .variant import Variant
+from .variants.cache import Cache
+from .variants.variant import Variant
 from .views import Moved
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ import numpy.typing as npt
 from .. import native
 from ..format.dtypes import Array, DType, Family
 from ..format.errors import FormatError
-from ..format.forms import Form
-from .extras import needs_extra
+from ..format.extras import needs_extra
+from ..format.specs import Form
 
 Floats = npt.NDArray[np.float32]
 

@@ -16,7 +16,7 @@ from ..format.placement import FilePlan
 from ..format.validation import check_records
 from ..format.writer import describe_arrays, write_to_buffer, write_to_file
 from ..native import system
-from .image import FileImage, lend_buffer
+from .memory.file_bytes import FileImage, lend_buffer
 from .model import Model
 
 if TYPE_CHECKING:

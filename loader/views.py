@@ -7,7 +7,7 @@ import numpy as np
 
 from ..format.container import Container, plain_view
 from ..format.dtypes import Array, Family
-from ..format.forms import ALIGNMENT
+from ..format.specs import ALIGNMENT
 from .packed import PackedTensor
 
 _PLAIN, _INTGEMM = Family.PLAIN, Family.INTGEMM  # an enum's attributes are slow to look up

@@ -28,7 +28,7 @@ copy_package() {
     local package=$1/site/llama_convert
     rm -rf "$package"
     mkdir -p "$package"
-    tar -c --exclude='*.so' --exclude=__pycache__ convert format loader native | tar -x -C "$package"
+    tar -c --exclude='*.so' --exclude=__pycache__ convert runtime loader models format native | tar -x -C "$package"
     "$VENV/bin/python" -c '
 import importlib.metadata, pathlib, sys
 folder = pathlib.Path(sys.argv[1] + ".dist-info")  # for --version
@@ -48,5 +48,5 @@ torch_free_tests() {
     unusable=$(grep -lE "^(import|from) ($oracles)\b" tests/support/*.py |
         sed -E 's|tests/support/(.*)\.py|\|support\\.\1|' | tr -d '\n')
     grep -rLE --include='test_*.py' "^(import|from) ($oracles$unusable)\b" \
-        tests/{kernels,format,compatibility,system,loader,state,experts,convert} | sort
+        tests/{native,format,compatibility,loader/experts,loader/state} tests/{loader,convert}/test_*.py | sort
 }

@@ -13,7 +13,7 @@ import sys, pytest
 from llama_convert import native
 if native.isa() != sys.argv[1]:
     sys.exit(f"expected {sys.argv[1]}, but {native.isa()} was chosen")
-sys.exit(pytest.main(["-q", "-rfE", "-p", "no:cacheprovider", "tests/kernels", *sys.argv[2:]]))
+sys.exit(pytest.main(["-q", "-rfE", "-p", "no:cacheprovider", "tests/native/kernels", *sys.argv[2:]]))
 ' "${@:2}"
 }
 

@@ -15,7 +15,7 @@ git clone --quiet "$root" source
 "$bin/abi3audit" --strict dist/*-cp311-abi3-*.whl
 
 modules() { grep -E '\.(py|pyi|typed)$' | sort; }
-diff <(git -C source ls-files convert format loader native | modules) \
+diff <(git -C source ls-files convert runtime loader models format native | modules) \
      <("$bin/python" -m zipfile -l dist/*.whl | cut -d' ' -f1 | sed 's|^llama_convert/||' | modules)
 
 "$bin/python" -c 'import torch; torch.save({"up_proj.weight": torch.randn(48, 64)}, "in.pth")'

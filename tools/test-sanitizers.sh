@@ -8,14 +8,14 @@ python=${VENV:-.venv}/bin/python
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir "$work/llama_convert"
-tar -c --exclude='*.so' --exclude=__pycache__ format loader native | tar -x -C "$work/llama_convert"
+tar -c --exclude='*.so' --exclude=__pycache__ runtime loader models format native | tar -x -C "$work/llama_convert"
 
 sanitize=(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
 include=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
-printf '%s\n' native/src/*.c | xargs -P "$(nproc)" -I{} \
+find native/src -name '*.c' | xargs -P "$(nproc)" -I{} \
     gcc -c -fPIC -std=c11 -Og -g1 -ffp-contract=off -Wall -Wextra -Werror "${sanitize[@]}" \
     -DPy_LIMITED_API=0x030B0000 -I"$include" {} -o "$work/llama_convert/{}.o"
-gcc -shared -pthread "${sanitize[@]}" "$work"/llama_convert/native/src/*.o \
+gcc -shared -pthread "${sanitize[@]}" $(find "$work" -name '*.o') \
     -o "$work/llama_convert/native/_core.abi3.so"
 
 # Python does not free everything at exit, so leak reports would all be about it. A report ends the
@@ -26,5 +26,5 @@ import sys, pytest
 from llama_convert.native import _core
 if not _core.__file__.startswith(sys.argv[1]):
     sys.exit(f"{_core.__file__} is not the sanitised build")
-sys.exit(pytest.main(["-q", "--capture=sys", "-p", "no:cacheprovider", "tests/kernels", *sys.argv[2:]]))
+sys.exit(pytest.main(["-q", "--capture=sys", "-p", "no:cacheprovider", "tests/native/kernels", *sys.argv[2:]]))
 ' "$work" "$@"

@@ -7,7 +7,7 @@ source "$(dirname "$0")/foreign.sh"
 root=build/windows
 install_python $root win-64 --platform win_amd64 colorama
 copy_package $root
-x86_64-w64-mingw32-gcc "${EXTENSION_FLAGS[@]}" -DMS_WIN64 -I$root/python/include native/src/*.c \
+x86_64-w64-mingw32-gcc "${EXTENSION_FLAGS[@]}" -DMS_WIN64 -I$root/python/include $(find native/src -name "*.c") \
     -static-libgcc -L$root/python/libs -lpython3 -o $root/site/llama_convert/native/_core.pyd
 
 export WINEPREFIX=$PWD/$root/wine WINEDEBUG=-all

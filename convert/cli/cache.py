@@ -9,9 +9,9 @@ from ...format.container import map_container
 from ...format.errors import FormatError, printable
 from ...format.layouts import LAYOUTS
 from ...format.wording import counted
-from ...loader.cache import Cache, Cached, size_limit
+from ...loader.memory.sizes import parse_size
 from ...loader.opening import Options, open_model
-from ...loader.sizes import parse_size
+from ...loader.variants.cache import Cache, Cached, size_limit
 from .printing import size_text
 
 _cache_dir = click.option(

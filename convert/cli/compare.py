@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from ...format.wording import counted
-from ..comparison import Comparison, compare
+from ..reports.comparison import Comparison, compare
 from ..sources import open_source
 from ..tensors import Source
 from .printing import say, say_table, shape_text
@@ -39,7 +39,7 @@ def diff(
     comparison = compare(left, right, progress=True)
     _report(comparison, left, right)
     if prose is not None:
-        from ..quality import compare_on_text
+        from ..reports.quality import compare_on_text
 
         quality = compare_on_text(a, b, prose, key_a, key_b)
         say(f"On {counted(quality.tokens, 'token')} of {text}:")

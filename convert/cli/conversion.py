@@ -8,9 +8,9 @@ import click
 
 from ...format.layouts import LAYOUTS
 from ...format.wording import A_FEW, counted, listed
-from ..cluster import cluster_executor
 from ..conversion import Summary, convert
-from ..policy import KEEP, TYPE_NAMES
+from ..quantizing.policy import KEEP, TYPE_NAMES
+from ..running.cluster import cluster_executor
 from ..targets import TARGETS
 from .printing import say, say_table, shape_text, size_text
 

@@ -8,7 +8,7 @@ import click
 from ...format.container import map_container
 from ...format.validation import check_data
 from ...format.wording import A_FEW, counted, listed
-from ..description import describe
+from ..reports.description import describe
 from .printing import say, say_table, shape_text, size_text
 
 

@@ -8,8 +8,8 @@ import click
 
 from ... import native
 from ...format.errors import FormatError, printable
-from ...loader.extras import needs_extra
-from ...loader.sizes import parse_size
+from ...format.extras import needs_extra
+from ...loader.memory.sizes import parse_size
 
 
 @click.command()

@@ -5,27 +5,22 @@ import os
 from pathlib import Path
 from types import ModuleType
 
-from ..inputs import InputFile
+from ..arrays.inputs import InputFile
 from ..tensors import Source
-from . import (
-    container,
-    folders,
-    ggml,
-    gguf,
-    hub,
-    huggingface,
-    marian,
-    meta,
-    npy,
-    safetensors,
-    torch_legacy,
-    zipped,
-)
+from . import container, safetensors, zipped
 from .bad_input import read_head, unrecognised
+from .folders import hub, huggingface
+from .folders import search as folders
+from .folders.names import META_SHARD, SHARD
+from .folders.partial import warn_if_partial
+from .gguf import ggml
+from .gguf import reader as gguf
 from .keys import within_key
 from .limits import check_source
-from .names import META_SHARD, SHARD
-from .partial import warn_if_partial
+from .marian import reader as marian
+from .numpy import npy
+from .pytorch import legacy as torch_legacy
+from .pytorch import meta
 
 # Those with a magic number come first.
 _FORMATS = (

@@ -8,8 +8,8 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from ...format.errors import FETCH_AGAIN
-from ..inflating import METHODS, Compressed
-from ..inputs import InputFile, Region
+from ..arrays.inputs import InputFile, Region
+from ..running.inflating import METHODS, Compressed
 
 SIGNATURE = b"PK\3\4"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of name and extra field

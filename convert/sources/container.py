@@ -6,16 +6,16 @@ import numpy as np
 
 from ...format.container import map_container
 from ...format.dtypes import U8, Family
-from ...format.forms import SCALE_BYTES, Form, Piece
 from ...format.header import MAGIC
 from ...format.pieces import Planes, scale_tiling
 from ...format.records import Entry
+from ...format.specs import SCALE_BYTES, Form, Piece
 from ...format.validation import check_records
-from ..inputs import InputFile, Reader, Region
-from ..lazy import LazyArray
-from ..strided import row_major_strides, strided
+from ..arrays.inputs import InputFile, Reader, Region
+from ..arrays.lazy import LazyArray
+from ..arrays.strided import row_major_strides, strided
+from ..arrays.tiled import JoinedBlocks, Untiled
 from ..tensors import Source, Tensor, element_dtype
-from ..tiled import JoinedBlocks, Untiled
 
 FORMAT = "llama-convert"
 

@@ -3,9 +3,9 @@
 from typing import Any, TypeGuard
 
 from ...format.errors import FormatError
-from ...format.forms import MAX_RANK, Form
 from ...format.records import MAX_NAME_BYTES
-from ..inputs import InputFile
+from ...format.specs import MAX_RANK, Form
+from ..arrays.inputs import InputFile
 from ..tensors import Source
 
 MAX_HEADER_BYTES = 100_000_000  # of safetensors, as in its own library; also of a shard index

@@ -6,9 +6,9 @@ from typing import Any
 
 from ...format.dtypes import DTYPES
 from ...format.errors import FETCH_AGAIN, UPGRADE
-from ..inputs import InputFile
-from ..jsonfiles import parse_json_object
-from ..strided import strided
+from ...models.jsonfiles import parse_json_object
+from ..arrays.inputs import InputFile
+from ..arrays.strided import strided
 from ..tensors import Source, Tensor
 from .limits import MAX_HEADER_BYTES, are_sizes, checked_shape
 

@@ -1,11 +1,12 @@
 """Telling apart the formats that are zip archives."""
 
 from ...format.wording import listed
-from ..inputs import InputFile
+from ..arrays.inputs import InputFile
 from ..tensors import Source
-from . import npz, pytorch
 from .archive import SIGNATURE, Archive
 from .keys import within_key
+from .numpy import npz
+from .pytorch import zip_checkpoint as pytorch
 
 _EMPTY_ARCHIVE = b"PK\5\6"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...format.sinks import Sink
-from ..tasks import Task
+from ..running.tasks import Task
 from ..tensors import Tensor
 
 

@@ -7,17 +7,17 @@ import numpy as np
 
 from ...format.dtypes import Array, Family
 from ...format.experts import mark_experts
-from ...format.forms import Form, Piece
 from ...format.pieces import Digests, Planes
 from ...format.placement import FilePlan
 from ...format.records import Entry
 from ...format.sinks import Sink, write_piece
-from ..inputs import Reader
-from ..ordering import forward_order
-from ..tasks import Task
+from ...format.specs import Form, Piece
+from ..arrays.inputs import Reader
+from ..arrays.tiled import block_fields
+from ..running.tasks import Task
 from ..tensors import Source, Tensor
-from ..tiled import block_fields
 from .blueprint import Blueprint, Request
+from .ordering import forward_order
 
 
 def plan(source: Source, request: Request) -> Blueprint:

@@ -8,8 +8,8 @@ import numpy as np
 from ...format.dtypes import F32, Family
 from ...format.errors import FormatError, printable
 from ...format.sinks import Sink
-from ..notices import some_tensors
-from ..retyping import cast
+from ..quantizing.retyping import cast
+from ..reports.notices import some_tensors
 from ..tensors import Source, Tensor
 
 

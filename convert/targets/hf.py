@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from ...format.errors import FormatError, printable
-from ...loader import meta_llama
-from ..conventions import is_marian
-from ..filenames import stays_inside
-from ..jsonfiles import parse_json_object
-from ..sources.assets import TEMPLATES_FOLDER
+from ...format.filenames import stays_inside
+from ...models import meta as meta_llama
+from ...models.jsonfiles import parse_json_object
+from ..quantizing.conventions import is_marian
+from ..sources.folders.assets import TEMPLATES_FOLDER
 from ..tensors import Source, Tensor
 from . import safetensors
 from .blueprint import Blueprint, Request

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from ...format.errors import FormatError, printable
-from ...loader import meta_llama
-from ...loader.llama3_vocabulary import is_ranks_file
-from ..jsonfiles import parse_json_object
-from ..rotary import deinterleave_rows
+from ...models import meta as meta_llama
+from ...models.jsonfiles import parse_json_object
+from ...models.tokenizers.llama3 import is_ranks_file
+from ..arrays.rotary import deinterleave_rows
 from ..tensors import Source
 from .gguf import tiktoken
 from .gguf.content import RefusalError, well_formed

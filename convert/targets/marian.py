@@ -10,16 +10,16 @@ import numpy as np
 from ... import native
 from ...format.dtypes import DTYPES, Family
 from ...format.errors import FormatError
-from ...format.forms import PIECE_BYTES, round_up
 from ...format.layouts import ROW_MAJOR, Tiling, tiling_for
 from ...format.records import MAX_NAME_BYTES
 from ...format.sinks import Sink
-from .. import marian
-from ..alphas import alpha_tensor
-from ..inputs import Reader
-from ..lazy import Constant
-from ..marian import ITEM_ALIGNMENT, ItemType
-from ..tasks import Copy, Task
+from ...format.specs import PIECE_BYTES, round_up
+from ..arrays.inputs import Reader
+from ..arrays.lazy import Constant
+from ..marian import layout as marian
+from ..marian.alphas import alpha_tensor
+from ..marian.layout import ITEM_ALIGNMENT, ItemType
+from ..running.tasks import Copy, Task
 from ..tensors import Source, Tensor
 from .blueprint import Blueprint, Request
 from .exporting import encode_name, omission_notices, storable_tensors, write_bytes

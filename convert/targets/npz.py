@@ -9,8 +9,8 @@ from zlib_ng import zlib_ng
 
 from ...format.dtypes import Family
 from ...format.sinks import Sink
-from .. import marian
-from ..tasks import Copy
+from ..marian import layout as marian
+from ..running.tasks import Copy
 from ..tensors import Source, Tensor
 from .blueprint import Blueprint, Request
 from .exporting import encode_name, omission_notices, storable_tensors, unusable_name, write_bytes

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from ...format.errors import FormatError
-from ...format.forms import ALIGNMENT, round_up
+from ...format.specs import ALIGNMENT, round_up
+from ..running.tasks import Copy
 from ..sources.limits import MAX_HEADER_BYTES
 from ..sources.safetensors import SAFETENSORS_DTYPES
-from ..tasks import Copy
 from ..tensors import Source, Tensor
 from .blueprint import Blueprint, Request
 from .exporting import omission_notices, storable_tensors, unusable_name, write_bytes

@@ -18,7 +18,7 @@ from ...format.container import StrPath
 from ...format.errors import FormatError
 from ...format.experts import role_name
 from ...format.records import UNSET
-from ..experts import ExpertCache
+from ..experts.cache import ExpertCache
 from ..model import Model
 from .experts import Experts, ExpertStack, Piece, as_shape
 from .lazy import LazyWeight

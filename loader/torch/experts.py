@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ...format.dtypes import Array
-from ..expert_store import Weights
-from ..experts import ExpertCache
+from ..experts.cache import ExpertCache
+from ..experts.store import Weights
 from ..packed import PackedTensor
 from .lazy import Source, dense, linear
 from .tensors import as_tensor

@@ -19,7 +19,7 @@ from ...format.container import StrPath
 from ...format.dtypes import Family
 from ...format.errors import FormatError, printable
 from ...format.wording import A_FEW, listed
-from .. import meta_llama
+from ...models import meta as meta_llama
 from ..model import Model
 from ..opening import Options, open_model
 from .lazy import LazyWeight

@@ -15,7 +15,7 @@ import transformers
 from transformers.utils import logging
 
 from ...format.errors import FormatError, printable
-from .. import meta_llama
+from ...models import meta as meta_llama
 from ..model import Model
 
 # Settings that would have transformers fetch code, or open a file of the model's choosing.

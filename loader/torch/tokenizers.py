@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...format.container import StrPath, map_container
 from ...format.errors import FormatError
-from ..llama3_vocabulary import is_ranks_file, parse_ranks, special_tokens
+from ...models.tokenizers.llama3 import is_ranks_file, parse_ranks, special_tokens
 from ..model import Model
 
 if TYPE_CHECKING:

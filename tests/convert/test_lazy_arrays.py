@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llama_convert.convert.inputs import InputFile, Reader
-from llama_convert.convert.lazy import Concatenated, Transposed
-from llama_convert.convert.strided import strided
+from llama_convert.convert.arrays.inputs import InputFile, Reader
+from llama_convert.convert.arrays.lazy import Concatenated, Transposed
+from llama_convert.convert.arrays.strided import strided
 
 STORAGE = np.arange(1 << 20, dtype="<u4")
 # Zero repeats an element; the largest make reads skip gaps and split into blocks.

@@ -11,9 +11,9 @@ import pytest
 from llama_convert.format import FormatError, save, validate
 from llama_convert.format.container import map_container
 from llama_convert.loader import load
-from llama_convert.loader import variant as variant_module
-from llama_convert.loader.cache import Cache
-from llama_convert.loader.sizes import parse_size
+from llama_convert.loader.memory.sizes import parse_size
+from llama_convert.loader.variants import variant as variant_module
+from llama_convert.loader.variants.cache import Cache
 from llama_convert.native import system
 from support.packed_files import TENSORS, flip_byte, stored, write_model
 

@@ -12,8 +12,9 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 
 from llama_convert.format import FormatError, validate
-from llama_convert.loader import cache, load
-from llama_convert.loader.variant import Variant
+from llama_convert.loader import load
+from llama_convert.loader.variants import cache
+from llama_convert.loader.variants.variant import Variant
 from llama_convert.native import system
 from support.packed_files import stored, write_model
 

@@ -5,11 +5,11 @@ import numpy as np
 from llama_convert.format.atomic import publishing
 from llama_convert.format.dtypes import DTYPES, Family
 from llama_convert.format.experts import mark_experts
-from llama_convert.format.forms import Form
 from llama_convert.format.pieces import Planes
 from llama_convert.format.placement import FilePlan
 from llama_convert.format.records import Entry
 from llama_convert.format.sinks import FileSink, write_piece
+from llama_convert.format.specs import Form
 from llama_convert.loader import PackedTensor
 
 TENSORS = {

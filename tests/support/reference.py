@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llama_convert.format.dtypes import DTYPES, Family
-from llama_convert.format.forms import Form
+from llama_convert.format.specs import Form
 from llama_convert.loader.packed import PackedTensor
 
 BLOCK = 32

@@ -1,14 +1,14 @@
 """Writing GGUF: a model that came from it as it was, or a Llama that llama.cpp runs."""
 
 from ....format.errors import FormatError
-from ....loader.extras import needs_extra
-from ...sources.gguf_codes import TYPES_ASSET
+from ....format.extras import needs_extra
+from ...sources.gguf.codes import TYPES_ASSET
 from ...tensors import Source
 from ..blueprint import Blueprint, Request
 from .content import RefusalError
 from .file import plan_file
 from .llama import llama_content
-from .returning import returning_content
+from .reexport import returning_content
 
 
 def plan(source: Source, request: Request) -> Blueprint:

@@ -9,9 +9,9 @@ from typing import Any
 
 from ....format.dtypes import F32, DType, Family
 from ....format.errors import FormatError
-from ...jsonfiles import parse_json_object
-from ...retyping import as_floats
-from ...sources.gguf_codes import ValueType
+from ....models.jsonfiles import parse_json_object
+from ...quantizing.retyping import as_floats
+from ...sources.gguf.codes import ValueType
 from ...tensors import Source, Tensor
 
 OTHER_CONVERTER = "use llama.cpp's own converter, or export to another format"

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ....format.forms import round_up
-from ...sources.gguf_codes import (
+from ....format.specs import round_up
+from ...running.tasks import Copy
+from ...sources.gguf.codes import (
     ALIGNMENT_KEY,
     ARRAY,
     DEFAULT_ALIGNMENT,
@@ -16,7 +17,6 @@ from ...sources.gguf_codes import (
     TENSOR_TYPES,
     ValueType,
 )
-from ...tasks import Copy
 from ...tensors import Tensor
 from ..blueprint import Blueprint
 from .content import Content, RefusalError, well_formed

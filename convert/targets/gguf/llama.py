@@ -4,10 +4,10 @@ import re
 from typing import TYPE_CHECKING
 
 from ....format.dtypes import BF16, F16, F32, Family
-from ....loader.meta_llama import has_meta_names, is_rotary_table
-from ...retyping import unrounded_f32
-from ...rotary import interleave_rows
-from ...sources.gguf_codes import NUMBERS
+from ....models.meta import has_meta_names, is_rotary_table
+from ...arrays.rotary import interleave_rows
+from ...quantizing.retyping import unrounded_f32
+from ...sources.gguf.codes import NUMBERS
 from ...tensors import Source, Tensor
 from .content import (
     OTHER_CONVERTER,

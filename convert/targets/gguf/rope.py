@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ....format.dtypes import F32
-from ...lazy import Constant
+from ...arrays.lazy import Constant
 from ...tensors import Tensor
 from .content import OTHER_CONVERTER, RefusalError, well_formed
 from .settings import Settings, count, number

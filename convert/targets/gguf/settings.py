@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ....loader.meta_llama import has_meta_names, hugging_face_config
+from ....models.meta import has_meta_names, hugging_face_config
 from ...tensors import Source
 from .content import OTHER_CONVERTER, RefusalError, json_asset, well_formed
 

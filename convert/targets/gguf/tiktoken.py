@@ -1,6 +1,6 @@
 """Llama 3's ranked byte strings as a byte-level BPE vocabulary."""
 
-from ....loader.llama3_vocabulary import parse_ranks, special_tokens
+from ....models.tokenizers.llama3 import parse_ranks, special_tokens
 from .content import RefusalError
 from .vocabulary import CONTROL, Token, Vocabulary, splits
 

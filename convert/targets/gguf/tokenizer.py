@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ....loader.llama3_vocabulary import is_ranks_file
+from ....models.tokenizers.llama3 import is_ranks_file
 from ...tensors import Source
 from . import sentencepiece, tiktoken, tokenizer_json
 from .content import RefusalError, json_asset, well_formed

@@ -1,0 +1,1 @@
+"""Lazy arrays: tensors that are read from their files one box at a time."""

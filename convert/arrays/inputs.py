@@ -1,0 +1,127 @@
+"""Reading bytes from input files, which must not change meanwhile."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from zlib_ng import zlib_ng
+
+from ...format.dtypes import Array
+from ...format.errors import FETCH_AGAIN, FormatError
+from ...native import system
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A file as it was when first seen."""
+
+    path: Path  # absolute, since a job may run in another process; symlinks are kept
+    size: int
+    modified_ns: int
+    inode: int
+
+    @classmethod
+    def at(cls, path: Path) -> "InputFile":
+        status = path.stat()
+        return cls(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ino)
+
+    def check_unchanged(self) -> None:
+        if not self.path.exists() or InputFile.at(self.path) != self:
+            raise self.changed()
+
+    def changed(self) -> FormatError:
+        return self.error("it changed while being read; wait for its writer to finish and retry")
+
+    def error(self, problem: str) -> FormatError:
+        return FormatError(f"{self.path}: {problem}")
+
+    def truncated(self, expected: int | str) -> FormatError:
+        return self.error(f"truncated: expected {expected} bytes, found {self.size}; {FETCH_AGAIN}")
+
+    def region(self, offset: int, size: int) -> "Region":
+        if offset + size > self.size:
+            raise self.truncated(f"at least {offset + size}")
+        return Region(self, offset, size)
+
+
+@dataclass(frozen=True)
+class Region:
+    """A run of an input's bytes, such as one member of a zip archive."""
+
+    file: InputFile
+    offset: int
+    size: int  # uncompressed
+    member: str = ""
+    crc32: int | None = None  # the pipeline holds the whole region against it
+    compressed: bool = False  # the pipeline inflates `member` into a scratch file first
+
+
+class CrcSpan(NamedTuple):
+    region: Region
+    start: int
+    stop: int
+    crc32: int
+
+
+class CrcSpans:
+    """Spans that were read. One that continues another is merged into it, so there are few."""
+
+    def __init__(self, spans: Iterable[CrcSpan] = ()) -> None:
+        self._by_end: dict[tuple[Region, int], CrcSpan] = {}
+        self.add(spans)
+
+    def add(self, spans: Iterable[CrcSpan]) -> None:
+        for region, start, stop, crc in spans:
+            if before := self._by_end.pop((region, start), None):
+                start, crc = before.start, zlib_ng.crc32_combine(before.crc32, crc, stop - start)
+            rival = self._by_end.get((region, stop))
+            if not rival or rival.start > start:
+                self._by_end[region, stop] = CrcSpan(region, start, stop, crc)
+
+    def __iter__(self) -> Iterator[CrcSpan]:
+        return iter(self._by_end.values())
+
+
+class Reader:
+    """One job's open inputs. `inflated` says where compressed regions were unpacked."""
+
+    def __init__(self, inflated: Mapping[Region, Region] | None = None) -> None:
+        self._inflated = inflated or {}
+        self._descriptors: dict[InputFile, int] = {}
+        self.spans = CrcSpans()
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for fd in self._descriptors.values():
+            os.close(fd)
+
+    def read(self, region: Region, start: int, out: Array) -> None:
+        """Fill flat uint8 `out` from `start` bytes into the region."""
+        with self._opened(region) as (place, fd):
+            if system.read_at(fd, out, place.offset + start) < out.size:
+                raise place.file.changed()
+        if place.crc32 is not None:
+            self.spans.add([CrcSpan(place, start, start + out.size, zlib_ng.crc32(out.data))])
+
+    def read_runs(self, region: Region, start: int, out: Array, run: int, stride: int) -> None:
+        """Fill `out` with runs of `run` bytes that start `stride` apart."""
+        with self._opened(region) as (place, fd):
+            if system.read_runs(fd, out, place.offset + start, run, stride) < out.size:
+                raise place.file.changed()
+
+    @contextmanager
+    def _opened(self, region: Region) -> Iterator[tuple[Region, int]]:
+        place = self._inflated[region] if region.compressed else region
+        try:
+            if place.file not in self._descriptors:
+                place.file.check_unchanged()
+                self._descriptors[place.file] = system.open_read(place.file.path)
+            yield place, self._descriptors[place.file]
+        except OSError as error:
+            error.filename = str(place.file.path)
+            raise

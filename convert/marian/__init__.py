@@ -1,0 +1,1 @@
+"""What Marian's readers and writers share: its names, file layout and alphas."""

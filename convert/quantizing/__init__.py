@@ -1,0 +1,1 @@
+"""Choosing each tensor's type, and casting or rounding it to that type."""

@@ -1,0 +1,97 @@
+"""Applying the chosen types, with the first pass over the weights that intgemm's types need."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ... import native
+from ...format.dtypes import DType, Family
+from ...format.sinks import Sink
+from ..arrays.inputs import Reader
+from ..marian.layout import INTGEMM16
+from ..reports.notices import some_tensors
+from ..running.pipeline import Pipeline
+from ..running.tasks import Task
+from ..tensors import Source
+from .policy import Choice
+from .retyping import cast, for_kernels, keeps_integers, not_finite, quantize
+
+_INT8_LIMIT = np.float32(127)
+_INT16_LIMIT = np.iinfo(np.int16).max
+_INT16_MULTIPLIER = 1024.0  # Marian's, whatever the weights
+
+
+@dataclass(frozen=True)
+class _Measure(Task):
+    target: DType
+
+    def run(self, step: range, reader: Reader, sink: Sink) -> float:
+        largest = native.max_abs(self.array.read_flat(step.start, step.stop, reader))
+        if not math.isfinite(largest):
+            raise not_finite(self.target)
+        return largest
+
+
+def measure(source: Source, changes: Mapping[str, Choice], pipeline: Pipeline) -> dict[str, float]:
+    """Give the largest magnitude in each tensor that is to be quantised for intgemm."""
+    tasks = [
+        _Measure(name, for_kernels(source.tensors[name]).array, dtype)
+        for name, (dtype, _) in changes.items()
+        if dtype.family is Family.INTGEMM and not keeps_integers(source.tensors[name].dtype, dtype)
+    ]
+    largest: dict[str, float] = {}
+
+    def note(name: str, value: float) -> None:
+        largest[name] = max(value, largest.get(name, 0.0))
+
+    pipeline.run("measuring", tasks, note)
+    return largest
+
+
+def apply_types(
+    source: Source,
+    changes: Mapping[str, Choice],
+    largest: Mapping[str, float],
+    alphas: Mapping[str, float],
+) -> Source:
+    """Without `largest`, the result is good for planning sizes only."""
+    tensors = dict(source.tensors)
+    for name, (dtype, transpose) in changes.items():
+        if dtype.packed:
+            multiplier = _multiplier(dtype, largest.get(name, 0.0))
+            tensors[name] = quantize(
+                tensors[name], dtype, transpose=transpose, multiplier=multiplier
+            )
+        else:
+            tensors[name] = cast(tensors[name], dtype)
+    for name, alpha in alphas.items():
+        tensors[name] = replace(tensors[name], activation_multiplier=alpha)
+    return replace(source, tensors=tensors, dtype=None if changes else source.dtype)
+
+
+def clamping_warnings(changes: Mapping[str, Choice], largest: Mapping[str, float]) -> list[str]:
+    """Only intgemm16 can clamp, since its multiplier does not follow the weights."""
+    clamped = [
+        name
+        for name, value in largest.items()
+        if changes[name].dtype is INTGEMM16 and round(value * _INT16_MULTIPLIER) > _INT16_LIMIT
+    ]
+    if not clamped:
+        return []
+    return [
+        f"intgemm16 clamps weights to ±{_INT16_LIMIT / _INT16_MULTIPLIER:.0f}, and larger ones are "
+        f"in {some_tensors(clamped)}; use intgemm8, or keep them as floats with --tensor-type"
+    ]
+
+
+def _multiplier(dtype: DType, largest: float) -> float:
+    if dtype.family is not Family.INTGEMM:
+        return 0.0
+    if dtype is INTGEMM16:
+        return _INT16_MULTIPLIER
+    if not largest:
+        return 1.0
+    with np.errstate(over="ignore"):
+        return float(min(_INT8_LIMIT / np.float32(largest), np.finfo(np.float32).max))

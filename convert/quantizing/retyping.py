@@ -1,0 +1,180 @@
+"""Changing a tensor's type, lazily."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ... import native
+from ...format.boxes import Box
+from ...format.dtypes import BF16, F16, F32, Array, DType, Family, dtype_of
+from ...loader.packed import dequantize_blocks
+from ..arrays.inputs import Reader
+from ..arrays.lazy import GATHER_BYTES, Derived, Transposed
+from ..tensors import Tensor, element_dtype
+
+KERNEL_FLOATS = (F32, F16, BF16)
+
+
+class UnrepresentableError(ValueError):
+    """Values do not fit the type asked for. The pipeline adds the file's and tensor's names."""
+
+    def __init__(self, problem: str, sufficient_type: str) -> None:
+        super().__init__(problem, sufficient_type)
+
+
+def not_finite(dtype: DType) -> UnrepresentableError:
+    return UnrepresentableError(f"holds NaN or infinity, which {dtype} cannot", "f32")
+
+
+def _overflow(what: str, values: Array) -> UnrepresentableError:
+    fits_bf16 = native.cast(values, np.empty(values.shape, BF16.array_dtype))
+    return UnrepresentableError(f"overflows {what}", "bf16" if fits_bf16 else "f32")
+
+
+def as_floats(tensor: Tensor) -> Tensor:
+    """Give a quantised tensor as f32, in the model's own orientation; others as they are."""
+    if tensor.dtype.family is Family.PLAIN:
+        return tensor
+    array = _Dequantized(tensor.array, tensor.dtype, tensor.multiplier)
+    return Tensor(F32, Transposed(array) if tensor.transposed else array)
+
+
+def cast(tensor: Tensor, dtype: DType) -> Tensor:
+    """Give any float or quantised tensor as f32, f16 or bf16."""
+    tensor = as_floats(tensor)
+    return tensor if tensor.dtype == dtype else Tensor(dtype, _Cast(tensor.array, dtype))
+
+
+def unrounded_f32(tensor: Tensor) -> Tensor:
+    """Give f32 from the input's own values, not from what `cast` or `quantize` made of them."""
+    array = tensor.array
+    while isinstance(array, _Cast | _Quantized) and not tensor.transposed:
+        array = array.inner
+    original = dtype_of(array.dtype) if array is not tensor.array else None
+    return cast(Tensor(original, array) if original else tensor, F32)
+
+
+def for_kernels(tensor: Tensor, *, transpose: bool = False) -> Tensor:
+    """Give floats that the kernels take, as (…, outputs, inputs)."""
+    tensor = as_floats(replace(tensor, transposed=False))
+    if tensor.dtype not in KERNEL_FLOATS:
+        tensor = cast(tensor, F32)
+    return Tensor(tensor.dtype, Transposed(tensor.array)) if transpose else tensor
+
+
+def keeps_integers(old: DType, new: DType) -> bool:
+    """Whether a tensor goes from one type to the other without being quantised again."""
+    both_intgemm = old.family is Family.INTGEMM and new.family is Family.INTGEMM
+    return old == new or (both_intgemm and old.block_bytes == new.block_bytes)
+
+
+def quantize(
+    tensor: Tensor, dtype: DType, *, transpose: bool = False, multiplier: float = 0.0
+) -> Tensor:
+    """Give a packed tensor. `transpose` says that `tensor` is (…, inputs, outputs)."""
+    if keeps_integers(tensor.dtype, dtype):
+        alpha = tensor.activation_multiplier if dtype.has_alpha else 0.0
+        return replace(tensor, dtype=dtype, activation_multiplier=alpha)
+    array = _Quantized(for_kernels(tensor, transpose=transpose).array, dtype, multiplier)
+    return Tensor(dtype, array, tensor.transposed != transpose, multiplier)
+
+
+def _contiguous_like(out: Array) -> Array:
+    return out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
+
+
+@dataclass(frozen=True)
+class _Cast(Derived):
+    target: DType
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.target.array_dtype
+
+    def read_into(self, box: Box, out: Array, reader: Reader) -> None:
+        values = self.inner.read(box, reader)
+        if values.dtype == np.float64:
+            values = _narrow_doubles(values, final=self.target == F32)
+        elif values.itemsize == 1:
+            values = values.astype(np.float32)  # exact for every float8
+        result = _contiguous_like(out)
+        if not native.cast(values, result):
+            raise _overflow(self.target.name, values)
+        out[...] = result
+
+
+def _narrow_doubles(values: Array, *, final: bool) -> Array:
+    """Give f32. Unless that is `final`, round to odd, so that rounding again is still exact."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = values.astype(np.float32)
+    if (np.isinf(narrow) & np.isfinite(values)).any():
+        raise UnrepresentableError("overflows f32", "keep")
+    if not final:
+        bits = narrow.view(np.uint32)
+        inexact = np.isfinite(values) & (narrow != values)
+        bits -= np.abs(narrow) > np.abs(values)  # towards zero
+        bits |= inexact
+    return narrow
+
+
+@dataclass(frozen=True)
+class _Quantized(Derived):
+    target: DType
+    multiplier: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.inner.shape[:-1], self.inner.shape[-1] // self.target.block_elements)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return element_dtype(self.target)
+
+    @property
+    def gather_elements(self) -> int:
+        return self.inner.gather_elements // self.target.block_elements
+
+    def read_into(self, box: Box, out: Array, reader: Reader) -> None:
+        block = self.target.block_elements
+        values = self.inner.read(
+            (*box[:-1], slice(box[-1].start * block, box[-1].stop * block)), reader
+        )
+        result = _contiguous_like(out)
+        if self.target.family is Family.INTGEMM:
+            native.quantize_integers(values, self.multiplier, result)
+        else:
+            status = native.quantize_blocks(self.target.name, values, result.view(np.uint8))
+            if status == native.NOT_FINITE:
+                raise not_finite(self.target)
+            if status == native.SCALE_OVERFLOW:
+                raise _overflow(f"the f16 scales of {self.target}", values)
+        out[...] = result
+
+
+@dataclass(frozen=True)
+class _Dequantized(Derived):
+    stored: DType
+    multiplier: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.inner.shape[:-1], self.inner.shape[-1] * self.stored.block_elements)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return F32.array_dtype
+
+    @property
+    def gather_elements(self) -> int:
+        return GATHER_BYTES // F32.block_bytes if self.inner.gather_elements else 0
+
+    def read_into(self, box: Box, out: Array, reader: Reader) -> None:
+        if self.stored.family is Family.INTGEMM:
+            out[...] = self.inner.read(box, reader) / np.float32(self.multiplier)
+            return
+        block, columns = self.stored.block_elements, box[-1]
+        first, skipped = divmod(columns.start, block)
+        blocks = self.inner.read((*box[:-1], slice(first, -(-columns.stop // block))), reader)
+        values = dequantize_blocks(self.stored, blocks.view(np.uint8))
+        out[...] = values[..., skipped : skipped + out.shape[-1]]

@@ -1,0 +1,161 @@
+"""Running tasks as independent jobs, on threads or on any executor."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...format.atomic import scratch_folder
+from ...format.errors import FormatError
+from ...format.parallel import JOB_BYTES, batched, run_jobs, workers_for
+from ...format.sinks import FileSink, job_sink
+from ...native import system
+from ..arrays.inputs import CrcSpans, Reader, Region
+from ..quantizing.retyping import UnrepresentableError
+from ..tensors import Source
+from .crc import CrcLedger
+from .inflating import inflate
+from .tasks import Task
+
+_EXECUTOR_WORKERS = 32  # an Executor does not tell its size; `threads` overrides this guess
+_GATHERING_WORKERS = 4  # each holds many rows of a transposed tensor
+_NO_FILE = -1
+
+
+class _Job(NamedTuple):
+    label: str
+    steps: list[tuple[Task, range]]
+    inflated: dict[Region, Region]
+    output: Path | None
+    remote: bool  # another machine's writes are out of reach of the final flush
+
+
+class _Outcome(NamedTuple):
+    results: list[tuple[str, Any]]
+    spans: CrcSpans
+    nbytes: int
+
+
+def _run_job(job: _Job) -> _Outcome:
+    with ExitStack() as stack:
+        reader = stack.enter_context(Reader(job.inflated))
+        sink = FileSink(_NO_FILE)
+        if job.output:
+            fd = system.open_write(job.output, create=False)
+            stack.callback(os.close, fd)
+            sink = stack.enter_context(job_sink(fd))
+        results = []
+        for task, step in job.steps:
+            try:
+                results.append((task.name, task.run(step, reader, sink)))
+            except UnrepresentableError as error:
+                problem, sufficient = error.args
+                raise FormatError(
+                    f"{job.label}: tensor '{task.name}' {problem}; "
+                    f"add --tensor-type '{task.name}={sufficient}'"
+                ) from None
+        if job.output and job.remote:
+            system.flush(sink.fd)
+    return _Outcome(results, reader.spans, sum(task.step_bytes(step) for task, step in job.steps))
+
+
+@contextmanager
+def _progress_bar(title: str, total: int, wanted: bool) -> Iterator[Callable[[int], object]]:
+    if not (wanted and sys.stderr and sys.stderr.isatty()):
+        yield lambda nbytes: None
+        return
+    from tqdm import tqdm  # only now: it is a tenth of the command's start-up
+
+    with tqdm(desc=title, total=total, unit="B", unit_scale=True, leave=False) as bar:
+        yield bar.update
+
+
+class Pipeline:
+    """Passes over some sources. Nothing that was read is to be trusted until `check_inputs`.
+
+    Compressed inputs are unpacked beside the path `near` for as long as the `with` block lasts.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        near: Path,
+        *,
+        threads: int | None = None,
+        executor: Executor | None = None,
+        progress: bool = False,
+    ) -> None:
+        self._sources, self._near, self._executor = sources, near.absolute(), executor
+        self._threads = threads
+        self._progress = progress
+        self._inflated: dict[Region, Region] = {}
+        self._ledger = CrcLedger()
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> "Pipeline":
+        for source in self._sources:
+            source.verify()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def run(
+        self,
+        title: str,
+        tasks: Sequence[Task],
+        consume: Callable[[str, Any], object] = lambda name, result: None,
+        output: Path | None = None,
+    ) -> None:
+        """Run every step, and pass its task's name and its result to `consume`, in order."""
+        if not tasks:
+            return
+        self._prepare(tasks)
+        total = sum(task.nbytes for task in tasks)
+        with _progress_bar(title, total, self._progress) as advance:
+
+            def collect(outcome: _Outcome) -> None:
+                self._ledger.spans.add(outcome.spans)
+                for name, result in outcome.results:
+                    consume(name, result)
+                advance(outcome.nbytes)
+
+            jobs = self._jobs(tasks, output and output.absolute())
+            workers = self._threads or self._count_workers(tasks, total)
+            run_jobs(_run_job, jobs, collect, workers=workers, executor=self._executor)
+
+    def check_inputs(self) -> None:
+        self.run("checking", self._ledger.plan_rest())
+        for source in self._sources:
+            for file in source.files:
+                file.check_unchanged()
+        self._ledger.check()
+
+    def _count_workers(self, tasks: Sequence[Task], total: int) -> int:
+        if self._executor:
+            return _EXECUTOR_WORKERS
+        workers = workers_for(total, len(tasks))
+        gathers = any(task.array.gather_elements and task.nbytes > JOB_BYTES for task in tasks)
+        return min(workers, _GATHERING_WORKERS) if gathers else workers
+
+    def _prepare(self, tasks: Sequence[Task]) -> None:
+        compressed: dict[Region, None] = {}  # as a set that keeps its order
+        for task in tasks:
+            for region in task.regions():
+                self._ledger.expect(region, task.name)
+                if region.compressed and region not in self._inflated:
+                    compressed[region] = None
+        if compressed:
+            folder = self._cleanup.enter_context(scratch_folder(self._near))
+            self._inflated |= inflate(compressed, folder / "inflated")
+
+    def _jobs(self, tasks: Sequence[Task], output: Path | None) -> Iterator[_Job]:
+        label = " and ".join(str(source.path) for source in self._sources)
+        steps = ((task, step) for task in tasks for step in task.steps())
+        for batch in batched(steps, lambda item: item[0].step_bytes(item[1])):
+            regions = (region for task, _ in batch for region in task.regions())
+            inflated = {region: self._inflated[region] for region in regions if region.compressed}
+            yield _Job(label, batch, inflated, output, self._executor is not None)

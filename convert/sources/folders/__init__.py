@@ -1,0 +1,1 @@
+"""Finding a model's files in a folder or on the Hugging Face hub."""

@@ -1,0 +1,159 @@
+"""Reading Hugging Face's layout: one file of weights or indexed shards, beside their assets."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ....format.errors import FETCH_AGAIN, FormatError
+from ....format.wording import listed
+from ....models.jsonfiles import parse_json_object
+from ...arrays.inputs import InputFile
+from ...tensors import Source
+from ..bad_input import HEAD_BYTES, check_not_stand_in
+from ..keys import EVERYTHING
+from ..limits import MAX_HEADER_BYTES, read_whole
+from .assets import Folder, add_assets, check_inside
+from .names import INDEX, MISTRAL_WEIGHTS, SHARD, STANDARD_WEIGHTS, sibling_shards
+
+ReadFile = Callable[[InputFile, str | None], Source]
+_LISTS_WEIGHTS = re.compile(rb'"weight_map"\s*:')
+
+
+def is_index(path: Path, head: bytes) -> bool:
+    is_text = head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and b"\0" not in head
+    return bool(INDEX.fullmatch(path.name) or (is_text and _LISTS_WEIGHTS.search(head)))
+
+
+def index_of(shard: Path) -> Path | None:
+    """Find the index beside `shard` that lists it."""
+    for index in sorted(shard.parent.glob("*.index*.json")):
+        if not INDEX.fullmatch(index.name):
+            continue
+        try:
+            if index.is_file() and shard.name in read_index(InputFile.at(index))[0].values():
+                return index
+        except FormatError:
+            if SHARD.fullmatch(shard.name):  # any other file has nothing to do with it
+                raise
+    return None
+
+
+def read_index(file: InputFile) -> tuple[dict[str, str], Any]:
+    """Give each tensor's shard, and the total size that the index states."""
+    content = read_whole(file, MAX_HEADER_BYTES)
+    check_not_stand_in(file, content[:HEAD_BYTES])
+    index = parse_json_object(content, file.path, "the shard index")
+    shards, metadata = index.get("weight_map"), index.get("metadata")
+    if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
+        raise file.error(f"it has no weight_map from tensors to files; {FETCH_AGAIN}")
+    for name in set(shards.values()):
+        check_inside(name, file.path)
+    return shards, metadata.get("total_size") if isinstance(metadata, dict) else None
+
+
+def read_indexed(index: InputFile, read_file: ReadFile) -> Source:
+    shard_of, total_size = read_index(index)
+    expected = defaultdict(list)
+    for name, shard in shard_of.items():
+        expected[shard].append(name)
+    parts = _read_shards(index.path, sorted(expected), read_file)
+    source = _joined(index.path, parts)
+    source.files.append(index)
+    unlisted = []
+    for shard, part in parts.items():
+        if missing := [name for name in expected[shard] if name not in part.tensors]:
+            raise part.files[0].error(
+                f"this shard does not match {index.path.name}: it lacks {listed(missing)}; "
+                "download the whole model again, from one revision"
+            )
+        for name, tensor in part.tensors.items():
+            if name not in shard_of:
+                unlisted.append(name)
+            if shard_of.setdefault(name, shard) == shard:
+                source.tensors[name] = tensor
+            else:
+                source.left_out.append(f"a second {name} in {shard}")
+    if unlisted:
+        source.warnings.append(f"{index.path} does not list {listed(unlisted)}, kept all the same")
+    _compare_size(source, total_size)
+    return with_assets(source, index.path)
+
+
+def _compare_size(source: Source, stated: Any) -> None:
+    """Only warn: writers disagree on whether ties and headers count, and some never update it."""
+    if type(stated) is not int or not stated:
+        return
+    size = sum(tensor.nbytes for tensor in source.tensors.values())
+    if stated != size:
+        least = sum(tensor.nbytes for tensor in set(source.tensors.values()))
+        if not least <= stated <= max(size, sum(file.size for file in source.files)):
+            source.warnings.append(
+                f"{source.path} states {stated} bytes of tensors but the shards hold {size}; "
+                "they may come from different revisions"
+            )
+
+
+def read_numbered(shard: Path, read_file: ReadFile) -> Source:
+    """Read shards that have no index, going by the count in their names."""
+    parts = _read_shards(shard, sibling_shards(shard.name), read_file)
+    source = _joined(shard, parts)
+    for part in parts.values():
+        if repeated := sorted(part.tensors.keys() & source.tensors.keys()):
+            raise part.files[0].error(
+                f"another shard also holds {listed(repeated)}, and no index says which counts"
+            )
+        source.tensors |= part.tensors
+    return with_assets(source, shard)
+
+
+def _read_shards(anchor: Path, names: list[str], read_file: ReadFile) -> dict[str, Source]:
+    folder = Folder(anchor)
+    if missing := [name for name in names if not os.path.isfile(folder.path / name)]:
+        raise FormatError(
+            f"{anchor}: {len(missing)} of {len(names)} shards missing: {listed(missing)}; "
+            f"download them into {folder.path}"
+        )
+    files = {name: folder.file(name) for name in names}
+    # Many spellings of one file's name would each cost a parse, and count towards the limits.
+    if len({os.path.realpath(file.path) for file in files.values()}) < len(files):
+        raise FormatError(f"{anchor}: two of its shards are the same file; {FETCH_AGAIN}")
+    return {name: read_file(file, EVERYTHING) for name, file in files.items()}
+
+
+def _joined(path: Path, parts: dict[str, Source]) -> Source:
+    """Gather all but the tensors."""
+    formats = ", ".join(sorted({part.format for part in parts.values()}))
+    source = Source(path, f"{formats} in {len(parts)} shards", [], {})
+    for part in parts.values():
+        source.files += part.files
+        source.metadata |= part.metadata
+        source.left_out += part.left_out
+        source.warnings += part.warnings
+
+    def verify() -> None:
+        for part in parts.values():
+            part.verify()
+
+    source.verify = verify
+    return source
+
+
+def has_standard_name(path: Path) -> bool:
+    return bool(STANDARD_WEIGHTS.fullmatch(path.name) or MISTRAL_WEIGHTS.fullmatch(path.name))
+
+
+def with_assets(source: Source, weights: Path) -> Source:
+    """Embed what lies beside the weights, unless they carry their own."""
+    if not source.assets:
+        add_assets(source, weights)
+    if weights.name.startswith("adapter_model."):
+        source.warnings.append(
+            f"{weights} is only an adapter; for a whole model, merge it into its base model first"
+        )
+    elif "adapter_config.json" in source.assets and "config.json" in source.assets:
+        del source.assets["adapter_config.json"]  # transformers would look for the adapter
+        source.warnings.append(f"the adapter in {weights.parent} is not applied; merge it first")
+    return source

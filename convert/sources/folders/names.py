@@ -1,0 +1,82 @@
+"""Choosing the weights among the file names of a folder or of a repository on the hub."""
+
+import re
+from collections.abc import Callable, Collection
+
+from ....format.errors import FormatError
+from ....format.wording import listed
+
+_STEM = r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)"
+_VARIANT = r"(\.[\w-]+)?"  # such as .fp16
+STANDARD_WEIGHTS = re.compile(rf"{_STEM}{_VARIANT}\.safetensors|(?!model){_STEM}{_VARIANT}\.bin")
+MISTRAL_WEIGHTS = re.compile(r"consolidated([.-].*)?\.safetensors(\.index\.json)?")
+INDEX = re.compile(rf".+\.(safetensors|bin){_VARIANT}\.index{_VARIANT}\.json")
+SHARD = re.compile(r"(.+-)([0-9]{5})(-of-([0-9]{5,6})(\.[\w-]+)?\.(safetensors|bin|pt|pth))")
+META_SHARD = re.compile(r"consolidated\.([0-9]{2})\.pth")
+GGUF_PART = re.compile(r"(.+-)([0-9]{5})(-of-([0-9]{5})\.gguf)")
+_GGML_PART = re.compile(r"(.+)\.[0-9]{1,2}")
+
+_SAFETENSORS = r"(diffusion_pytorch_)?model"
+_PICKLED = r"(diffusion_)?pytorch_model"
+# In transformers' own order, then variants, then other releases' names.
+_PREFERRED = (
+    rf"{_SAFETENSORS}\.safetensors",
+    rf"{_SAFETENSORS}\.safetensors\.index\.json",
+    rf"{_PICKLED}\.bin",
+    rf"{_PICKLED}\.bin\.index\.json",
+    rf"{_SAFETENSORS}\.safetensors{_VARIANT}\.index{_VARIANT}\.json",
+    rf"{_SAFETENSORS}{_VARIANT}\.safetensors",
+    rf"{_PICKLED}\.bin{_VARIANT}\.index{_VARIANT}\.json",
+    rf"{_PICKLED}{_VARIANT}\.bin",
+    INDEX.pattern,
+    r"(pytorch_)?model-[0-9]{5}-of-[0-9]{5,6}\.(safetensors|bin)",
+    META_SHARD.pattern,
+)
+_ADAPTERS = (r"adapter_model\.safetensors", r"adapter_model\.bin")
+_TRAINING_FILE = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|adapter_model)\b.*"
+    r"|(rng_state|random_states|optimizer)_.*|.*_optim_states\.pt|\..*"
+    r"|.*\.(part|partial|incomplete|crdownload|tmp)"
+)
+WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".gguf", ".npz", ".npy")
+
+
+def sibling_shards(name: str) -> list[str]:
+    """Give the names of all the numbered parts that `name` is one of."""
+    part = SHARD.fullmatch(name) or GGUF_PART.fullmatch(name)
+    if not part:
+        return [name]
+    return [f"{part[1]}{number:05}{part[3]}" for number in range(1, int(part[4]) + 1)]
+
+
+def _model_of(name: str, names: Collection[str]) -> str:
+    """Give a label that all the parts of one model share."""
+    if part := SHARD.fullmatch(name) or GGUF_PART.fullmatch(name):
+        return part[1] + part[3]
+    if (part := _GGML_PART.fullmatch(name)) and part[1] in names:
+        return part[1]
+    return META_SHARD.sub("consolidated", name)
+
+
+def choose_weights(
+    where: object, names: Collection[str], is_model: Callable[[str], bool]
+) -> str | None:
+    """Give the file to start from. `is_model` judges files whose names say nothing."""
+
+    def first_match(patterns: tuple[str, ...]) -> list[str]:
+        matches = ([name for name in names if re.fullmatch(p, name)] for p in patterns)
+        return next(filter(None, matches), [])
+
+    found = (
+        first_match(_PREFERRED)
+        or [name for name in names if not _TRAINING_FILE.fullmatch(name) and is_model(name)]
+        or first_match(_ADAPTERS)
+    )
+    models: dict[str, str] = {}
+    for name in sorted(found):
+        models.setdefault(_model_of(name, found), name)
+    if len(models) > 1:
+        raise FormatError(
+            f"{where}: it holds several models ({listed(models.values())}); give the file you want"
+        )
+    return next(iter(models.values()), None)

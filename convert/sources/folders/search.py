@@ -1,0 +1,50 @@
+"""Finding the model in a folder, amid whatever else lies there."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+from ....format.errors import FormatError
+from ....format.wording import listed
+from ...arrays.inputs import InputFile
+from ...tensors import Source
+from .. import container
+from .assets import Folder
+from .names import WEIGHTS_SUFFIXES, choose_weights
+
+_SEARCHED_BELOW = ("*/*", "snapshots/*/*")  # training runs and pipelines; a download cache
+
+
+def find_weights(folder: Path, format_of: Callable[[InputFile], ModuleType | None]) -> Path:
+    names = sorted(name for name in os.listdir(folder) if not (folder / name).is_dir())
+
+    def found_format(name: str) -> ModuleType | None:
+        return format_of(InputFile.at(folder / name)) if (folder / name).is_file() else None
+
+    name = (
+        # One of our own files is more likely an earlier conversion's output than the model.
+        choose_weights(folder, names, lambda name: found_format(name) not in (None, container))
+        or choose_weights(folder, names, lambda name: found_format(name) is container)
+        # Opening what is only named like a model says what is wrong with it.
+        or choose_weights(folder, names, lambda name: name.endswith(WEIGHTS_SUFFIXES))
+    )
+    if name:
+        return Folder(folder / name).file(name).path
+    below = {
+        path.parent.relative_to(folder).as_posix()
+        for pattern in _SEARCHED_BELOW
+        for path in folder.glob(pattern)
+        if path.name.endswith(WEIGHTS_SUFFIXES)
+    }
+    remedy = f"give one of its folders: {listed(sorted(below))}" if below else "download them first"
+    raise FormatError(f"{folder}: this folder holds no model weights; {remedy}")
+
+
+def note_unused(source: Source, folder: Path) -> None:
+    used = {file.path.name for file in source.files}
+    unused = [
+        n for n in sorted(os.listdir(folder)) if n.endswith(WEIGHTS_SUFFIXES) and n not in used
+    ]
+    if unused:
+        source.left_out.append(listed(unused))

@@ -1,0 +1,1 @@
+"""Reading GGUF and the ggml formats before it."""

@@ -1,0 +1,1 @@
+"""Reading Marian's .bin and .npz files."""

@@ -1,0 +1,1 @@
+"""Reading NumPy's .npy and .npz files."""

@@ -1,0 +1,1 @@
+"""Reading PyTorch checkpoints without torch."""

@@ -1,0 +1,1 @@
+"""Paging the experts of a mixture through a fixed amount of memory."""

@@ -1,0 +1,236 @@
+"""Which expert is in which slot of one layer.
+
+Slots change hands only on worker threads, which Ctrl-C never interrupts. A caller just adds a
+lease, waits for a reply and removes the lease, so it can be stopped anywhere.
+"""
+
+import threading
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from ... import native
+from .leases import WAITERS, Lease, Leases
+from .store import Read, SlotStore
+from .workers import Workers
+
+_POLL_SECONDS = 0.1  # how soon a wait sees what sends no notice: a dead thread, Ctrl-C on Windows
+_MAX_FINISHERS = 4  # threads that check and reorder; together they outrun any disk
+CLOSED = "the expert cache is closed; make a new one"
+
+_Reply = SimpleQueue[BaseException | None]
+
+
+class _Batch:
+    """The reads for the slots that were claimed together."""
+
+    def __init__(self, reads: list[Read]) -> None:
+        self.waiting = deque(reads)
+        self.arrived: SimpleQueue[Read] = SimpleQueue()
+        self.turns = iter(range(len(reads)))  # taking one entitles a thread to wait for an arrival
+        self.unfinished = Counter(read.expert for read in reads)
+        self.errors: dict[int, BaseException] = {}
+
+    def attempt(self, step: Callable[[Read], None], read: Read) -> bool:
+        """Take a step unless the expert has failed already, and say whether it succeeded."""
+        if read.expert in self.errors:
+            return False
+        try:
+            step(read)
+        except BaseException as error:
+            self.errors.setdefault(read.expert, error)
+            return False
+        return True
+
+
+class Slots:
+    def __init__(self, layer: int, store: SlotStore, workers: Workers) -> None:
+        self._layer, self.store, self._workers = layer, store, workers
+        self._slot_of: OrderedDict[int, int] = OrderedDict()  # least recently used first
+        self._loading: set[int] = set()  # those of `_slot_of` that are not whole yet
+        self._closed = False
+        self.leases = Leases(store.slots)
+        self.hits = self.misses = self.evictions = self.bytes_read = 0
+        self._make_locks()
+
+    def hold(self, lease: Lease, ids: list[int]) -> list[int]:
+        """Pin a lease's experts, wait until they are in slots, and give the slot of each id."""
+        with self._lock:
+            self.leases[lease] = None
+            if len(self.leases) == 1:
+                lease.granted = True
+            else:
+                self.leases.grant()
+            if lease.granted and self._are_whole(lease.experts):
+                return self._use(lease, ids)
+        self._on_worker(partial(self._fill, lease))
+        with self._lock:
+            return self._use(lease, ids)
+
+    def prefetch(self, experts: Collection[int]) -> None:
+        """Start reading as many as there is room for, and return once their slots are claimed."""
+        with self._lock:
+            if self._are_whole(experts):
+                self._touch(experts)
+                return
+        self._on_worker(partial(self._fill_ahead, experts))
+
+    def notify(self) -> None:
+        with self._lock:
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        """Refuse new reads, and wait for those under way."""
+        with self._lock:
+            self._closed = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._loading)
+
+    def after_fork(self) -> None:
+        """Forget all that belonged to the parent's other threads."""
+        self._make_locks()
+        while self._loading:
+            self._slot_of.pop(self._loading.pop(), None)
+        for lease in list(self.leases):
+            if lease.thread is not threading.current_thread():
+                del self.leases[lease]
+
+    def _make_locks(self) -> None:
+        self._lock = threading.RLock()  # the garbage collector may end a lease on any thread
+        self._changed = threading.Condition(self._lock)
+
+    def _are_whole(self, experts: Collection[int]) -> bool:
+        return all(map(self._slot_of.__contains__, experts)) and self._loading.isdisjoint(experts)
+
+    def _touch(self, experts: Collection[int]) -> None:
+        for expert in experts:
+            if expert in self._slot_of:
+                self._slot_of.move_to_end(expert)
+
+    def _use(self, lease: Lease, ids: list[int]) -> list[int]:
+        self._touch(lease.experts)
+        self.hits += len(lease.experts) - lease.misses
+        return list(map(self._slot_of.__getitem__, ids))
+
+    def _on_worker(self, job: Callable[[_Reply], None]) -> None:
+        reply: _Reply = SimpleQueue()
+        self._workers.submit(partial(job, reply))
+        while not self._closed:  # once it is, the job may never run
+            try:
+                error = reply.get(timeout=_POLL_SECONDS)
+            except Empty:
+                continue
+            if error is None:
+                return
+            raise error
+        raise ValueError(CLOSED)
+
+    # The rest runs on workers.
+
+    def _fill(self, lease: Lease, reply: _Reply) -> None:
+        try:
+            self._await_grant(lease)
+            while batch := self._next_batch(lease):
+                self._read_all(batch)
+                with self._lock:
+                    self._changed.wait_for(lambda: not batch.unfinished)
+                if batch.errors:
+                    raise batch.errors[min(batch.errors)]
+        except BaseException as error:
+            reply.put(error)
+        else:
+            reply.put(None)
+
+    def _fill_ahead(self, experts: Collection[int], reply: _Reply) -> None:
+        with self._lock:
+            self._touch(experts)
+            batch = None if self._closed else self._claim(experts)
+        reply.put(None)
+        if batch:
+            self._read_all(batch)  # a failure is met again, and reported, by whoever needs it
+
+    def _is_wanted(self, lease: Lease) -> bool:
+        if self._closed:
+            raise ValueError(CLOSED)
+        return lease in self.leases
+
+    def _await_grant(self, lease: Lease) -> None:
+        if lease.granted:
+            return
+        with self._lock:
+            try:
+                self.leases.grant()
+                while not lease.granted and self._is_wanted(lease):
+                    if not WAITERS.join(lease, self.leases):
+                        raise RuntimeError(
+                            f"layer {self._layer} has {self.store.slots} slots, too few for "
+                            f"{len(lease.experts)} experts beside the {len(self.leases.pinned())} "
+                            "pinned by this thread or by threads that cannot go on; leave the "
+                            "outer acquire first, or give the cache more slots"
+                        )
+                    self._changed.wait(_POLL_SECONDS)
+                    self.leases.grant()
+            finally:
+                WAITERS.leave(lease)
+
+    def _next_batch(self, lease: Lease) -> _Batch | None:
+        """Claim slots for what a lease lacks, waiting for others' reads; None if it lacks none."""
+        with self._lock:
+            while self._is_wanted(lease) and not self._are_whole(lease.experts):
+                if batch := self._claim(lease.experts):
+                    lease.misses += len(batch.unfinished)
+                    self.misses += len(batch.unfinished)
+                    return batch
+                self._changed.wait()
+        return None
+
+    def _claim(self, experts: Collection[int]) -> _Batch | None:
+        """Give absent experts the slots that are empty or, failing that, least recently used."""
+        slot_of = self._slot_of
+        kept = self.leases.pinned().union(experts, self._loading)
+        empty = sorted(set(range(self.store.slots)).difference(slot_of.values()), reverse=True)
+        victims = [expert for expert in reversed(slot_of) if expert not in kept]
+        reads = []
+        for expert in experts:
+            if expert not in slot_of and (empty or victims):
+                self.evictions += not empty
+                slot = empty.pop() if empty else slot_of.pop(victims.pop())
+                self._loading.add(expert)  # first, in case another thread forks in between
+                slot_of[expert] = slot
+                reads += self.store.plan(expert, slot)
+        return _Batch(reads) if reads else None
+
+    def _read_all(self, batch: _Batch) -> None:
+        # While reads remain, readers leave reordering to others: it would keep the disk waiting.
+        readers = min(len(batch.waiting), self.store.readers)
+        finishers = min(len(batch.waiting) - readers, native.usable_cores(), _MAX_FINISHERS)
+        for job in [self._read_some] * (readers - 1) + [self._finish_some] * finishers:
+            self._workers.submit(partial(job, batch))
+        self._read_some(batch)
+
+    def _read_some(self, batch: _Batch) -> None:
+        with suppress(IndexError):  # none is left
+            while True:
+                read = batch.waiting.popleft()
+                batch.attempt(self.store.fetch, read)
+                batch.arrived.put(read)
+        self._finish_some(batch)
+
+    def _finish_some(self, batch: _Batch) -> None:
+        for _ in batch.turns:
+            read = batch.arrived.get()
+            succeeded = batch.attempt(self.store.finish, read)
+            self._note_finished(batch, read.expert, read.size if succeeded else 0)
+
+    def _note_finished(self, batch: _Batch, expert: int, bytes_read: int) -> None:
+        with self._lock:
+            self.bytes_read += bytes_read
+            batch.unfinished[expert] -= 1
+            if not batch.unfinished[expert]:
+                del batch.unfinished[expert]
+                if expert in batch.errors:
+                    del self._slot_of[expert]
+                self._loading.remove(expert)
+                self._changed.notify_all()

@@ -1,0 +1,168 @@
+"""The bytes of one file in this process: mapped, read into private memory, or lent by a caller."""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from ...format.container import Container, StrPath, regular_size, try_mapping
+from ...format.dtypes import Array
+from ...format.errors import FETCH_AGAIN, FormatError
+from ...format.header import HEADER_BYTES, decode_header
+from ...format.parallel import JOB_BYTES, run_jobs
+from ...format.records import MAX_INDEX_BYTES
+from ...format.specs import PAGE, round_up
+from ...native import system
+
+Span = tuple[int, int]  # the start, on a page boundary, and the end of some bytes of a file
+
+_READERS = 4  # enough requests in flight to fill an SSD or a network link
+_HUGE_SPAN_BYTES = 16 << 20  # below this, whole 2 MiB pages would bring in too much besides
+
+
+def chunks(spans: Sequence[Span], size: int) -> Iterator[Span]:
+    """Cut spans at every multiple of `size`, so that no two chunks share a huge page."""
+    for start, stop in spans:
+        for boundary in range(start - start % size, stop, size):
+            yield max(start, boundary), min(boundary + size, stop)
+
+
+class Image:
+    """A file that is in memory already."""
+
+    def __init__(self, container: Container) -> None:
+        self.container = container
+
+    def spans(self, wanted: Array | None = None) -> list[Span]:
+        """Give the pages of the records flagged in `wanted`, or of the whole file."""
+        index = self.container.index
+        if wanted is None:
+            return [(0, self.container.header.file_size)]
+        numbers = index.owners[wanted[index.owners]]
+        offsets, sizes = index.records["offset"][numbers], index.records["size"][numbers]
+        spans: list[Span] = []
+        for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
+            start = offset - offset % PAGE
+            if size:
+                if spans and start <= round_up(spans[-1][1], PAGE):
+                    start = spans.pop()[0]
+                spans.append((start, offset + size))
+        return spans
+
+    def copy_out(self, start: int, stop: int, scratch: Array) -> Array:
+        """Copy bytes into page-aligned `scratch`, which has two pages to spare; give the copy."""
+        copy = scratch[: stop - start]
+        copy[:] = self.container.bytes[start:stop]
+        return copy
+
+    def fill(self, spans: Sequence[Span]) -> None:
+        """Make the container's bytes valid within `spans`."""
+
+    def close(self) -> None:
+        """Let go of the file. The container stays valid."""
+
+
+def lend_buffer(buffer: system.Buffer, *, writable: bool) -> Image:
+    view = system.byte_view(buffer)
+    if not writable:
+        return Image(Container(view.toreadonly(), "<buffer>"))
+    # No system maps arbitrary memory copy-on-write, and the caller's must not change.
+    copy = np.frombuffer(system.allocate(len(view)), np.uint8, len(view))
+    copy[:] = view
+    return Image(Container(copy, "<buffer>"))
+
+
+class FileImage(Image):
+    """A file on disk. Unless it is `mapped`, only its index is valid before `fill`."""
+
+    def __init__(self, path: StrPath, io: str, *, writable: bool) -> None:
+        self._label = os.fsdecode(path)
+        self.fd = system.open_read(path)
+        self._uncached_fd: int | None = None
+        self._filled: set[Span] = set()
+        try:
+            self._size = regular_size(self.fd, self._label)
+            buffer = (
+                try_mapping(self.fd, self._size, copy_on_write=writable) if io == "mmap" else None
+            )
+            self.mapped = buffer is not None
+            if buffer is None:
+                if io == "direct":
+                    self._open_uncached(path)
+                buffer = self._read_index(writable)
+            super().__init__(Container(buffer, self._label, exact=True))
+        except BaseException:
+            self.close()
+            raise
+
+    def count_readers(self, wanted: int = _READERS) -> int:
+        """Parallel reads would make a spinning disk seek back and forth."""
+        return 1 if system.is_rotational(self.fd) else wanted
+
+    def copy_out(self, start: int, stop: int, scratch: Array) -> Array:
+        # Unlike the mapping, a read survives a file that shrinks and adds nothing to our RSS.
+        lead = start % PAGE
+        if start < stop:
+            self._read(scratch, start - lead, stop)
+        return scratch[lead : lead + stop - start]
+
+    def fill(self, spans: Sequence[Span]) -> None:
+        if self.mapped or (0, self._size) in self._filled:
+            return
+        self.prefer_huge_pages(spans)
+        run_jobs(self._fill_chunk, chunks(spans, JOB_BYTES), workers=self.count_readers())
+        self._filled.update(spans)
+
+    def prefer_huge_pages(self, spans: Sequence[Span]) -> None:
+        for start, stop in spans:
+            if stop - start >= _HUGE_SPAN_BYTES:
+                system.prefer_huge_pages(self.container.bytes[start:stop].data)
+
+    def close(self) -> None:
+        os.close(self.fd)
+        if self._uncached_fd is not None:
+            os.close(self._uncached_fd)
+
+    def _open_uncached(self, path: StrPath) -> None:
+        with suppress(OSError):  # the filesystem refuses
+            fd = system.open_read(path, uncached=True)
+            if os.path.sameopenfile(fd, self.fd):
+                self._uncached_fd = fd
+            else:  # replaced in between
+                os.close(fd)
+
+    def _read_index(self, writable: bool) -> system.Buffer:
+        head = bytearray(HEADER_BYTES)
+        header = decode_header(
+            bytes(head[: system.read_at(self.fd, head, 0)]), self._size, self._label
+        )
+        try:
+            memory = system.allocate(round_up(self._size, PAGE), huge_pages=False)
+        except OSError as error:
+            raise OSError(
+                error.errno, f"no memory to read its {self._size:,} bytes into", self._label
+            ) from error
+        self._memory = np.frombuffer(memory, np.uint8)
+        index_end = HEADER_BYTES + min(header.index_size, MAX_INDEX_BYTES)
+        self._fill_chunk((0, min(index_end, self._size)))
+        view = memoryview(memory)[: self._size]
+        return view if writable else view.toreadonly()
+
+    def _fill_chunk(self, chunk: Span) -> None:
+        self._read(self._memory[chunk[0] :], *chunk)
+
+    def _read(self, target: Array, start: int, stop: int) -> None:
+        """Read whole pages, as uncached reads must, into the front of `target`."""
+        pages = target[: round_up(stop - start, PAGE)]
+        try:
+            fd = self.fd if self._uncached_fd is None else self._uncached_fd
+            count = system.read_at(fd, pages, start)
+        except OSError as error:
+            if self._uncached_fd is None or error.errno != errno.EINVAL:
+                error.filename = self._label
+                raise
+            count = system.read_at(self.fd, pages, start)  # some refuse only when asked to read
+        if count < stop - start:
+            raise FormatError(f"{self._label}: truncated while it was being read; {FETCH_AGAIN}")

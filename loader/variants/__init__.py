@@ -1,0 +1,1 @@
+"""Per-CPU variants of a model, and the cache folder that workers share."""

@@ -1,0 +1,1 @@
+"""What is known about families of models: architectures, tensor roles, RoPE, tokenizers."""

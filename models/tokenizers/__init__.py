@@ -1,0 +1,1 @@
+"""Converting tokenizers between the files that hold them."""
