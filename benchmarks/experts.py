@@ -24,7 +24,7 @@ from llama_convert.format.pieces import Planes
 from llama_convert.format.placement import FilePlan
 from llama_convert.format.records import Entry
 from llama_convert.format.sinks import FileSink, job_sink, write_piece
-from llama_convert.format.specs import PAGE, Form
+from llama_convert.format.specs import PAGE, TensorSpec
 from llama_convert.loader import ExpertCache, matmul
 from llama_convert.loader.opening import Options, open_model
 from llama_convert.native import system
@@ -35,8 +35,8 @@ MB = 1 << 20
 LAYERS, EXPERTS, TOP_K, HIDDEN, INNER = 8, 64, 4, 2048, 1408  # experts of Qwen1.5-MoE's size
 SLOTS = EXPERTS // 8
 ROLES = {"gate_proj": (INNER, HIDDEN), "up_proj": (INNER, HIDDEN), "down_proj": (HIDDEN, INNER)}
-ATTENTION = Form(Q8_0, (HIDDEN, HIDDEN))  # stands for all of a layer's other weights
-EXPERT_BYTES = sum(Form(Q8_0, shape).size for shape in ROLES.values())
+ATTENTION = TensorSpec(Q8_0, (HIDDEN, HIDDEN))  # stands for all of a layer's other weights
+EXPERT_BYTES = sum(TensorSpec(Q8_0, shape).size for shape in ROLES.values())
 BUDGET = LAYERS * SLOTS * EXPERT_BYTES
 ALLOWED_BYTES = BUDGET + LAYERS * ATTENTION.size + 150 * MB
 TOKENS = 24
@@ -53,18 +53,18 @@ def generate():
     for layer in range(LAYERS):
         entries.append(Entry(f"layers.{layer}.attention.weight", ATTENTION))
         for expert, role in product(range(EXPERTS), ROLES):
-            entries.append(Entry(expert_name(layer, role, expert), Form(Q8_0, ROLES[role])))
+            entries.append(Entry(expert_name(layer, role, expert), TensorSpec(Q8_0, ROLES[role])))
     plan, rng = FilePlan(str(PATH), mark_experts(entries)), np.random.default_rng(0)
     noise = rng.integers(256, size=16 * MB, dtype=np.uint8)
     scales = np.full(MB, 2e-4, np.float16).view(np.uint8)
     WORK.mkdir(parents=True, exist_ok=True)
     with publishing(PATH, plan.size) as partial:
-        for (_, form, *_), offset in plan.owners():
+        for (_, spec, *_), offset in plan.owners():
             with job_sink(partial.fd) as sink:
-                for piece in form.pieces():
-                    data = noise[rng.integers(8 * MB) :][: piece.units * form.unit_bytes]
-                    planes = Planes(data, scales[: piece.units * form.side_unit_bytes])
-                    plan.note([write_piece(sink, form, offset, piece, planes)])
+                for piece in spec.pieces():
+                    data = noise[rng.integers(8 * MB) :][: piece.units * spec.unit_bytes]
+                    planes = Planes(data, scales[: piece.units * spec.side_unit_bytes])
+                    plan.note([write_piece(sink, spec, offset, piece, planes)])
         plan.finish(FileSink(partial.fd))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from llama_convert import native
 from llama_convert.format.dtypes import DTYPES, Family
-from llama_convert.format.specs import PAGE, Form
+from llama_convert.format.specs import PAGE, TensorSpec
 from llama_convert.loader.packed import PackedTensor
 
 
@@ -25,8 +25,8 @@ def activations(rows, inputs):
 def matrices(dtype, side, count=1, layout=None):
     """Give `count` square matrices, by default in the layout of the ISA in use."""
     layout = layout or native.native_layout()
-    form = Form(DTYPES[dtype], (count, side, side)).in_layout(layout)
-    stack = PackedTensor(form, layout, noise(form.size), 0, multiplier=100.0)
-    if form.dtype.family is Family.BLOCK:
+    spec = TensorSpec(DTYPES[dtype], (count, side, side)).in_layout(layout)
+    stack = PackedTensor(spec, layout, noise(spec.size), 0, multiplier=100.0)
+    if spec.dtype.family is Family.BLOCK:
         stack.scales[:] = 0.01
     return list(stack)

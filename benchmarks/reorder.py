@@ -8,7 +8,7 @@ import numpy as np
 from llama_convert import native
 from llama_convert.format.dtypes import DTYPES, Family
 from llama_convert.format.layouts import LAYOUTS, ROW_MAJOR
-from llama_convert.format.specs import SCALE_BYTES, Form
+from llama_convert.format.specs import SCALE_BYTES, TensorSpec
 
 from .harness import Result, interleave, timed
 from .packed import noise
@@ -16,25 +16,25 @@ from .packed import noise
 SHAPE = (32768, 4096)  # far beyond cache
 
 
-def reorder(source, target, form, layout):
-    old, new = form.tiling, form.in_layout(layout).tiling
-    split = form.side_offset
-    native.reorder(source[:split], target[:split], form.unit_bytes, old, new)
-    if form.dtype.family is Family.BLOCK:
+def reorder(source, target, spec, layout):
+    old, new = spec.tiling, spec.in_layout(layout).tiling
+    split = spec.side_offset
+    native.reorder(source[:split], target[:split], spec.unit_bytes, old, new)
+    if spec.dtype.family is Family.BLOCK:
         old, new = (t if t == ROW_MAJOR else (t.rows, SCALE_BYTES) for t in (old, new))
-        native.reorder(source[split:], target[split:], form.side_unit_bytes, old, new)
+        native.reorder(source[split:], target[split:], spec.side_unit_bytes, old, new)
 
 
 def run():
     for dtype in ("q8_0", "q4_0", "intgemm8"):
-        form = Form(DTYPES[dtype], SHAPE)
-        source, target = noise(form.size), noise(form.size)
+        spec = TensorSpec(DTYPES[dtype], SHAPE)
+        source, target = noise(spec.size), noise(spec.size)
         copy = timed(functools.partial(np.copyto, target, source))
         results = []
         for old, new in itertools.permutations(LAYOUTS, 2):
-            ours = timed(functools.partial(reorder, source, target, form.in_layout(old), new))
+            ours = timed(functools.partial(reorder, source, target, spec.in_layout(old), new))
             times = interleave({"ours": ours, "copy": copy}, 7)
-            rates = (form.size / times[name] / 1e9 for name in ("ours", "copy"))
+            rates = (spec.size / times[name] / 1e9 for name in ("ours", "copy"))
             work = f"reorder {dtype}, slowest pair ({old} to {new})"
             results.append(Result(work, "a memory copy", *rates, "GB/s", at_least=0.7))
         yield min(results, key=lambda result: result.ratio)

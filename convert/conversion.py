@@ -29,7 +29,7 @@ from .running.destination import check_destination, publishing_output
 from .running.pipeline import Pipeline
 from .sources import open_source
 from .targets import OURS, TARGETS, target_name
-from .targets.blueprint import Request
+from .targets.output_plan import Request
 from .tensors import Source
 
 _TARGETS_WITH_LAYOUTS = (OURS, "marian")
@@ -91,25 +91,25 @@ def convert(
     choices = choose_types(source, conventions_of(source, target), dtype, tensor_types or {})
     multipliers = _choose_alphas(source, choices, given, path)
     _warn([*source.warnings, *_accuracy_warnings(source, choices)])
-    blueprint = plan(apply_types(source, choices.changes, {}, multipliers), request)
+    planned = plan(apply_types(source, choices.changes, {}, multipliers), request)
 
     if not dry_run:
         pipeline = Pipeline([source], path, threads=threads, executor=executor, progress=progress)
-        with publishing_output(path, blueprint) as partial, pipeline:
+        with publishing_output(path, planned) as partial, pipeline:
             if largest := measure(source, choices.changes, pipeline):
                 _warn(clamping_warnings(choices.changes, largest))
                 typed = apply_types(source, choices.changes, largest, multipliers)
-                blueprint = plan(typed, request)
-            pipeline.run("converting", blueprint.tasks, blueprint.consume, partial.path)
+                planned = plan(typed, request)
+            pipeline.run("converting", planned.tasks, planned.consume, partial.path)
             pipeline.check_inputs()
-            blueprint.finish(FileSink(partial.fd))
-    padded = padding_notices(blueprint.tensors) if target == OURS else []
+            planned.finish(FileSink(partial.fd))
+    padded = padding_notices(planned.tensors) if target == OURS else []
     return Summary(
-        blueprint.size + sum(map(len, blueprint.companions.values())),
-        {name: (tensor.dtype.name, tensor.shape) for name, tensor in blueprint.tensors.items()},
+        planned.size + sum(map(len, planned.companions.values())),
+        {name: (tensor.dtype.name, tensor.shape) for name, tensor in planned.tensors.items()},
         choices.unquantized,
         source.left_out,
-        choices.notices + blueprint.notices + padded,
+        choices.notices + planned.notices + padded,
         time.perf_counter() - started,
     )
 

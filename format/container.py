@@ -13,7 +13,7 @@ from .errors import FETCH_AGAIN, FormatError
 from .header import HEADER_BYTES, decode_header
 from .index import Index
 from .pieces import Planes, checksum
-from .specs import Form, Piece
+from .specs import Piece, TensorSpec
 
 StrPath = str | os.PathLike[str]
 
@@ -47,10 +47,10 @@ class Container:
 
     def attachment(self, number: int) -> bytes:
         """Read an asset or the metadata, checking its checksums."""
-        form, offset = self.index.form(number), self.index.offset(number)
-        content = self.bytes[offset : offset + form.size].tobytes()
+        spec, offset = self.index.spec(number), self.index.offset(number)
+        content = self.bytes[offset : offset + spec.size].tobytes()
         copy = np.frombuffer(content, np.uint8)
-        for piece_number, piece in enumerate(form.pieces()):
+        for piece_number, piece in enumerate(spec.pieces()):
             self.check_piece(number, piece_number, Planes(copy[piece.data], copy[piece.side]))
         return content
 
@@ -65,13 +65,13 @@ class Container:
         return metadata
 
 
-def plain_view(form: Form, buffer: Array, offset: int) -> Array:
+def plain_view(spec: TensorSpec, buffer: Array, offset: int) -> Array:
     """View a plain tensor. A stack is strided where its experts are padded to whole pages."""
-    dtype = form.dtype.array_dtype
-    if form.stride == form.slab_bytes:
-        return np.ndarray(form.shape, dtype, buffer, offset)
-    first: Array = np.ndarray(form.shape[1:], dtype, buffer, offset)
-    return np.ndarray(form.shape, dtype, buffer, offset, (form.stride, *first.strides))
+    dtype = spec.dtype.array_dtype
+    if spec.stride == spec.slab_bytes:
+        return np.ndarray(spec.shape, dtype, buffer, offset)
+    first: Array = np.ndarray(spec.shape[1:], dtype, buffer, offset)
+    return np.ndarray(spec.shape, dtype, buffer, offset, (spec.stride, *first.strides))
 
 
 def regular_size(fd: int, label: str) -> int:

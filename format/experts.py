@@ -49,12 +49,12 @@ def find_experts(shapes: Shapes) -> dict[str, Expert]:
 
 def mark_experts(entries: Sequence[Entry]) -> list[Entry]:
     """Record the experts among `entries`. Each gets bytes of its own, even if it was tied."""
-    experts = find_experts({entry.name: entry.form.shape for entry in entries})
+    experts = find_experts({entry.name: entry.spec.shape for entry in entries})
     marked = []
     for entry in entries:
         if expert := experts.get(entry.name):
-            form = replace(entry.form, stacked=expert.number is None)
-            entry = entry._replace(form=form, expert=expert, tied_to=None)
+            spec = replace(entry.spec, stacked=expert.number is None)
+            entry = entry._replace(spec=spec, expert=expert, tied_to=None)
         elif entry.tied_to in experts:
             entry = entry._replace(tied_to=None)
         marked.append(entry)

@@ -33,7 +33,7 @@ class Header(NamedTuple):
     index_size: int
     tensor_count: int
     asset_count: int
-    form_count: int
+    spec_count: int
     piece_count: int
     names_size: int
     content_id: bytes

@@ -7,19 +7,19 @@ from .dtypes import U8, Array, Family
 from .errors import FETCH_AGAIN, UPGRADE, FormatError
 from .header import DIGEST_BYTES, HEADER_BYTES, Header
 from .records import (
-    FORM,
     MAX_INDEX_BYTES,
     MAX_METADATA_BYTES,
     MAX_NAME_BYTES,
     MAX_RECORDS,
     RECORD,
+    SPEC,
     UNSET,
     Entry,
     Expert,
-    decode_form,
+    decode_spec,
     section_ends,
 )
-from .specs import ALIGNMENT, PAGE, Form
+from .specs import ALIGNMENT, PAGE, TensorSpec
 
 
 class Index:
@@ -27,25 +27,25 @@ class Index:
 
     def __init__(self, header: Header, file: Array, label: str) -> None:
         self._header, self._label = header, label
-        records_end, forms_end, checksums_end, _ = self._check_extent()
+        records_end, specs_end, checksums_end, _ = self._check_extent()
         # A copy, so that what was checked cannot change under a shared or writable buffer.
         index = file[HEADER_BYTES : HEADER_BYTES + header.index_size].tobytes()
         if xxh3_128_digest(index) != header.index_checksum:
             raise self._damaged("the index does not match its checksum")
         self.records = np.frombuffer(index, RECORD, header.record_count)
-        self._checksums = memoryview(index)[forms_end:checksums_end]
+        self._checksums = memoryview(index)[specs_end:checksums_end]
         self.names = self._decode_names(index[checksums_end:])
         self.tensors = self._number_names(0, header.tensor_count)
         self.assets = self._number_names(header.tensor_count, header.record_count - 1)
-        self._form_numbers = self.records["form"].astype(np.intp)
-        self.forms = self._decode_forms(index[records_end:forms_end])
+        self._spec_numbers = self.records["spec"].astype(np.intp)
+        self.specs = self._decode_specs(index[records_end:specs_end])
         self._check_placement()
         self._check_multipliers()
         self._check_experts()
         self._check_attachments()
 
-    def form(self, number: int) -> Form:
-        return self.forms[int(self._form_numbers[number])]
+    def spec(self, number: int) -> TensorSpec:
+        return self.specs[int(self._spec_numbers[number])]
 
     def offset(self, number: int) -> int:
         return int(self.records["offset"][number])
@@ -55,10 +55,10 @@ class Index:
         return bytes(self._checksums[start : start + DIGEST_BYTES])
 
     def entry(self, number: int) -> Entry:
-        *_, form, _, owner, layer, expert, multiplier, alpha, _ = self.records[number].item()
+        *_, spec, _, owner, layer, expert, multiplier, alpha, _ = self.records[number].item()
         return Entry(
             self.names[number],
-            self.forms[form],
+            self.specs[spec],
             multiplier,
             alpha,
             None if owner == number else self.names[owner],
@@ -94,7 +94,7 @@ class Index:
         if (
             (header.index_offset, header.index_size) != (HEADER_BYTES, ends[-1])
             or HEADER_BYTES + header.index_size > header.file_size
-            or header.form_count > header.record_count
+            or header.spec_count > header.record_count
         ):
             raise self._damaged("the index's place or size disagrees with the header's counts")
         return ends
@@ -120,25 +120,25 @@ class Index:
             raise self._damaged(f"{self.describe(first)}: duplicate name")
         return numbers
 
-    def _decode_forms(self, table: bytes) -> list[Form]:
-        self._refuse(self._form_numbers >= self._header.form_count, "its form is out of range")
-        forms = []
-        for number, start in enumerate(range(0, len(table), FORM.size)):
-            form = decode_form(table[start : start + FORM.size], self._header.layout)
-            if isinstance(form, str):
-                self._refuse(self._form_numbers == number, form)
-                raise self._damaged(f"an unused form: {form}")
-            forms.append(form)
-        return forms
+    def _decode_specs(self, table: bytes) -> list[TensorSpec]:
+        self._refuse(self._spec_numbers >= self._header.spec_count, "its form is out of range")
+        specs = []
+        for number, start in enumerate(range(0, len(table), SPEC.size)):
+            spec = decode_spec(table[start : start + SPEC.size], self._header.layout)
+            if isinstance(spec, str):
+                self._refuse(self._spec_numbers == number, spec)
+                raise self._damaged(f"an unused form: {spec}")
+            specs.append(spec)
+        return specs
 
     def _per_record(self, values: list[int] | list[bool], dtype: type[np.generic]) -> Array:
         """Spread one value a form over the records."""
-        return np.array(values, dtype)[self._form_numbers]
+        return np.array(values, dtype)[self._spec_numbers]
 
     def _check_placement(self) -> None:
         header, records = self._header, self.records
         offsets, sizes = records["offset"], records["size"]
-        expected_sizes = self._per_record([form.size for form in self.forms], np.uint64)
+        expected_sizes = self._per_record([spec.size for spec in self.specs], np.uint64)
         self._refuse(sizes != expected_sizes, "its size disagrees with its dtype and shape")
         ends = offsets + sizes  # this wraps only where the offset alone is out of bounds
         self._refuse(np.maximum(offsets, ends) > header.file_size, "it lies past the file's end")
@@ -150,7 +150,7 @@ class Index:
         earlier, later = self.owners[:-1], self.owners[1:]
         self._refuse(offsets[later] < ends[earlier], "it overlaps the tensor before it", later)
 
-        pieces = self._per_record([form.piece_count for form in self.forms], np.uint64)
+        pieces = self._per_record([spec.piece_count for spec in self.specs], np.uint64)
         piece_ends = pieces[self.owners].cumsum()
         firsts = records["first_piece"]
         self._refuse(firsts[later] != piece_ends[:-1], "its checksums are misplaced", later)
@@ -168,7 +168,7 @@ class Index:
         owners = records["owner"][tied]
         misplaced = (owners > tied) | (tied >= self._header.tensor_count)
         self._refuse(misplaced, "it is tied to no earlier tensor", tied)
-        shared = ["offset", "form", "first_piece", "owner", "multiplier", "activation_multiplier"]
+        shared = ["offset", "spec", "first_piece", "owner", "multiplier", "activation_multiplier"]
         differs = records[shared][tied] != records[shared][owners]
         self._refuse(differs, "it differs from the tensor that it is tied to", tied)
         is_expert = records["expert_layer"] != UNSET
@@ -176,7 +176,7 @@ class Index:
         return np.flatnonzero(~is_tied)
 
     def _check_multipliers(self) -> None:
-        dtypes = [form.dtype for form in self.forms]
+        dtypes = [spec.dtype for spec in self.specs]
         for field, needed in (
             ("multiplier", [dtype.family is Family.INTGEMM for dtype in dtypes]),
             ("activation_multiplier", [dtype.has_alpha for dtype in dtypes]),
@@ -191,7 +191,7 @@ class Index:
     def _check_experts(self) -> None:
         is_expert = self.records["expert_layer"] != UNSET
         numbered = self.records["expert_number"] != UNSET
-        stacks = [form.stacked for form in self.forms]
+        stacks = [spec.stacked for spec in self.specs]
         if not (any(stacks) or np.count_nonzero(is_expert | numbered)):
             return
         stacked = self._per_record(stacks, np.bool_)
@@ -203,8 +203,8 @@ class Index:
 
     def _check_attachments(self) -> None:
         for number in range(self._header.tensor_count, len(self.records)):
-            form = self.form(number)
-            if form.dtype is not U8 or len(form.shape) != 1:
+            spec = self.spec(number)
+            if spec.dtype is not U8 or len(spec.shape) != 1:
                 raise self._damaged(f"{self.describe(number)}: it is not a run of bytes")
-        if self.form(-1).size > MAX_METADATA_BYTES:
+        if self.spec(-1).size > MAX_METADATA_BYTES:
             raise self._damaged(f"the metadata is over the limit of {MAX_METADATA_BYTES} bytes")

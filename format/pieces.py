@@ -7,7 +7,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 from .. import native
 from .dtypes import Array, Family
 from .layouts import ROW_MAJOR, Tiling
-from .specs import SCALE_BYTES, Form
+from .specs import SCALE_BYTES, TensorSpec
 
 
 class Planes(NamedTuple):
@@ -34,20 +34,20 @@ def scale_tiling(tiling: Tiling) -> Tiling:
     return tiling if tiling == ROW_MAJOR else Tiling(tiling.rows, SCALE_BYTES)
 
 
-def retile(form: Form, source: Planes, target: Planes, old: Tiling, new: Tiling) -> None:
+def retile(spec: TensorSpec, source: Planes, target: Planes, old: Tiling, new: Tiling) -> None:
     """Reorder groups of 16 packed rows. `target` may be `source`."""
-    native.reorder(source.data, target.data, form.unit_bytes, old, new)
-    if form.dtype.family is Family.BLOCK:
+    native.reorder(source.data, target.data, spec.unit_bytes, old, new)
+    if spec.dtype.family is Family.BLOCK:
         old, new = scale_tiling(old), scale_tiling(new)
-        native.reorder(source.side, target.side, form.side_unit_bytes, old, new)
+        native.reorder(source.side, target.side, spec.side_unit_bytes, old, new)
     else:
         target.side[:] = source.side  # row sums are never tiled
 
 
-def seal(form: Form, planes: Planes) -> Digests:
+def tile_and_hash(spec: TensorSpec, planes: Planes) -> Digests:
     """Put a row-major piece into its form's tiling, in place, hashing it before and after."""
     canonical = checksum(planes)
-    if form.tiling == ROW_MAJOR:
+    if spec.tiling == ROW_MAJOR:
         return Digests(canonical, canonical)
-    retile(form, planes, planes, ROW_MAJOR, form.tiling)
+    retile(spec, planes, planes, ROW_MAJOR, spec.tiling)
     return Digests(checksum(planes), canonical)

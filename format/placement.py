@@ -12,7 +12,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 from .dtypes import U8
 from .errors import FormatError
 from .header import DIGEST_BYTES, HEADER_BYTES, MODEL, NO_DTYPE, NO_ID, Header
-from .pieces import Digests, Planes, seal
+from .pieces import Digests, Planes, tile_and_hash
 from .records import (
     MAX_INDEX_BYTES,
     MAX_METADATA_BYTES,
@@ -21,11 +21,11 @@ from .records import (
     RECORD,
     UNSET,
     Entry,
-    encode_form,
+    encode_spec,
     section_ends,
 )
 from .sinks import Sink
-from .specs import ALIGNMENT, PAGE, Form, round_up
+from .specs import ALIGNMENT, PAGE, TensorSpec, round_up
 
 _LARGE_BYTES = 1 << 20  # from this size on, page alignment costs next to nothing
 
@@ -55,9 +55,9 @@ class FilePlan:
         self._attachments = [self._as_bytes(*attachment) for attachment in attachments]
         self._all = [*entries]
         for (name, _), content in zip(attachments, self._attachments, strict=True):
-            self._all.append(Entry(name, Form(U8, (len(content),))))
+            self._all.append(Entry(name, TensorSpec(U8, (len(content),))))
         self._names = [self._encode_name(entry.name) for entry in self._all]
-        self._forms: dict[Form, int] = {}
+        self._specs: dict[TensorSpec, int] = {}
         self._records = np.zeros(len(self._all), RECORD)
         piece_count = self._fill_records()
         self._header = Header(
@@ -69,7 +69,7 @@ class FilePlan:
             index_size=0,
             tensor_count=len(entries),
             asset_count=len(attachments) - 1,
-            form_count=len(self._forms),
+            spec_count=len(self._specs),
             piece_count=piece_count,
             names_size=sum(map(len, self._names)),
             content_id=NO_ID,
@@ -97,15 +97,17 @@ class FilePlan:
         """Write the assets, the metadata, the padding, the index and, last, the header."""
         offsets = self._records["offset"].tolist()
         for number, content in enumerate(self._attachments, len(self.entries)):
-            form, data = self._all[number].form, np.frombuffer(content, np.uint8)
+            spec, data = self._all[number].spec, np.frombuffer(content, np.uint8)
             sink.write(offsets[number], data)
-            self.note([seal(form, Planes(data[p.data], data[p.side])) for p in form.pieces()])
+            self.note(
+                [tile_and_hash(spec, Planes(data[p.data], data[p.side])) for p in spec.pieces()]
+            )
         if len(self._stored) != self._header.piece_count * DIGEST_BYTES:
             raise RuntimeError("not every piece of the file was written")
         if not sink.starts_zeroed:
             self._zero_padding(sink, offsets)
-        forms = map(encode_form, self._forms)
-        index = b"".join([self._records.tobytes(), *forms, self._stored, *self._names])
+        specs = map(encode_spec, self._specs)
+        index = b"".join([self._records.tobytes(), *specs, self._stored, *self._names])
         sink.write(HEADER_BYTES, np.frombuffer(index, np.uint8))
         header = self._header._replace(
             content_id=self._content_id(), index_checksum=xxh3_128_digest(index)
@@ -154,25 +156,27 @@ class FilePlan:
     def _fill_records(self) -> int:
         """Fill in all but the offsets, and give the number of pieces."""
         numbers = {entry.name: number for number, entry in enumerate(self.entries)}
-        distinct: list[Form] = []  # one object a form, so that its geometry is worked out once
+        distinct: list[
+            TensorSpec
+        ] = []  # one object a form, so that its geometry is worked out once
         name_offset = piece_count = 0
         for number, entry in enumerate(self._all):
-            form_number = self._forms.setdefault(entry.form, len(distinct))
-            if form_number == len(distinct):
-                if defect := entry.form.defect():
+            spec_number = self._specs.setdefault(entry.spec, len(distinct))
+            if spec_number == len(distinct):
+                if defect := entry.spec.defect():
                     raise FormatError(f"{self._label}: cannot store '{entry.name}': {defect}")
-                distinct.append(entry.form)
-            form = distinct[form_number]
+                distinct.append(entry.spec)
+            spec = distinct[spec_number]
             if entry.tied_to is None:
                 owner, first_piece = number, piece_count
-                piece_count += form.piece_count
+                piece_count += spec.piece_count
                 self._check_index_size(piece_count * DIGEST_BYTES + name_offset)
             else:
                 owner = numbers[entry.tied_to]
                 first_piece = self._records["first_piece"][owner]
             layer, expert = entry.expert or (UNSET, None)
             self._records[number] = (
-                *(0, form.size, name_offset, form_number, first_piece, owner),
+                *(0, spec.size, name_offset, spec_number, first_piece, owner),
                 *(layer, UNSET if expert is None else expert),
                 *(entry.multiplier, entry.activation_multiplier, 0),
             )
@@ -191,40 +195,40 @@ class FilePlan:
 
     def _zero_padding(self, sink: Sink, offsets: list[int]) -> None:
         placed = zip(self._all, offsets, strict=True)
-        owners = ((entry.form, offset) for entry, offset in placed if entry.tied_to is None)
+        owners = ((entry.spec, offset) for entry, offset in placed if entry.tied_to is None)
         for start, stop in gaps(self._header, owners):
             sink.write(start, np.zeros(stop - start, np.uint8))
 
     def _content_id(self) -> bytes:
-        forms = list(self._forms)
-        portable = [encode_form(form.in_layout("portable")) for form in forms]
-        fields = ["form", "first_piece", "multiplier", "activation_multiplier"]
+        specs = list(self._specs)
+        portable = [encode_spec(spec.in_layout("portable")) for spec in specs]
+        fields = ["spec", "first_piece", "multiplier", "activation_multiplier"]
         state = xxh3_128()
         for number in sorted(range(len(self.entries)), key=self._names.__getitem__):
-            form, first_piece, *multipliers = self._records[fields][number].item()
+            spec, first_piece, *multipliers = self._records[fields][number].item()
             start = first_piece * DIGEST_BYTES
-            state.update(self._names[number] + portable[form] + struct.pack("<2f", *multipliers))
-            state.update(self._canonical[start : start + forms[form].piece_count * DIGEST_BYTES])
+            state.update(self._names[number] + portable[spec] + struct.pack("<2f", *multipliers))
+            state.update(self._canonical[start : start + specs[spec].piece_count * DIGEST_BYTES])
         return state.digest()
 
 
-def gaps(header: Header, owners: Iterator[tuple[Form, int]]) -> Iterator[tuple[int, int]]:
+def gaps(header: Header, owners: Iterator[tuple[TensorSpec, int]]) -> Iterator[tuple[int, int]]:
     """Give the start and end of each run of padding around the tensors at these offsets."""
     end = HEADER_BYTES + header.index_size
-    for form, offset in owners:
-        for slab in range(form.slabs):
-            start = offset + slab * form.stride
+    for spec, offset in owners:
+        for slab in range(spec.slabs):
+            start = offset + slab * spec.stride
             if start > end:
                 yield end, start
-            end = start + form.slab_bytes
+            end = start + spec.slab_bytes
     yield end, header.file_size
 
 
 def _main_dtype(entries: Sequence[Entry], preferred: str | None) -> str:
     """Give `preferred` if any tensor has it, or else the type that takes the most bytes."""
     sizes: Counter[str] = Counter()
-    for form, count in Counter(entry.form for entry in entries).items():
-        sizes[form.dtype.name] += form.size * count
+    for spec, count in Counter(entry.spec for entry in entries).items():
+        sizes[spec.dtype.name] += spec.size * count
     if preferred and preferred in sizes:
         return preferred
     return max(sorted(sizes), key=sizes.__getitem__, default=NO_DTYPE)

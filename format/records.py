@@ -10,7 +10,7 @@ from .dtypes import dtype_named
 from .errors import UPGRADE
 from .header import DIGEST_BYTES, Header, decode_label
 from .layouts import Tiling
-from .specs import MAX_RANK, Form
+from .specs import MAX_RANK, TensorSpec
 
 MAX_RECORDS = 1 << 21
 MAX_INDEX_BYTES = 1 << 28
@@ -23,7 +23,7 @@ RECORD = np.dtype(
         ("offset", "<u8"),
         ("size", "<u8"),
         ("name_offset", "<u4"),
-        ("form", "<u4"),
+        ("spec", "<u4"),
         ("first_piece", "<u4"),
         ("owner", "<u4"),  # the record that these bytes were stored for: itself unless tied
         ("expert_layer", "<u4"),
@@ -34,7 +34,7 @@ RECORD = np.dtype(
     ]
 )
 # dtype, rank, flags, tile rows, tile run, reserved, axes
-FORM = struct.Struct(f"<24s4B4x{MAX_RANK}Q")
+SPEC = struct.Struct(f"<24s4B4x{MAX_RANK}Q")
 _TRANSPOSED, _STACKED = 1, 2
 
 
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
     """All that the index says of a tensor, its place in the file aside."""
 
     name: str
-    form: Form
+    spec: TensorSpec
     multiplier: float = 0.0  # intgemm types: integer = real value * multiplier
     activation_multiplier: float = 0.0  # Alpha types
     tied_to: str | None = None  # an earlier tensor whose bytes this one shares
@@ -57,21 +57,21 @@ class Entry(NamedTuple):
 def section_ends(header: Header) -> tuple[int, int, int, int]:
     """Give where the records, forms, checksums and names end, counted from the index's start."""
     records = header.record_count * RECORD.itemsize
-    forms = records + header.form_count * FORM.size
-    checksums = forms + header.piece_count * DIGEST_BYTES
-    return records, forms, checksums, checksums + header.names_size
+    specs = records + header.spec_count * SPEC.size
+    checksums = specs + header.piece_count * DIGEST_BYTES
+    return records, specs, checksums, checksums + header.names_size
 
 
-def encode_form(form: Form) -> bytes:
-    flags = _TRANSPOSED * form.transposed | _STACKED * form.stacked
-    axes = form.shape + (0,) * (MAX_RANK - len(form.shape))
-    return FORM.pack(form.dtype.name.encode("ascii"), len(form.shape), flags, *form.tiling, *axes)
+def encode_spec(spec: TensorSpec) -> bytes:
+    flags = _TRANSPOSED * spec.transposed | _STACKED * spec.stacked
+    axes = spec.shape + (0,) * (MAX_RANK - len(spec.shape))
+    return SPEC.pack(spec.dtype.name.encode("ascii"), len(spec.shape), flags, *spec.tiling, *axes)
 
 
 @functools.lru_cache(maxsize=1024)  # a model and its variant, opened together, share most forms
-def decode_form(encoded: bytes, layout: str) -> Form | str:
+def decode_spec(encoded: bytes, layout: str) -> TensorSpec | str:
     """Give the form, or else what is wrong with it."""
-    label, rank, flags, tile_rows, tile_run, *axes = FORM.unpack(encoded)
+    label, rank, flags, tile_rows, tile_run, *axes = SPEC.unpack(encoded)
     name = decode_label(label)
     dtype = dtype_named(name)
     if not dtype:
@@ -81,9 +81,9 @@ def decode_form(encoded: bytes, layout: str) -> Form | str:
     if rank > MAX_RANK or any(axes[rank:]):
         return f"rank {rank} is over the limit of {MAX_RANK} or disagrees with the shape"
     tiling = Tiling(tile_rows, tile_run)
-    form = Form(
+    spec = TensorSpec(
         dtype, tuple(axes[:rank]), tiling, bool(flags & _TRANSPOSED), bool(flags & _STACKED)
     )
-    if form.in_layout(layout) is not form:
+    if spec.in_layout(layout) is not spec:
         return f"tiling {tuple(tiling)} is not that of {dtype} in the {layout} layout"
-    return form.defect() or form
+    return spec.defect() or spec

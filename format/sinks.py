@@ -8,8 +8,8 @@ import numpy as np
 
 from ..native import system
 from .dtypes import Array
-from .pieces import Digests, Planes, seal
-from .specs import Form, Piece
+from .pieces import Digests, Planes, tile_and_hash
+from .specs import Piece, TensorSpec
 
 
 class Sink(Protocol):
@@ -63,9 +63,9 @@ def job_sink(fd: int) -> Iterator[FileSink]:
         system.start_writeback(fd, min(sink.written), max(sink.written) - min(sink.written))
 
 
-def write_piece(sink: Sink, form: Form, offset: int, piece: Piece, planes: Planes) -> Digests:
+def write_piece(sink: Sink, spec: TensorSpec, offset: int, piece: Piece, planes: Planes) -> Digests:
     """Store a row-major piece of the tensor at `offset`. Tiling it overwrites `planes`."""
-    digests = seal(form, planes)
+    digests = tile_and_hash(spec, planes)
     sink.write(offset + piece.data.start, planes.data)
     sink.write(offset + piece.side.start, planes.side)
     return digests

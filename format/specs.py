@@ -39,14 +39,14 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorSpec:
     dtype: DType
     shape: tuple[int, ...]  # packed: (…, outputs, inputs)
     tiling: Tiling = ROW_MAJOR
     transposed: bool = False  # packed only: the model has the last two axes the other way round
     stacked: bool = False  # the first axis counts experts
 
-    def in_layout(self, layout: str) -> "Form":
+    def in_layout(self, layout: str) -> "TensorSpec":
         tiling = tiling_for(self.dtype, layout)
         return self if tiling == self.tiling else replace(self, tiling=tiling)
 

@@ -20,7 +20,7 @@ def check_data(container: Container) -> None:
     index = container.index
     owners = index.owners.tolist()
     check_records(container, owners)
-    for start, stop in gaps(container.header, ((index.form(n), index.offset(n)) for n in owners)):
+    for start, stop in gaps(container.header, ((index.spec(n), index.offset(n)) for n in owners)):
         if container.bytes[start:stop].any():
             raise FormatError(
                 f"{container.label}: the padding at byte {start} is not zero; {FETCH_AGAIN}"
@@ -38,12 +38,12 @@ def check_records(
 
     def check(job: list[tuple[int, int]]) -> None:
         for number, piece in job:
-            container.check_piece(number, piece, read(number, index.form(number).piece(piece)))
+            container.check_piece(number, piece, read(number, index.spec(number).piece(piece)))
 
     def size_of(item: tuple[int, int]) -> int:
-        form = index.form(item[0])
-        return form.size // form.piece_count
+        spec = index.spec(item[0])
+        return spec.size // spec.piece_count
 
-    pieces = ((n, piece) for n in numbers for piece in range(index.form(n).piece_count))
+    pieces = ((n, piece) for n in numbers for piece in range(index.spec(n).piece_count))
     workers = workers_for(container.header.file_size, len(index.owners))
     run_jobs(check, batched(pieces, size_of), workers=workers)

@@ -21,7 +21,7 @@ from .pieces import Digests
 from .placement import FilePlan
 from .records import Entry
 from .sinks import BufferSink, FileSink, Sink, job_sink
-from .specs import PIECE_BYTES, Form
+from .specs import PIECE_BYTES, TensorSpec
 
 _UNCACHED_COPY_BYTES = 64 << 10  # a shorter copy does not repay the Python around it
 _RUN_PARTS = 64  # bounds the objects that a job of tiny arrays holds
@@ -66,21 +66,23 @@ def save(
 def describe_arrays(tensors: Mapping[str, Any], label: str) -> tuple[dict[str, Array], list[Entry]]:
     """Give the values as arrays, and an entry for each, without touching their data."""
     arrays, entries = {}, []
-    forms: dict[object, Form] = {}  # one object a form, so that its geometry is worked out once
+    specs: dict[
+        object, TensorSpec
+    ] = {}  # one object a form, so that its geometry is worked out once
     for name, value in tensors.items():
         if not isinstance(name, str):
             raise FormatError(f"{label}: the name {name!r} is not a string; rename it")
         array = arrays[name] = _as_array(value)
-        form = forms.get((array.dtype, array.shape))
-        if form is None:
+        spec = specs.get((array.dtype, array.shape))
+        if spec is None:
             dtype = dtype_of(array.dtype)
             if not dtype:
                 raise FormatError(
                     f"{label}: cannot store '{name}' ({type(value).__name__} of {array.dtype}): "
                     "it has no portable fixed-size elements; give a plain numeric array"
                 )
-            form = forms[array.dtype, array.shape] = Form(dtype, array.shape)
-        entries.append(Entry(name, form))
+            spec = specs[array.dtype, array.shape] = TensorSpec(dtype, array.shape)
+        entries.append(Entry(name, spec))
     return arrays, entries
 
 
@@ -123,14 +125,14 @@ def _write_arrays(
 def _runs(plan: FilePlan, arrays: Mapping[str, Array]) -> Iterator[_Run]:
     run: _Run = []
     for entry, offset in plan.owners():
-        form = entry.form
-        for piece in form.pieces():
+        spec = entry.spec
+        for piece in spec.pieces():
             start, stop = offset + piece.data.start, offset + piece.data.stop
             if run and (stop - run[0].start > PIECE_BYTES or len(run) == _RUN_PARTS):
                 yield run
                 run = []
-            first = piece.slab * form.units + piece.first
-            run.append(_Part(arrays[entry.name], form.dtype.array_dtype, first, start, stop))
+            first = piece.slab * spec.units + piece.first
+            run.append(_Part(arrays[entry.name], spec.dtype.array_dtype, first, start, stop))
     if run:
         yield run
 

@@ -7,7 +7,7 @@ from ..format.container import Container
 from ..format.dtypes import Array
 from .memory.prefetch import Prefetch
 from .packed import PackedTensor
-from .views import Moved, Views
+from .views import VariantTensors, Views
 
 Reopen = tuple[Callable[..., "Model"], tuple[Any, ...]]  # a call that loads the model again
 
@@ -22,7 +22,7 @@ class Model(Mapping[str, Array | PackedTensor]):
     def __init__(
         self,
         source: Container,
-        moved: Moved | None,
+        moved: VariantTensors | None,
         prefetch: Prefetch | None,
         reopen: Reopen | None,
     ) -> None:

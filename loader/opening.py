@@ -15,12 +15,12 @@ from ..format.layouts import resolve_layout
 from ..format.records import UNSET
 from ..format.validation import check_data, check_records
 from ..native import system
-from .memory.file_bytes import FileImage, Image, Span, lend_buffer
+from .memory.file_bytes import FileBytes, MappedFile, Span, lend_buffer
 from .memory.prefetch import prefetch as start_prefetch
 from .model import Model
 from .variants.cache import Cache
 from .variants.variant import Variant
-from .views import Moved
+from .views import VariantTensors
 
 if TYPE_CHECKING:
     from multiprocessing.shared_memory import SharedMemory
@@ -121,7 +121,7 @@ def open_model(
 
         for holder, spans in needed:
             holder.fill(spans)
-        mapped = [(i, spans) for i, spans in needed if isinstance(i, FileImage) and i.mapped]
+        mapped = [(i, spans) for i, spans in needed if isinstance(i, MappedFile) and i.mapped]
         reading = None
         if options.prefetch != "none":
             reading = start_prefetch(mapped, wait=options.prefetch == "wait" or options.lock)
@@ -141,9 +141,9 @@ def _anchored(path: StrPath) -> str:
     return os.fspath(path) if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _open_source(source: "StrPath | system.Buffer | SharedMemory", options: Options) -> Image:
+def _open_source(source: "StrPath | system.Buffer | SharedMemory", options: Options) -> FileBytes:
     if isinstance(source, str | os.PathLike):
-        return FileImage(source, options.io, writable=options.writable)
+        return MappedFile(source, options.io, writable=options.writable)
     try:
         view = system.byte_view(getattr(source, "buf", source))  # type: ignore[arg-type]
     except TypeError:
@@ -153,7 +153,7 @@ def _open_source(source: "StrPath | system.Buffer | SharedMemory", options: Opti
     return lend_buffer(view, writable=options.writable)
 
 
-def _verify(image: Image, skipped: Array | None) -> None:
+def _verify(image: FileBytes, skipped: Array | None) -> None:
     if skipped is None:
         image.fill(image.spans())
         check_data(image.container)
@@ -163,20 +163,20 @@ def _verify(image: Image, skipped: Array | None) -> None:
         check_records(image.container, owners[~skipped[owners]].tolist())
 
 
-def _recipe(image: Image, layout: str, skipped: Array | None) -> Variant | None:
+def _recipe(image: FileBytes, layout: str, skipped: Array | None) -> Variant | None:
     """Describe the variant that `layout` needs, if any tensor changes."""
     index = image.container.index
-    packed = [form.dtype.packed for form in index.forms]
+    packed = [spec.dtype.packed for spec in index.specs]
     if layout == image.container.header.layout or not any(packed):
         return None
-    every = np.array(packed)[index.records["form"]]
+    every = np.array(packed)[index.records["spec"]]
     moved = every if skipped is None else every & ~skipped
     count = np.count_nonzero(moved)
     partial = bool(count < np.count_nonzero(every))
     return Variant(image, moved, layout, partial=partial) if count else None
 
 
-def _obtain(recipe: Variant, options: Options) -> tuple[Image, Moved]:
+def _obtain(recipe: Variant, options: Options) -> tuple[FileBytes, VariantTensors]:
     if options.reorder == "cache":
         cache = Cache(options.cache_dir)
         try:
@@ -198,7 +198,7 @@ def _obtain(recipe: Variant, options: Options) -> tuple[Image, Moved]:
     return recipe.build_in_memory(writable=options.writable)
 
 
-def _lock(needed: Sequence[tuple[Image, Sequence[Span]]], label: str) -> None:
+def _lock(needed: Sequence[tuple[FileBytes, Sequence[Span]]], label: str) -> None:
     try:
         for image, spans in needed:
             for start, stop in spans:

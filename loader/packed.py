@@ -12,7 +12,7 @@ from .. import native
 from ..format.dtypes import Array, DType, Family
 from ..format.errors import FormatError
 from ..format.extras import needs_extra
-from ..format.specs import Form
+from ..format.specs import TensorSpec
 
 Floats = npt.NDArray[np.float32]
 
@@ -23,24 +23,24 @@ class PackedTensor:
     __slots__ = (
         "_activation_multiplier",
         "_buffer",
-        "_form",
         "_layout",
         "_matrix",
         "_multiplier",
         "_offset",
         "_parts",
+        "_spec",
     )
 
     def __init__(
         self,
-        form: Form,
+        spec: TensorSpec,
         layout: str,
         buffer: Array,
         offset: int,
         multiplier: float = 0.0,
         activation_multiplier: float = 0.0,
     ) -> None:
-        self._form = form
+        self._spec = spec
         self._layout = layout
         self._buffer = buffer
         self._offset = offset
@@ -51,11 +51,11 @@ class PackedTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._form.shape
+        return self._spec.shape
 
     @property
     def dtype(self) -> str:
-        return self._form.dtype.name
+        return self._spec.dtype.name
 
     @property
     def layout(self) -> str:
@@ -64,86 +64,86 @@ class PackedTensor:
     @property
     def transposed(self) -> bool:
         """Whether the model it came from has the last two axes the other way round."""
-        return self._form.transposed
+        return self._spec.transposed
 
     @property
     def nbytes(self) -> int:
         """Bytes stored, scales and padding included."""
-        return self._form.size
+        return self._spec.size
 
     @property
     def data(self) -> Array:
         """The stored integers: (…, padded rows, row elements), in the layout's order."""
-        form = self._form
-        if form.dtype.packed:
-            return self._plane(0, form.unit_bytes, form.dtype.array_dtype)
-        slabs = self._bytes().reshape(form.slabs, form.stride)[:, : form.slab_bytes]
-        return slabs.reshape(*form.shape[:-1], -1)
+        spec = self._spec
+        if spec.dtype.packed:
+            return self._plane(0, spec.unit_bytes, spec.dtype.array_dtype)
+        slabs = self._bytes().reshape(spec.slabs, spec.stride)[:, : spec.slab_bytes]
+        return slabs.reshape(*spec.shape[:-1], -1)
 
     @property
     def scales(self) -> Array | None:
         """The stored float16 scales, ordered as `data` is; for intgemm types, [multiplier]."""
-        form = self._form
-        if form.dtype.family is Family.BLOCK:
-            return self._plane(form.side_offset, form.side_unit_bytes, np.float16)
-        if form.dtype.family is Family.INTGEMM:
+        spec = self._spec
+        if spec.dtype.family is Family.BLOCK:
+            return self._plane(spec.side_offset, spec.side_unit_bytes, np.float16)
+        if spec.dtype.family is Family.INTGEMM:
             return np.frombuffer(np.float32(self._multiplier).tobytes(), np.float32)
         return None
 
     @property
     def multiplier(self) -> float | None:
         """What an intgemm type's weights were multiplied by before rounding."""
-        return float(self._multiplier) if self._form.dtype.family is Family.INTGEMM else None
+        return float(self._multiplier) if self._spec.dtype.family is Family.INTGEMM else None
 
     @property
     def activation_multiplier(self) -> float | None:
         """What an Alpha type multiplies activations by before rounding."""
-        return float(self._activation_multiplier) if self._form.dtype.has_alpha else None
+        return float(self._activation_multiplier) if self._spec.dtype.has_alpha else None
 
     @property
     def row_sums(self) -> Array | None:
         """The int32 sum of each row of a shifted type: (…, padded rows)."""
-        form = self._form
-        if not form.dtype.shifted:
+        spec = self._spec
+        if not spec.dtype.shifted:
             return None
-        return self._plane(form.side_offset, form.side_unit_bytes, np.int32)[..., 0]
+        return self._plane(spec.side_offset, spec.side_unit_bytes, np.int32)[..., 0]
 
     def dequantize(self) -> Floats:
         """Give all the weights as a new float32 array."""
-        form = self._form
-        if not form.dtype.packed:
-            return dequantize_blocks(form.dtype, self.data)
-        out = np.empty(form.shape, np.float32)
-        every_row = np.arange(form.outputs, dtype=np.int64)
-        for slab, rows in enumerate(out.reshape(form.slabs, -1)):
+        spec = self._spec
+        if not spec.dtype.packed:
+            return dequantize_blocks(spec.dtype, self.data)
+        out = np.empty(spec.shape, np.float32)
+        every_row = np.arange(spec.outputs, dtype=np.int64)
+        for slab, rows in enumerate(out.reshape(spec.slabs, -1)):
             native.dequantize_rows(self._slab_matrix(slab), every_row, rows)
         return out
 
     def rows(self, ids: npt.ArrayLike) -> Floats:
         """Give some rows of a matrix as float32, of shape (*ids.shape, inputs)."""
-        form = self._form
-        if len(form.shape) != 2:
-            raise ValueError(f"rows needs a matrix, not shape {form.shape}; index a stack first")
+        spec = self._spec
+        if len(spec.shape) != 2:
+            raise ValueError(f"rows needs a matrix, not shape {spec.shape}; index a stack first")
         wanted = np.asarray(ids)
         if wanted.size and wanted.dtype.kind not in "iu":
             raise TypeError(f"ids must be integers, not {wanted.dtype}")
         flat = np.ascontiguousarray(wanted, np.int64).reshape(-1)
-        shape = (*wanted.shape, form.shape[1])
-        if form.dtype.packed:
+        shape = (*wanted.shape, spec.shape[1])
+        if spec.dtype.packed:
             out = np.empty(shape, np.float32)
             if native.dequantize_rows(self._matrix or self._prepare(), flat, out):
                 return out
-        elif ((flat >= 0) & (flat < form.outputs)).all():
-            return dequantize_blocks(form.dtype, self.data[flat]).reshape(shape)
-        stray = wanted[(wanted < 0) | (wanted >= form.outputs)].flat[0]
-        raise IndexError(f"row {stray} is out of range for {form.outputs} rows")
+        elif ((flat >= 0) & (flat < spec.outputs)).all():
+            return dequantize_blocks(spec.dtype, self.data[flat]).reshape(shape)
+        stray = wanted[(wanted < 0) | (wanted >= spec.outputs)].flat[0]
+        raise IndexError(f"row {stray} is out of range for {spec.outputs} rows")
 
     def __getitem__(self, expert: SupportsIndex) -> "PackedTensor":
         """Give one entry of a stack, without a copy."""
-        form = self._form
-        if len(form.shape) < 3:
-            raise TypeError(f"only a stack can be indexed, not shape {form.shape}; use rows(ids)")
-        index, count = operator.index(expert), form.shape[0]
+        spec = self._spec
+        if len(spec.shape) < 3:
+            raise TypeError(f"only a stack can be indexed, not shape {spec.shape}; use rows(ids)")
+        index, count = operator.index(expert), spec.shape[0]
         if not -count <= index < count:
             raise IndexError(f"index {index} is out of range for a stack of {count}")
         index %= count
@@ -151,17 +151,17 @@ class PackedTensor:
             self._parts = {}
         if index not in self._parts:
             self._parts[index] = PackedTensor(
-                replace(form, shape=form.shape[1:], stacked=False),
+                replace(spec, shape=spec.shape[1:], stacked=False),
                 self._layout,
                 self._buffer,
-                self._offset + index * (form.size // count),
+                self._offset + index * (spec.size // count),
                 self._multiplier,
                 self._activation_multiplier,
             )
         return self._parts[index]
 
     def __len__(self) -> int:
-        return self._form.shape[0]
+        return self._spec.shape[0]
 
     def __repr__(self) -> str:
         note = ", transposed=True" if self.transposed else ""
@@ -176,31 +176,31 @@ class PackedTensor:
     def __reduce__(self) -> tuple[Any, ...]:
         # Only this tensor's bytes, not the whole model that the buffer holds.
         multipliers = self._multiplier, self._activation_multiplier
-        return PackedTensor, (self._form, self._layout, self._bytes(), 0, *multipliers)
+        return PackedTensor, (self._spec, self._layout, self._bytes(), 0, *multipliers)
 
     def _bytes(self) -> Array:
-        return self._buffer[self._offset : self._offset + self._form.size]
+        return self._buffer[self._offset : self._offset + self._spec.size]
 
     def _plane(self, start: int, row_bytes: int, dtype: npt.DTypeLike) -> Array:
-        form = self._form
-        slabs = self._bytes().reshape(form.slabs, form.stride)
-        plane = slabs[:, start : start + form.units * row_bytes]
-        return plane.reshape(*form.shape[:-2], form.units, row_bytes).view(dtype)
+        spec = self._spec
+        slabs = self._bytes().reshape(spec.slabs, spec.stride)
+        plane = slabs[:, start : start + spec.units * row_bytes]
+        return plane.reshape(*spec.shape[:-2], spec.units, row_bytes).view(dtype)
 
     def _slab_matrix(self, slab: int) -> native.Matrix:
-        form = self._form
+        spec = self._spec
         return native.matrix(
-            form.dtype.name,
-            self._bytes()[slab * form.stride : (slab + 1) * form.stride],
-            (form.outputs, form.shape[-1]),
-            form.tiling,
+            spec.dtype.name,
+            self._bytes()[slab * spec.stride : (slab + 1) * spec.stride],
+            (spec.outputs, spec.shape[-1]),
+            spec.tiling,
             self._multiplier,
-            self._activation_multiplier if form.dtype.has_alpha else 0.0,
+            self._activation_multiplier if spec.dtype.has_alpha else 0.0,
         )
 
     def _prepare(self) -> native.Matrix:
         """Describe this matrix to the kernels, and keep the description in `_matrix`."""
-        if not self._form.dtype.packed:
+        if not self._spec.dtype.packed:
             raise TypeError(
                 f"matmul cannot multiply {self.dtype}; convert the model with --dtype q8_0, "
                 "or pass w.dequantize()"

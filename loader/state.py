@@ -16,7 +16,7 @@ from ..format.placement import FilePlan
 from ..format.validation import check_records
 from ..format.writer import describe_arrays, write_to_buffer, write_to_file
 from ..native import system
-from .memory.file_bytes import FileImage, lend_buffer
+from .memory.file_bytes import MappedFile, lend_buffer
 from .model import Model
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class State(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         index = self._container.index
         number = index.tensors[name]
-        return plain_view(index.form(number), self._container.bytes, index.offset(number))
+        return plain_view(index.spec(number), self._container.bytes, index.offset(number))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._container.index.tensors)
@@ -87,7 +87,7 @@ def load_state(source: Place, *, model: Model | str | None = None, verify: bool 
     """
     wanted = None if model is None else _content_id(model)
     if isinstance(source, str | os.PathLike):
-        with closing(FileImage(source, "mmap", writable=True)) as image:
+        with closing(MappedFile(source, "mmap", writable=True)) as image:
             _check_identity(image.container.header, wanted, image.container.label)
             image.fill(image.spans())
         container = image.container
@@ -162,6 +162,6 @@ def _check_identity(header: Header, wanted: bytes | None, label: str) -> None:
 
 
 def _check_arrays(container: Container) -> None:
-    for form in container.index.forms:
-        if form.dtype.family is not Family.PLAIN:
-            raise FormatError(f"{container.label}: state cannot hold {form.dtype}; save it again")
+    for spec in container.index.specs:
+        if spec.dtype.family is not Family.PLAIN:
+            raise FormatError(f"{container.label}: state cannot hold {spec.dtype}; save it again")

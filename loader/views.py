@@ -13,7 +13,7 @@ from .packed import PackedTensor
 _PLAIN, _INTGEMM = Family.PLAIN, Family.INTGEMM  # an enum's attributes are slow to look up
 
 
-class Moved(NamedTuple):
+class VariantTensors(NamedTuple):
     """The source's records `numbers` are served by the variant's records `matches`."""
 
     variant: Container
@@ -24,24 +24,24 @@ class Moved(NamedTuple):
 class Views:
     """Holds the records as lists, which Python indexes far faster than arrays."""
 
-    def __init__(self, source: Container, moved: Moved | None) -> None:
+    def __init__(self, source: Container, moved: VariantTensors | None) -> None:
         self.source = source
         records = source.index.records
-        forms, offsets, holders = records["form"], records["offset"], [source]
+        specs, offsets, holders = records["spec"], records["offset"], [source]
         if moved:
             found = moved.variant.index.records
-            forms, offsets = forms.copy(), offsets.copy()
-            forms[moved.numbers] = found["form"][moved.matches] + len(source.index.forms)
+            specs, offsets = specs.copy(), offsets.copy()
+            specs[moved.numbers] = found["spec"][moved.matches] + len(source.index.specs)
             offsets[moved.numbers] = found["offset"][moved.matches]
             offsets = offsets[records["owner"]]  # tied names share memory in any variant
             holders.append(moved.variant)
         self._kinds = [
-            (form, form.dtype.family, holder.header.layout, holder.bytes)
+            (spec, spec.dtype.family, holder.header.layout, holder.bytes)
             for holder in holders
-            for form in holder.index.forms
+            for spec in holder.index.specs
         ]
         self._numbers = source.index.tensors
-        self._kind_numbers: list[int] = forms.tolist()
+        self._kind_numbers: list[int] = specs.tolist()
         self._offsets: list[int] = offsets.tolist()
         self._windows: dict[int, Array] = {}
 
@@ -50,16 +50,16 @@ class Views:
         kind, offset = self._kind_numbers[number], self._offsets[number]
         if (windows := self._windows.get(kind)) is not None:
             return windows[offset // ALIGNMENT, ...]
-        form, family, layout, buffer = self._kinds[kind]
+        spec, family, layout, buffer = self._kinds[kind]
         if family is _PLAIN:
-            view = plain_view(form, buffer, offset)
-            self._keep_windows(kind, view, buffer, form.size)
+            view = plain_view(spec, buffer, offset)
+            self._keep_windows(kind, view, buffer, spec.size)
             return view
         if family is not _INTGEMM:
-            return PackedTensor(form, layout, buffer, offset)
+            return PackedTensor(spec, layout, buffer, offset)
         entry = self.source.index.entry(number)
         multipliers = entry.multiplier, entry.activation_multiplier
-        return PackedTensor(form, layout, buffer, offset, *multipliers)
+        return PackedTensor(spec, layout, buffer, offset, *multipliers)
 
     def _keep_windows(self, kind: int, view: Array, buffer: Array, size: int) -> None:
         """Stack a view like this one for every aligned offset of the file.

@@ -50,7 +50,7 @@ def generate(
         import torch
 
         from ...loader.torch import load_model, load_tokenizer
-        from ...loader.torch.settings import blaming, quietly
+        from ...loader.torch.settings import as_format_error, quietly
         from .streaming import Streamer
 
     tokenizer: Any = load_tokenizer(file)
@@ -63,7 +63,7 @@ def generate(
     if chat and not tokenizer.chat_template:
         raise FormatError(f"{file}: it has no chat template; leave --chat out")
     if tokenizer.chat_template and chat is not False:
-        with blaming(str(file), "chat template"):
+        with as_format_error(str(file), "chat template"):
             messages = [{"role": "user", "content": prompt}]
             encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     else:

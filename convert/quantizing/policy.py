@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...format.dtypes import DTYPES, DType, Family
 from ...format.errors import FormatError
-from ...format.specs import Form
+from ...format.specs import TensorSpec
 from ..arrays.lazy import swap_last_two
 from ..tensors import Source, Tensor
 from .conventions import DOES_NOT_FIT, Conventions
@@ -98,7 +98,7 @@ def _fit(name: str, tensor: Tensor, dtype: DType, conventions: Conventions) -> C
         return "not a matrix"
     transpose = not tensor.transposed and conventions.is_transposed(name)
     shape = swap_last_two(tensor.shape) if transpose else tensor.shape
-    return DOES_NOT_FIT if Form(dtype, shape).defect() else Choice(dtype, transpose)
+    return DOES_NOT_FIT if TensorSpec(dtype, shape).defect() else Choice(dtype, transpose)
 
 
 def _match_patterns(

@@ -54,10 +54,10 @@ def _add_placement(report: dict[str, Any], source: Source) -> None:
     for tensor in report["tensors"]:
         number = index.tensors[tensor["name"]]
         expert = index.entry(number).expert
-        tensor["size"], tensor["offset"] = index.form(number).size, index.offset(number)
+        tensor["size"], tensor["offset"] = index.spec(number).size, index.offset(number)
         tensor["expert"] = expert and expert._asdict()
-    forms = map(index.form, index.owners.tolist())
-    used = HEADER_BYTES + header.index_size + sum(form.slabs * form.slab_bytes for form in forms)
+    specs = map(index.spec, index.owners.tolist())
+    used = HEADER_BYTES + header.index_size + sum(spec.slabs * spec.slab_bytes for spec in specs)
     report.update(
         version=VERSION,
         kind=header.kind,

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from ...format.dtypes import Family
 from ...format.errors import printable
-from ...format.specs import Form
+from ...format.specs import TensorSpec
 from ..marian.layout import ALPHA_SUFFIX
 from ..tensors import Tensor
 
@@ -19,8 +19,8 @@ def padding_notices(tensors: Mapping[str, Tensor]) -> list[str]:
     padded = {}
     for name, tensor in tensors.items():
         if tensor.dtype.family is Family.INTGEMM and not name.endswith(ALPHA_SUFFIX):
-            form = Form(tensor.dtype, tensor.shape)
-            stored = (form.units, form.unit_bytes // tensor.dtype.block_bytes)
+            spec = TensorSpec(tensor.dtype, tensor.shape)
+            stored = (spec.units, spec.unit_bytes // tensor.dtype.block_bytes)
             if stored != tensor.shape[-2:]:
                 padded[name] = f"from {tensor.shape[-2:]} to {stored}"
     if not padded:

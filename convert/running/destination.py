@@ -15,7 +15,7 @@ from ...format.filenames import stays_inside
 from ...format.header import MAGIC
 from ...format.sinks import FileSink
 from ...native import system
-from ..targets.blueprint import Blueprint
+from ..targets.output_plan import OutputPlan
 from ..tensors import Source
 
 
@@ -48,15 +48,15 @@ def _is_ours(path: Path) -> bool:
 
 
 @contextmanager
-def publishing_output(path: Path, blueprint: Blueprint) -> Iterator[Partial]:
+def publishing_output(path: Path, planned: OutputPlan) -> Iterator[Partial]:
     """Give the file to fill; the output appears at `path` only if the block succeeds."""
-    if blueprint.member is None:
-        with publishing(path, blueprint.size) as partial:
+    if planned.member is None:
+        with publishing(path, planned.size) as partial:
             yield partial
         return
-    with _publishing_folder(path, blueprint.member, list(blueprint.companions)) as staged:
-        _write_files(staged, blueprint.companions)
-        with publishing(staged / blueprint.member, blueprint.size) as partial:
+    with _publishing_folder(path, planned.member, list(planned.companions)) as staged:
+        _write_files(staged, planned.companions)
+        with publishing(staged / planned.member, planned.size) as partial:
             yield partial
 
 

@@ -9,7 +9,7 @@ from ...format.dtypes import U8, Family
 from ...format.header import MAGIC
 from ...format.pieces import Planes, scale_tiling
 from ...format.records import Entry
-from ...format.specs import SCALE_BYTES, Form, Piece
+from ...format.specs import SCALE_BYTES, Piece, TensorSpec
 from ...format.validation import check_records
 from ..arrays.inputs import InputFile, Reader, Region
 from ..arrays.lazy import LazyArray
@@ -31,7 +31,7 @@ def read(file: InputFile) -> Source:
     tensors = {}
     for name, number in index.tensors.items():
         entry = index.entry(number)
-        tensors[name] = _tensor(entry, file.region(index.offset(number), entry.form.size))
+        tensors[name] = _tensor(entry, file.region(index.offset(number), entry.spec.size))
     return Source(
         file.path,
         FORMAT,
@@ -52,7 +52,7 @@ def _verify(file: InputFile) -> None:
         planes = Planes(
             *(np.empty(at.stop - at.start, np.uint8) for at in (piece.data, piece.side))
         )
-        tensor = file.region(container.index.offset(number), container.index.form(number).size)
+        tensor = file.region(container.index.offset(number), container.index.spec(number).size)
         with Reader() as reader:
             reader.read(tensor, piece.data.start, planes.data)
             reader.read(tensor, piece.side.start, planes.side)
@@ -62,28 +62,28 @@ def _verify(file: InputFile) -> None:
 
 
 def _tensor(entry: Entry, region: Region) -> Tensor:
-    name, form, dtype = entry.name, entry.form, entry.form.dtype
+    name, spec, dtype = entry.name, entry.spec, entry.spec.dtype
     element = element_dtype(dtype)
-    shape = (*form.shape[:-1], form.shape[-1] // dtype.block_elements) if form.shape else ()
+    shape = (*spec.shape[:-1], spec.shape[-1] // dtype.block_elements) if spec.shape else ()
     array: LazyArray
     if not dtype.packed:
         strides = row_major_strides(shape, element.itemsize)
-        strides = (form.stride, *strides[1:]) if form.stacked else strides
+        strides = (spec.stride, *strides[1:]) if spec.stacked else strides
         array = strided(name, region, element, shape, strides=strides)
     elif dtype.family is Family.INTGEMM:
-        array = Untiled(_plane(name, form, region, 0, form.unit_bytes), form.tiling, element, shape)
+        array = Untiled(_plane(name, spec, region, 0, spec.unit_bytes), spec.tiling, element, shape)
     else:
-        data = _plane(name, form, region, 0, form.unit_bytes)
-        side = _plane(name, form, region, form.side_offset, form.side_unit_bytes)
+        data = _plane(name, spec, region, 0, spec.unit_bytes)
+        side = _plane(name, spec, region, spec.side_offset, spec.side_unit_bytes)
         integers = Untiled(
-            data, form.tiling, np.dtype(f"V{dtype.block_bytes - SCALE_BYTES}"), shape
+            data, spec.tiling, np.dtype(f"V{dtype.block_bytes - SCALE_BYTES}"), shape
         )
-        scales = Untiled(side, scale_tiling(form.tiling), np.dtype(np.uint16), shape)
+        scales = Untiled(side, scale_tiling(spec.tiling), np.dtype(np.uint16), shape)
         array = JoinedBlocks(integers, scales, dtype)
-    return Tensor(dtype, array, form.transposed, entry.multiplier, entry.activation_multiplier)
+    return Tensor(dtype, array, spec.transposed, entry.multiplier, entry.activation_multiplier)
 
 
-def _plane(name: str, form: Form, region: Region, offset: int, row_bytes: int) -> LazyArray:
-    stack = form.shape[:-2]
-    shape, strides = (form.units, row_bytes), (*row_major_strides(stack, form.stride), row_bytes, 1)
+def _plane(name: str, spec: TensorSpec, region: Region, offset: int, row_bytes: int) -> LazyArray:
+    stack = spec.shape[:-2]
+    shape, strides = (spec.units, row_bytes), (*row_major_strides(stack, spec.stride), row_bytes, 1)
     return strided(name, region, U8.array_dtype, (*stack, *shape), offset=offset, strides=strides)

@@ -4,7 +4,7 @@ from typing import Any, TypeGuard
 
 from ...format.errors import FormatError
 from ...format.records import MAX_NAME_BYTES
-from ...format.specs import MAX_RANK, Form
+from ...format.specs import MAX_RANK, TensorSpec
 from ..arrays.inputs import InputFile
 from ..tensors import Source
 
@@ -66,10 +66,10 @@ def _tensor_problem(source: Source) -> str | None:
                 return f"tensor name '{name:.60}…' is over the limit of {MAX_NAME_BYTES} bytes"
         except UnicodeError:
             return f"tensor name '{name:.200}' is not valid Unicode; rename it"
-        if (form := (tensor.dtype.name, tensor.shape)) not in sound:
-            if defect := Form(tensor.dtype, tensor.shape).defect():
+        if (spec := (tensor.dtype.name, tensor.shape)) not in sound:
+            if defect := TensorSpec(tensor.dtype, tensor.shape).defect():
                 return f"tensor '{name}': {defect}"
-            sound.add(form)
+            sound.add(spec)
     return None
 
 

@@ -1,4 +1,4 @@
-"""The output formats: a module each, with `plan(source, request) -> Blueprint`.
+"""The output formats: a module each, with `plan(source, request) -> OutputPlan`.
 
 The source that `plan` gets already has the types that the user asked for.
 """
@@ -10,10 +10,10 @@ from pathlib import Path
 from ...format.container import StrPath
 from ..tensors import Source
 from . import container, gguf, hf, marian, npz, safetensors
-from .blueprint import Blueprint, Request
+from .output_plan import OutputPlan, Request
 
 OURS = "llama-convert"
-TARGETS: dict[str, Callable[[Source, Request], Blueprint]] = {
+TARGETS: dict[str, Callable[[Source, Request], OutputPlan]] = {
     OURS: container.plan,
     "safetensors": safetensors.plan,
     "hf": hf.plan,

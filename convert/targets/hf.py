@@ -14,8 +14,8 @@ from ..quantizing.conventions import is_marian
 from ..sources.folders.assets import TEMPLATES_FOLDER
 from ..tensors import Source, Tensor
 from . import safetensors
-from .blueprint import Blueprint, Request
 from .hf_meta import from_meta
+from .output_plan import OutputPlan, Request
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 _GGUF_EMBEDDING = "token_embd.weight"
@@ -26,20 +26,18 @@ _WEIGHTS_KEY = "transformers_weights"  # names a file to open in place of _WEIGH
 _TORCH_FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 
-def plan(source: Source, request: Request) -> Blueprint:
+def plan(source: Source, request: Request) -> OutputPlan:
     notices: list[str] = []
     if meta_llama.has_meta_names(source.tensors):
         source, notices = from_meta(source)
     _check_openable(source)
     bare = replace(source, assets={}, metadata=source.metadata | {"format": "pt"})
-    blueprint = safetensors.plan(bare, request)
+    planned = safetensors.plan(bare, request)
     files = _files(source.assets)
-    files[_CONFIG] = _truthful_config(source, blueprint.tensors, request)
+    files[_CONFIG] = _truthful_config(source, planned.tensors, request)
     if omitted := [printable(name) for name in source.assets if name not in files]:
         notices.append(f"not written, since the name is unsafe in a folder: {', '.join(omitted)}")
-    return replace(
-        blueprint, notices=notices + blueprint.notices, member=_WEIGHTS, companions=files
-    )
+    return replace(planned, notices=notices + planned.notices, member=_WEIGHTS, companions=files)
 
 
 def _check_openable(source: Source) -> None:

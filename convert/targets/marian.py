@@ -21,8 +21,8 @@ from ..marian.alphas import alpha_tensor
 from ..marian.layout import ITEM_ALIGNMENT, ItemType
 from ..running.tasks import Copy, Task
 from ..tensors import Source, Tensor
-from .blueprint import Blueprint, Request
 from .exporting import encode_name, omission_notices, storable_tensors, write_bytes
+from .output_plan import OutputPlan, Request
 
 # Where two codes mean the same, the first.
 _CODES = {item_type: code for code, item_type in reversed(marian.ITEM_TYPES.items())}
@@ -54,11 +54,11 @@ class _Dialect:
         return size if self.fork and name == marian.CONFIG else round_up(size, ITEM_ALIGNMENT)
 
 
-def plan_upstream(source: Source, request: Request) -> Blueprint:
+def plan_upstream(source: Source, request: Request) -> OutputPlan:
     return _plan(source, request, _Dialect(fork=False, layout=request.layout))
 
 
-def plan_fork(source: Source, request: Request) -> Blueprint:
+def plan_fork(source: Source, request: Request) -> OutputPlan:
     return _plan(source, request, _Dialect(fork=True, layout="portable"))
 
 
@@ -71,7 +71,7 @@ def config_item(source: Source, alignment: int = 1) -> dict[str, Tensor]:
     return {marian.CONFIG: Tensor(DTYPES["i8"], Constant.of(np.frombuffer(content, np.int8)))}
 
 
-def _plan(source: Source, request: Request, dialect: _Dialect) -> Blueprint:
+def _plan(source: Source, request: Request, dialect: _Dialect) -> OutputPlan:
     tensors, notices = storable_tensors(source, "Marian", dialect.holds)
     for name, tensor in source.tensors.items():
         if tensor.dtype.has_alpha:
@@ -98,7 +98,7 @@ def _plan(source: Source, request: Request, dialect: _Dialect) -> Blueprint:
         offset += dialect.data_length(name, tensor)
 
     notices += _usage_notices(source, request, items)
-    return Blueprint(offset, tensors, tasks, partial(write_bytes, small_writes), notices=notices)
+    return OutputPlan(offset, tensors, tasks, partial(write_bytes, small_writes), notices=notices)
 
 
 def _header(source: Source, items: dict[str, Tensor], dialect: _Dialect) -> bytes:

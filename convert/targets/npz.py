@@ -12,9 +12,9 @@ from ...format.sinks import Sink
 from ..marian import layout as marian
 from ..running.tasks import Copy
 from ..tensors import Source, Tensor
-from .blueprint import Blueprint, Request
 from .exporting import encode_name, omission_notices, storable_tensors, unusable_name, write_bytes
 from .marian import config_item
+from .output_plan import OutputPlan, Request
 
 _SUFFIX = ".npy"
 _NUMPY_FLOATS = ("f16", "f32", "f64")  # np.load would give the others as raw bytes
@@ -67,7 +67,7 @@ class _Member:
         return fields + more_fields + self.name + extra
 
 
-def plan(source: Source, request: Request) -> Blueprint:
+def plan(source: Source, request: Request) -> OutputPlan:
     tensors, notices = storable_tensors(source, ".npz", _holds)
     others = [name for name in source.assets if name != marian.CONFIG]
     notices += omission_notices(".npz", others, metadata=bool(source.metadata))
@@ -93,7 +93,7 @@ def plan(source: Source, request: Request) -> Blueprint:
         write_bytes({offset: _directory(list(members.values()), offset)}, sink)
 
     size = offset + len(_directory(list(members.values()), offset))
-    return Blueprint(size, tensors, tasks, finish, extend_crc, notices)
+    return OutputPlan(size, tensors, tasks, finish, extend_crc, notices)
 
 
 def _holds(name: str, tensor: Tensor) -> bool:

@@ -11,15 +11,15 @@ from ..running.tasks import Copy
 from ..sources.limits import MAX_HEADER_BYTES
 from ..sources.safetensors import SAFETENSORS_DTYPES
 from ..tensors import Source, Tensor
-from .blueprint import Blueprint, Request
 from .exporting import omission_notices, storable_tensors, unusable_name, write_bytes
+from .output_plan import OutputPlan, Request
 
 _LABELS = {dtype: label for label, dtype in SAFETENSORS_DTYPES.items()}
 _METADATA = "__metadata__"
 _LENGTH = struct.Struct("<Q")
 
 
-def plan(source: Source, request: Request) -> Blueprint:
+def plan(source: Source, request: Request) -> OutputPlan:
     tensors, notices = storable_tensors(source, "safetensors", _holds)
     notices += omission_notices("safetensors", list(source.assets), metadata=False)
     if _METADATA in tensors:
@@ -37,7 +37,7 @@ def plan(source: Source, request: Request) -> Blueprint:
         for name, entry in entries.items()
     ]
     finish = partial(write_bytes, {0: header})
-    return Blueprint(len(header) + size, tensors, tasks, finish, notices=notices)
+    return OutputPlan(len(header) + size, tensors, tasks, finish, notices=notices)
 
 
 def _holds(name: str, tensor: Tensor) -> bool:

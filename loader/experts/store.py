@@ -11,7 +11,7 @@ import numpy as np
 from ...format.container import StrPath, plain_view
 from ...format.dtypes import Array, Family
 from ...format.pieces import Planes, retile
-from ..memory.file_bytes import FileImage
+from ..memory.file_bytes import MappedFile
 from ..packed import PackedTensor
 from .table import ExpertLayer
 
@@ -34,7 +34,7 @@ class ExpertFile:
         self.close.atexit = False
 
 
-class _UncachedImage(FileImage):
+class _UncachedImage(MappedFile):
     """Only the index is read through the mapping. `copy_out` bypasses the page cache."""
 
     def __init__(self, path: StrPath) -> None:
@@ -59,7 +59,7 @@ class SlotStore:
     ) -> None:
         self._file, self._layout, self._verify = file, layout, verify
         self._roles = layer.roles
-        self._forms = [role.form.in_layout(layout) for role in layer.roles]
+        self._specs = [role.spec.in_layout(layout) for role in layer.roles]
         self._starts = [0, *accumulate(role.room for role in layer.roles)]
         self._memory = memory.reshape(-1, layer.slot_bytes)
         self.experts, self.slots = layer.experts, len(self._memory)
@@ -88,7 +88,7 @@ class SlotStore:
 
     def fetch(self, read: Read) -> None:
         first, last = self._roles[read.roles[0]], self._roles[read.roles[-1]]
-        start, stop = first.offsets[read.expert], last.offsets[read.expert] + last.form.size
+        start, stop = first.offsets[read.expert], last.offsets[read.expert] + last.spec.size
         target = self._memory[read.slot, self._starts[read.roles[0]] :]
         self._file.image.copy_out(start, stop, target)
 
@@ -98,29 +98,29 @@ class SlotStore:
             self._finish_role(number, read.expert, read.slot)
 
     def _finish_role(self, number: int, expert: int, slot: int) -> None:
-        role, tiling = self._roles[number], self._forms[number].tiling
-        form, container = role.form, self._file.image.container
+        role, tiling = self._roles[number], self._specs[number].tiling
+        spec, container = role.spec, self._file.image.container
         record, first_piece = role.locate(expert)
         tensor = self._memory[slot, self._starts[number] :]
-        for piece_number, piece in enumerate(form.pieces(), first_piece):
+        for piece_number, piece in enumerate(spec.pieces(), first_piece):
             planes = Planes(tensor[piece.data], tensor[piece.side])
             if self._verify:
                 container.check_piece(record, piece_number, planes)
-            if tiling != form.tiling:
-                retile(form, planes, planes, form.tiling, tiling)
-        if form.dtype.family is Family.INTGEMM:  # each expert has multipliers of its own
+            if tiling != spec.tiling:
+                retile(spec, planes, planes, spec.tiling, tiling)
+        if spec.dtype.family is Family.INTGEMM:  # each expert has multipliers of its own
             entry, packed = container.index.entry(record), self.weights[role.name][slot]
             packed._multiplier = entry.multiplier
             packed._activation_multiplier = entry.activation_multiplier
             packed._matrix = None
 
     def _views(self, number: int) -> Array | tuple[PackedTensor, ...]:
-        form, start = self._forms[number], self._starts[number]
+        spec, start = self._specs[number], self._starts[number]
         slot_bytes = self._starts[-1]
         memory = np.frombuffer(self._memory.data.toreadonly(), np.uint8)
-        if form.dtype.family is Family.PLAIN:
-            strides = (slot_bytes, *plain_view(form, memory, start).strides)
-            shape = (self.slots, *form.shape)
-            return np.ndarray(shape, form.dtype.array_dtype, memory, start, strides)
+        if spec.dtype.family is Family.PLAIN:
+            strides = (slot_bytes, *plain_view(spec, memory, start).strides)
+            shape = (self.slots, *spec.shape)
+            return np.ndarray(shape, spec.dtype.array_dtype, memory, start, strides)
         offsets = range(start, memory.size, slot_bytes)
-        return tuple(PackedTensor(form, self._layout, memory, offset) for offset in offsets)
+        return tuple(PackedTensor(spec, self._layout, memory, offset) for offset in offsets)

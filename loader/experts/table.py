@@ -10,26 +10,26 @@ from ...format.errors import FETCH_AGAIN, FormatError
 from ...format.experts import number_in_name, role_name
 from ...format.header import MODEL
 from ...format.records import UNSET
-from ...format.specs import PAGE, Form, round_up
+from ...format.specs import PAGE, TensorSpec, round_up
 
 
 class Role(NamedTuple):
     """A tensor that every expert of a layer has."""
 
     name: str
-    form: Form  # of one expert's tensor, as it is stored
+    spec: TensorSpec  # of one expert's tensor, as it is stored
     records: Sequence[int]  # one an expert, or only the stack's
     offsets: Sequence[int]  # in the file, one an expert
     stacked: bool
 
     @property
     def room(self) -> int:
-        return round_up(self.form.size, PAGE)
+        return round_up(self.spec.size, PAGE)
 
     def locate(self, expert: int) -> tuple[int, int]:
         """Give the record that holds an expert, and the number there of its first piece."""
         if self.stacked:
-            return self.records[0], expert * self.form.piece_count
+            return self.records[0], expert * self.spec.piece_count
         return self.records[expert], 0
 
 
@@ -52,7 +52,7 @@ def expert_layers(container: Container) -> dict[int, ExpertLayer]:
     members: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for record, layer in zip(marked.tolist(), layer_of[marked].tolist(), strict=True):
         name = index.names[record]
-        members[layer][name if index.form(record).stacked else role_name(name)].append(record)
+        members[layer][name if index.spec(record).stacked else role_name(name)].append(record)
     layers = {}
     for layer in sorted(members):
         roles = [_role(container, name, records) for name, records in members[layer].items()]
@@ -67,30 +67,30 @@ def expert_layers(container: Container) -> dict[int, ExpertLayer]:
 
 def _role(container: Container, name: str, records: list[int]) -> Role:
     index = container.index
-    form = index.form(records[0])
-    if form.stacked and len(records) == 1:
+    spec = index.spec(records[0])
+    if spec.stacked and len(records) == 1:
         start = index.offset(records[0])
-        one = replace(form, shape=form.shape[1:], stacked=False)
-        return Role(name, one, records, range(start, start + form.size, form.stride), True)
+        one = replace(spec, shape=spec.shape[1:], stacked=False)
+        return Role(name, one, records, range(start, start + spec.size, spec.stride), True)
 
     numbers = index.records["expert_number"][records].tolist()
     ordered = sorted(zip(numbers, records, strict=True))
     for expected, (number, record) in enumerate(ordered):
-        tensor, found = index.names[record], index.form(record)
+        tensor, found = index.names[record], index.spec(record)
         if number != expected:
             raise _irregular(container, name, f"expert {expected} is missing, or one is repeated")
         if number_in_name(tensor) != number:
             raise _irregular(container, name, f"'{tensor}' is recorded as expert {number}")
-        if found is not form and found != form:
+        if found is not spec and found != spec:
             raise FormatError(
                 f"{container.label}: '{tensor}' is {found.dtype} {found.shape} but "
-                f"'{index.names[records[0]]}' is {form.dtype} {form.shape}, so they cannot share "
+                f"'{index.names[records[0]]}' is {spec.dtype} {spec.shape}, so they cannot share "
                 "slots; convert the model with one type for all the experts of a layer"
             )
-    if not form.size:
+    if not spec.size:
         raise _irregular(container, name, "its tensors are empty")
     records = [record for _, record in ordered]
-    return Role(name, form, records, index.records["offset"][records].tolist(), False)
+    return Role(name, spec, records, index.records["offset"][records].tolist(), False)
 
 
 def _irregular(container: Container, role: str, problem: str) -> FormatError:

@@ -29,7 +29,7 @@ def chunks(spans: Sequence[Span], size: int) -> Iterator[Span]:
             yield max(start, boundary), min(boundary + size, stop)
 
 
-class Image:
+class FileBytes:
     """A file that is in memory already."""
 
     def __init__(self, container: Container) -> None:
@@ -64,17 +64,17 @@ class Image:
         """Let go of the file. The container stays valid."""
 
 
-def lend_buffer(buffer: system.Buffer, *, writable: bool) -> Image:
+def lend_buffer(buffer: system.Buffer, *, writable: bool) -> FileBytes:
     view = system.byte_view(buffer)
     if not writable:
-        return Image(Container(view.toreadonly(), "<buffer>"))
+        return FileBytes(Container(view.toreadonly(), "<buffer>"))
     # No system maps arbitrary memory copy-on-write, and the caller's must not change.
     copy = np.frombuffer(system.allocate(len(view)), np.uint8, len(view))
     copy[:] = view
-    return Image(Container(copy, "<buffer>"))
+    return FileBytes(Container(copy, "<buffer>"))
 
 
-class FileImage(Image):
+class MappedFile(FileBytes):
     """A file on disk. Unless it is `mapped`, only its index is valid before `fill`."""
 
     def __init__(self, path: StrPath, io: str, *, writable: bool) -> None:

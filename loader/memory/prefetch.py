@@ -8,14 +8,14 @@ from contextlib import suppress
 
 from ...format.dtypes import Array
 from ...native import system
-from .file_bytes import FileImage, Span, chunks
+from .file_bytes import MappedFile, Span, chunks
 
 _CHUNK_BYTES = 16 << 20  # also bounds how long a close, a fork or an exit waits for a thread
 _READERS = 8  # populating keeps fewer requests in flight on each thread than a large read does
 _WORTH_A_THREAD_BYTES = 4 << 20  # the system's own read-ahead serves less than this
 _PROBES = 4  # places at which a file must be cached to count as resident
 
-Wanted = Sequence[tuple[FileImage, Sequence[Span]]]
+Wanted = Sequence[tuple[MappedFile, Sequence[Span]]]
 
 
 class Prefetch:
@@ -89,7 +89,7 @@ def _total(spans: Sequence[Span]) -> int:
     return sum(stop - start for start, stop in spans)
 
 
-def _is_resident(image: FileImage, spans: Sequence[Span]) -> bool:
+def _is_resident(image: MappedFile, spans: Sequence[Span]) -> bool:
     step = _total(spans) // _PROBES + 1
     ahead = step // 2  # wanted bytes before the next probe
     for start, stop in spans:

@@ -131,8 +131,8 @@ def _roles(file: Model) -> dict[str, tuple[int, list[str]]]:
     layers, experts = (index.records[field].tolist() for field in ("expert_layer", "expert_number"))
     roles: dict[str, tuple[int, list[str]]] = {}
     for name, number in sorted(index.tensors.items(), key=lambda item: experts[item[1]]):
-        form = index.form(number)
-        if layers[number] != UNSET or (form.dtype.packed and len(form.shape) == 3):
+        spec = index.spec(number)
+        if layers[number] != UNSET or (spec.dtype.packed and len(spec.shape) == 3):
             roles.setdefault(role_name(name), (layers[number], []))[1].append(name)
     return roles
 

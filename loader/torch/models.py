@@ -73,7 +73,7 @@ def load_model(
     with settings.quietly():
         config = settings.build_config(file, described)
         model_class = settings.find_class(file, config, architecture)
-        with settings.blaming(file._label, "config.json"):
+        with settings.as_format_error(file._label, "config.json"):
             skeleton = _skeleton(model_class, config, file)
         experts = MappedExperts(file, skeleton)
         cache = None if expert_budget is None else experts.open_cache(path, expert_budget, layout)
@@ -82,7 +82,7 @@ def load_model(
             weights = _from_meta(weights, described, dtype, file._label)
         weights |= experts.weights(dtype)
         _check_size(skeleton, weights, file._label)
-        with settings.blaming(file._label, "weights"):
+        with settings.as_format_error(file._label, "weights"):
             model, report = model_class.from_pretrained(
                 None,
                 config=config,
@@ -98,7 +98,7 @@ def load_model(
     model.requires_grad_(False)
     adopt_linears(model)
     # The kernel rounds in its own way, and a lossless file must give transformers' very logits.
-    if any(form.dtype.packed for form in file._container.index.forms):
+    if any(spec.dtype.packed for spec in file._container.index.specs):
         adopt_norms(model)
     experts.install(model, cache)
     model.name_or_path = model.config.name_or_path = file._label
@@ -110,11 +110,11 @@ def load_model(
 def _own_dtype(file: Model) -> torch.dtype:
     index = file._container.index
     sizes: Counter[torch.dtype] = Counter()
-    for form in map(index.form, index.tensors.values()):
-        if form.dtype.family is not Family.PLAIN:
+    for spec in map(index.spec, index.tensors.values()):
+        if spec.dtype.family is not Family.PLAIN:
             return torch.float32
-        if form.dtype.name in _COMPUTE_TYPES:
-            sizes[_COMPUTE_TYPES[form.dtype.name]] += form.size
+        if spec.dtype.name in _COMPUTE_TYPES:
+            sizes[_COMPUTE_TYPES[spec.dtype.name]] += spec.size
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 

@@ -53,7 +53,7 @@ def _without_unsafe_keys(value: Any, depth: int) -> Any:
 
 
 @contextmanager
-def blaming(label: str, what: str) -> Iterator[None]:
+def as_format_error(label: str, what: str) -> Iterator[None]:
     """transformers meets bad settings with any exception at all."""
     try:
         yield
@@ -131,7 +131,7 @@ def build_config(model: Model, settings: dict[str, Any]) -> Any:
             f"{model_type!r}, and a model's own code is never run; upgrade transformers, or use "
             "load_state_dict"
         )
-    with tempfile.TemporaryDirectory() as folder, blaming(model._label, "config.json"):
+    with tempfile.TemporaryDirectory() as folder, as_format_error(model._label, "config.json"):
         Path(folder, "config.json").write_text(json.dumps(settings))
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
@@ -151,7 +151,7 @@ def find_class(model: Model, config: Any, architecture: str | None) -> Any:
 
 def generation_config(model: Model, settings: dict[str, Any]) -> Any:
     """Older models keep their generation settings in config.json."""
-    with blaming(model._label, "generation settings"):
+    with as_format_error(model._label, "generation settings"):
         if "generation_config.json" in model.assets:
             own = read_json(model, "generation_config.json")
             return transformers.GenerationConfig.from_dict(own)

@@ -50,7 +50,7 @@ def tensors_of(model: Model, names: Iterable[str]) -> dict[str, Tensor]:
     made: dict[object, Tensor] = {}
     for name in names:
         number = index.tensors[name]
-        key = owners[number], index.form(number)
+        key = owners[number], index.spec(number)
         if key not in made:
             try:
                 made[key] = as_tensor(model[name], name)
@@ -61,8 +61,8 @@ def tensors_of(model: Model, names: Iterable[str]) -> dict[str, Tensor]:
 
 
 def warn_of_opaque_types(model: Model) -> None:
-    forms = model._container.index.forms
-    if opaque := {form.dtype.name for form in forms if form.dtype.family is Family.OPAQUE}:
+    specs = model._container.index.specs
+    if opaque := {spec.dtype.name for spec in specs if spec.dtype.family is Family.OPAQUE}:
         warnings.warn(
             printable(
                 f"{model._label}: the kernels do not run {', '.join(sorted(opaque))}, so those "

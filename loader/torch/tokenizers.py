@@ -39,7 +39,7 @@ def load_tokenizer(path: StrPath) -> "PreTrainedTokenizerBase":
                 content = json.dumps(settings.read_json(file, name)).encode()
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(content)
-        with settings.blaming(file._label, "tokenizer"), settings.quietly():
+        with settings.as_format_error(file._label, "tokenizer"), settings.quietly():
             tokenizer = _build(file, folder)
         tokenizer.name_or_path = file._label
     return tokenizer  # type: ignore[no-any-return]

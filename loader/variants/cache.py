@@ -19,12 +19,12 @@ from ...format.container import StrPath
 from ...format.errors import FormatError
 from ...format.validation import check_data
 from ...native import system
-from ..memory.file_bytes import FileImage
+from ..memory.file_bytes import MappedFile
 from ..memory.sizes import parse_size
-from ..views import Moved
+from ..views import VariantTensors
 from .variant import Variant
 
-Opened = tuple[FileImage, Moved]
+Opened = tuple[MappedFile, VariantTensors]
 
 DEFAULT_LIMIT = "128G"
 _VARIANT_SUFFIX, _LOCK_SUFFIX = ".variant", ".lock"
@@ -182,7 +182,7 @@ def _open_if_sound(
     path: str, variant: Variant, io: str, writable: bool, verify: bool
 ) -> Opened | None:
     with suppress(OSError, FormatError):
-        image = FileImage(path, io, writable=writable)
+        image = MappedFile(path, io, writable=writable)
         try:
             moved = variant.locate(image.container)
             system.try_lock(image.fd, shared=True)  # the mapping keeps a duplicate of `fd` open

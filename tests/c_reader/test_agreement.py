@@ -16,7 +16,7 @@ from llama_convert.format.validation import check_data
 from support import golden
 from support.defects import DATA_DEFECTS, DEFECTS
 from support.editing import Editor, resign
-from support.spec_reader import FORM, HEADER, RECORD, SpecFile, split_index
+from support.spec_reader import HEADER, RECORD, SPEC, SpecFile, split_index
 
 MUTANTS_A_FILE = 700
 
@@ -26,17 +26,17 @@ def python_contents(container):
     header, index = container.header, container.index
     records = []
     for number, name in enumerate(index.names):
-        form, record = index.form(number), index.records[number]
-        family = 1 if form.dtype.packed else 2 if form.dtype.family is Family.OPAQUE else 0
-        numbers = [family, form.transposed, form.stacked, *form.tiling, index.offset(number)]
-        numbers += [form.size, form.slabs, form.stride, form.units, form.unit_bytes]
+        spec, record = index.spec(number), index.records[number]
+        family = 1 if spec.dtype.packed else 2 if spec.dtype.family is Family.OPAQUE else 0
+        numbers = [family, spec.transposed, spec.stacked, *spec.tiling, index.offset(number)]
+        numbers += [spec.size, spec.slabs, spec.stride, spec.units, spec.unit_bytes]
         numbers += [
-            form.side_unit_bytes,
+            spec.side_unit_bytes,
             *record[["owner", "expert_layer", "expert_number"]].item(),
         ]
         multipliers = [*record[["multiplier", "activation_multiplier"]].item()]
         records.append(
-            [name.encode().hex(), form.dtype.name, [*form.shape], numbers, multipliers, 1]
+            [name.encode().hex(), spec.dtype.name, [*spec.shape], numbers, multipliers, 1]
         )
     return {
         "labels": [header.dtype, header.layout, header.kind],
@@ -99,7 +99,7 @@ def test_a_file_at_the_limits(c_reader, tmp_path):
 
 @pytest.mark.parametrize(("size", "status"), [(1 << 27, "BAD_OFFSET"), (1 + 2**27, "OVER_LIMIT")])
 def test_the_limit_on_metadata(size, status, c_reader):
-    editor = Editor(golden.read("state")).set_form("metadata", shape=(size,))
+    editor = Editor(golden.read("state")).set_spec("metadata", shape=(size,))
     assert c_reader(editor.set_record("metadata", size=size).tobytes())["on_disk"] == status
 
 
@@ -176,7 +176,7 @@ def test_utf8(c_reader):
 
 def numeric_fields(data):
     """Give (offset, bytes) of the numbers in the header, the records and the forms."""
-    _, records, forms, _, _ = split_index(data)
+    _, records, specs, _, _ = split_index(data)
     header = [
         (8, 4),
         (12, 4),
@@ -190,11 +190,11 @@ def numeric_fields(data):
         (104, 8),
     ]
     record = [(0, 8), (8, 8), *((at, 4) for at in range(16, 48, 4))]
-    form = [*((at, 1) for at in range(24, 28)), *((at, 8) for at in range(32, 64, 8))]
-    forms_at = HEADER.size + len(records) * RECORD.size
-    record_starts = range(HEADER.size, forms_at, RECORD.size)
-    form_starts = range(forms_at, forms_at + len(forms) * FORM.size, FORM.size)
-    return [([0], header), (record_starts, record), (form_starts, form)]
+    spec = [*((at, 1) for at in range(24, 28)), *((at, 8) for at in range(32, 64, 8))]
+    specs_at = HEADER.size + len(records) * RECORD.size
+    record_starts = range(HEADER.size, specs_at, RECORD.size)
+    spec_starts = range(specs_at, specs_at + len(specs) * SPEC.size, SPEC.size)
+    return [([0], header), (record_starts, record), (spec_starts, spec)]
 
 
 def mutate(data, tables, index_end, rng):

@@ -9,7 +9,7 @@ from llama_convert.format.pieces import Planes
 from llama_convert.format.placement import FilePlan
 from llama_convert.format.records import Entry
 from llama_convert.format.sinks import FileSink, write_piece
-from llama_convert.format.specs import Form
+from llama_convert.format.specs import TensorSpec
 from llama_convert.loader import PackedTensor
 
 TENSORS = {
@@ -27,26 +27,28 @@ ASSETS = {"config.json": b"{}"}
 
 
 def write_model(path, layout="portable", tensors=TENSORS, seed=0):
-    """Each spec is (dtype, shape) or an earlier name to tie to. Equal specs get equal values."""
+    """Each value is (dtype, shape) or an earlier name to tie to. Equal shapes get equal values."""
     entries = {}
-    for name, spec in tensors.items():
-        if isinstance(spec, str):
-            entries[name] = entries[spec]._replace(name=name, tied_to=spec)
+    for name, wanted in tensors.items():
+        if isinstance(wanted, str):
+            entries[name] = entries[wanted]._replace(name=name, tied_to=wanted)
         else:
-            dtype = DTYPES[spec[0]]
+            dtype = DTYPES[wanted[0]]
             multipliers = 3.0 * (dtype.family is Family.INTGEMM), 5.0 * dtype.has_alpha
-            entries[name] = Entry(name, Form(dtype, spec[1]).in_layout(layout), *multipliers)
+            entries[name] = Entry(
+                name, TensorSpec(dtype, wanted[1]).in_layout(layout), *multipliers
+            )
     marked = mark_experts(list(entries.values()))
     plan = FilePlan(str(path), marked, layout=layout, metadata=METADATA, assets=ASSETS)
     with publishing(path, plan.size) as partial:
         sink = FileSink(partial.fd)
         for entry, offset in plan.owners():
-            form, rng = entry.form, np.random.default_rng([seed, *entry.form.shape])
-            for piece in form.pieces():
+            spec, rng = entry.spec, np.random.default_rng([seed, *entry.spec.shape])
+            for piece in spec.pieces():
                 # Below 64, no byte makes a float that is not finite.
-                sizes = piece.units * form.unit_bytes, piece.units * form.side_unit_bytes
+                sizes = piece.units * spec.unit_bytes, piece.units * spec.side_unit_bytes
                 planes = Planes(*(rng.integers(64, size=size, dtype=np.uint8) for size in sizes))
-                plan.note([write_piece(sink, form, offset, piece, planes)])
+                plan.note([write_piece(sink, spec, offset, piece, planes)])
         plan.finish(sink)
     return path
 

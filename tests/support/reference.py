@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llama_convert.format.dtypes import DTYPES, Family
-from llama_convert.format.specs import Form
+from llama_convert.format.specs import TensorSpec
 from llama_convert.loader.packed import PackedTensor
 
 BLOCK = 32
@@ -44,30 +44,30 @@ class Weights:
             return self.integers.astype(f32) / f32(self.multiplier)
         return self.integers.astype(f32) * self.scales.astype(f32).repeat(BLOCK, axis=1)
 
-    def slab(self, form, padding=0):
+    def slab(self, spec, padding=0):
         """Give its stored bytes, with every byte of padding set to `padding`."""
-        data = self.integers.astype(form.dtype.array_dtype)
+        data = self.integers.astype(spec.dtype.array_dtype)
         if self.dtype == "q4_0":
             halves = (self.integers + 8).astype(np.uint8).reshape(len(data), -1, 2, BLOCK // 2)
             data = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(data), -1)
 
         def padded(plane, row_bytes):
             plane = np.ascontiguousarray(plane).view(np.uint8)
-            extra = (0, form.units - plane.shape[0]), (0, row_bytes - plane.shape[1])
+            extra = (0, spec.units - plane.shape[0]), (0, row_bytes - plane.shape[1])
             return np.pad(plane, extra, constant_values=padding)
 
-        planes = [tile(padded(data, form.unit_bytes), form.tiling)]
+        planes = [tile(padded(data, spec.unit_bytes), spec.tiling)]
         if self.scales is not None:
-            planes.append(tile(padded(self.scales, form.side_unit_bytes), (form.tiling.rows, 2)))
-        if form.dtype.shifted:
+            planes.append(tile(padded(self.scales, spec.side_unit_bytes), (spec.tiling.rows, 2)))
+        if spec.dtype.shifted:
             planes.append(padded(self.integers.sum(1, np.int32, keepdims=True), 4).ravel())
-        planes.append(np.full(form.stride - form.slab_bytes, padding, np.uint8))
+        planes.append(np.full(spec.stride - spec.slab_bytes, padding, np.uint8))
         return np.concatenate(planes)
 
     def packed(self, layout, padding=0):
-        form = Form(DTYPES[self.dtype], self.integers.shape).in_layout(layout)
-        slab = self.slab(form, padding)
-        return PackedTensor(form, layout, slab, 0, self.multiplier, self.activation_multiplier)
+        spec = TensorSpec(DTYPES[self.dtype], self.integers.shape).in_layout(layout)
+        slab = self.slab(spec, padding)
+        return PackedTensor(spec, layout, slab, 0, self.multiplier, self.activation_multiplier)
 
 
 def random_weights(dtype, outputs, inputs, seed=0):

@@ -50,8 +50,8 @@ class _Part:
     @property
     def description(self) -> object:
         """What all parts of a model have in common."""
-        forms = {name: (dtype, array.shape) for name, (dtype, array) in self.tensors.items()}
-        return self.kind, self.generation, self.metadata, forms
+        specs = {name: (dtype, array.shape) for name, (dtype, array) in self.tensors.items()}
+        return self.kind, self.generation, self.metadata, specs
 
 
 def recognises(file: InputFile, head: bytes) -> bool:

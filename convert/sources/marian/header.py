@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 from ....format.dtypes import U8
 from ....format.errors import FETCH_AGAIN, UPGRADE, FormatError
 from ....format.records import MAX_NAME_BYTES
-from ....format.specs import MAX_RANK, Form
+from ....format.specs import MAX_RANK, TensorSpec
 from ...arrays.inputs import InputFile, Region
 from ...marian import layout as marian
 from ...marian.layout import ITEM_ALIGNMENT, ITEM_HEADER, PADDING_LENGTH, PREAMBLE, ItemType
@@ -137,5 +137,5 @@ def _check_size(file: InputFile, item: Item) -> None:
     needed = item.nbytes + (marian.MULTIPLIER.size if item.type.dtype.packed else 0)
     if needed > item.region.size:
         raise damaged(file, f"tensor '{item.name}' needs {needed} bytes and has {item.region.size}")
-    if defect := Form(U8, item.shape).defect():
+    if defect := TensorSpec(U8, item.shape).defect():
         raise damaged(file, f"tensor '{item.name}': {defect}")

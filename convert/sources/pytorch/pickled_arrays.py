@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ....format.errors import FETCH_AGAIN
-from ....format.specs import Form
+from ....format.specs import TensorSpec
 from ...arrays.inputs import InputFile
 from ...arrays.lazy import Constant
 from ...tensors import Tensor
@@ -40,7 +40,7 @@ class PickledArrays:
         self._bytes_left -= len(content)
         if self._bytes_left < 0:
             raise file.error(f"its pickled arrays are over the limit of {pickle_limit(file)} bytes")
-        if defect := Form(dtype, shape).defect():
+        if defect := TensorSpec(dtype, shape).defect():
             raise file.error(f"array '{name}': {defect}")
         if swap > 1:
             content = np.frombuffer(content, f"u{swap}").byteswap().tobytes()

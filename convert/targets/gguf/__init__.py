@@ -4,17 +4,17 @@ from ....format.errors import FormatError
 from ....format.extras import needs_extra
 from ...sources.gguf.codes import TYPES_ASSET
 from ...tensors import Source
-from ..blueprint import Blueprint, Request
+from ..output_plan import OutputPlan, Request
 from .content import RefusalError
 from .file import plan_file
 from .llama import llama_content
-from .reexport import returning_content
+from .reexport import reexport_content
 
 
-def plan(source: Source, request: Request) -> Blueprint:
+def plan(source: Source, request: Request) -> OutputPlan:
     with needs_extra("gguf"):
         import gguf  # noqa: F401 (the modules below import it where they use it)
-    describe = returning_content if TYPES_ASSET in source.assets else llama_content
+    describe = reexport_content if TYPES_ASSET in source.assets else llama_content
     try:
         return plan_file(describe(source))
     except RefusalError as error:

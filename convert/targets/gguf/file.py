@@ -18,7 +18,7 @@ from ...sources.gguf.codes import (
     ValueType,
 )
 from ...tensors import Tensor
-from ..blueprint import Blueprint
+from ..output_plan import OutputPlan
 from .content import Content, RefusalError, well_formed
 
 _VERSION = 3
@@ -27,7 +27,7 @@ _TENSOR_CODES = {dtype: code for code, dtype in TENSOR_TYPES.items()}
 _LENGTH = struct.Struct("<Q")
 
 
-def plan_file(content: Content) -> Blueprint:
+def plan_file(content: Content) -> OutputPlan:
     fields, tensors = content.fields, content.tensors
     alignment = fields[ALIGNMENT_KEY][0] if ALIGNMENT_KEY in fields else DEFAULT_ALIGNMENT
     parts = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(fields))]
@@ -40,7 +40,7 @@ def plan_file(content: Content) -> Blueprint:
     header = np.frombuffer(b"".join(parts), np.uint8)
     start = round_up(header.size, alignment)
     tasks = [Copy(name, tensor.array, start + offsets[name]) for name, tensor in tensors.items()]
-    return Blueprint(
+    return OutputPlan(
         start + end, tensors, tasks, lambda sink: sink.write(0, header), notices=content.notices
     )
 

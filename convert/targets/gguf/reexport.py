@@ -23,7 +23,7 @@ _NOT_MULTIPLIED = re.compile(
 )
 
 
-def returning_content(source: Source) -> Content:
+def reexport_content(source: Source) -> Content:
     types = json_asset(source, TYPES_ASSET)
     with well_formed(TYPES_ASSET):
         value_types, first_dtypes = dict(types["metadata"]), dict(types["tensors"])

@@ -11,7 +11,7 @@ from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.layouts import LAYOUTS
 from llama_convert.format.placement import FilePlan
 from llama_convert.format.records import Entry, Expert
-from llama_convert.format.specs import Form
+from llama_convert.format.specs import TensorSpec
 from llama_convert.format.writer import write_to_file
 from llama_convert.loader import ExpertCache, load, matmul
 from llama_convert.native import system
@@ -175,7 +175,9 @@ def test_reads_bypass_the_page_cache_where_they_can(path, monkeypatch, refusal):
 
 
 def record(name, number, shape=(2, 2), dtype="f32"):
-    return Entry(name, Form(DTYPES[dtype], shape, stacked=number is None), expert=Expert(0, number))
+    return Entry(
+        name, TensorSpec(DTYPES[dtype], shape, stacked=number is None), expert=Expert(0, number)
+    )
 
 
 FIRST = record("experts.0.w", 0)
@@ -198,7 +200,7 @@ FIRST = record("experts.0.w", 0)
 )
 def test_irregular_records_are_refused(tmp_path, entries, message):
     arrays = {
-        entry.name: np.zeros(entry.form.shape, entry.form.dtype.array_dtype) for entry in entries
+        entry.name: np.zeros(entry.spec.shape, entry.spec.dtype.array_dtype) for entry in entries
     }
     write_to_file(FilePlan("moe.bin", entries), arrays, tmp_path / "moe.bin")
     with pytest.raises(FormatError, match=message):

@@ -19,7 +19,7 @@ from llama_convert.format.pieces import Planes
 from llama_convert.format.placement import FilePlan
 from llama_convert.format.records import Entry
 from llama_convert.format.sinks import FileSink, write_piece
-from llama_convert.format.specs import Form
+from llama_convert.format.specs import TensorSpec
 from llama_convert.loader import load, load_state, save_state, state_size
 from llama_convert.native import system
 from support.packed_files import flip_byte, write_model
@@ -182,12 +182,12 @@ def test_a_model_is_not_state(tmp_path):
 
 
 def test_packed_tensors_are_not_state(tmp_path):
-    form, path = Form(Q8_0, (16, 32)), tmp_path / "state.bin"
-    plan = FilePlan("state", [Entry("w", form)], kind=STATE)
+    spec, path = TensorSpec(Q8_0, (16, 32)), tmp_path / "state.bin"
+    plan = FilePlan("state", [Entry("w", spec)], kind=STATE)
     with publishing(path, plan.size) as partial:
         sink, ((_, offset),) = FileSink(partial.fd), plan.owners()
         planes = Planes(np.zeros(512, np.uint8), np.zeros(32, np.uint8))
-        plan.note([write_piece(sink, form, offset, form.piece(0), planes)])
+        plan.note([write_piece(sink, spec, offset, spec.piece(0), planes)])
         plan.finish(sink)
     with pytest.raises(FormatError, match="cannot hold q8_0"):
         load_state(path)

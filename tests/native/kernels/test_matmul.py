@@ -110,7 +110,7 @@ def test_products_equal_intgemms_exact_ones(isa, shared, dtype):
 def test_nothing_needs_alignment(isa, dtype):
     weights, x, bias = random_weights(dtype, 21, 64), normal(3, 64), normal(21)
     w = weights.packed(native.native_layout())
-    w = PackedTensor(w._form, w.layout, unaligned(w._buffer), 0, weights.multiplier)
+    w = PackedTensor(w._spec, w.layout, unaligned(w._buffer), 0, weights.multiplier)
     result = matmul(unaligned(x), w, unaligned(bias), out=unaligned(normal(3, 21)))
     assert_same_bits(result, reference.matmul(x, weights, bias))
 

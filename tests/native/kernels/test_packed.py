@@ -6,7 +6,7 @@ import pytest
 from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.errors import FormatError
 from llama_convert.format.layouts import LAYOUTS
-from llama_convert.format.specs import Form
+from llama_convert.format.specs import TensorSpec
 from llama_convert.loader.multiply import matmul
 from llama_convert.loader.packed import PackedTensor, dequantize_blocks
 from support import reference
@@ -16,11 +16,11 @@ from support.reference import PACKED_DTYPES, assert_same_bits, random_weights
 def stack_of(dtype, leading, stacked):
     """Give matrices of 19 by 96, and their stack, which starts 64 bytes into its buffer."""
     matrices = [random_weights(dtype, 19, 96, seed) for seed in range(np.prod(leading))]
-    form = Form(DTYPES[dtype], (*leading, 19, 96), stacked=stacked).in_layout("avx2")
-    buffer = np.concatenate([np.zeros(64, np.uint8), *(m.slab(form, 0xFF) for m in matrices)])
+    spec = TensorSpec(DTYPES[dtype], (*leading, 19, 96), stacked=stacked).in_layout("avx2")
+    buffer = np.concatenate([np.zeros(64, np.uint8), *(m.slab(spec, 0xFF) for m in matrices)])
     first = matrices[0]
     return matrices, PackedTensor(
-        form, "avx2", buffer, 64, first.multiplier, first.activation_multiplier
+        spec, "avx2", buffer, 64, first.multiplier, first.activation_multiplier
     )
 
 
@@ -66,7 +66,7 @@ def test_planes_are_views_of_the_stored_bytes():
     assert (w.multiplier, w.activation_multiplier, w.row_sums) == (None, None, None)
     w.scales[:] = 0
     assert not w.dequantize().any()
-    frozen = PackedTensor(w._form, "portable", np.frombuffer(bytes(w.nbytes), np.uint8), 0)
+    frozen = PackedTensor(w._spec, "portable", np.frombuffer(bytes(w.nbytes), np.uint8), 0)
     assert not frozen.data.flags.writeable
     assert not frozen.scales.flags.writeable
 
@@ -109,10 +109,10 @@ def test_ggufs_other_types(stacked):
     values = np.random.default_rng(0).standard_normal((3, 5, 64), np.float32)
     blocks = gguf.quants.quantize(values, gguf.GGMLQuantizationType.Q5_1)
     expected = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType.Q5_1)
-    form = Form(DTYPES["q5_1"], values.shape, stacked=stacked)
-    buffer = np.zeros((form.slabs, form.stride), np.uint8)
-    buffer[:, : form.slab_bytes] = blocks.reshape(form.slabs, -1)
-    w = PackedTensor(form, "portable", buffer.ravel(), 0)
+    spec = TensorSpec(DTYPES["q5_1"], values.shape, stacked=stacked)
+    buffer = np.zeros((spec.slabs, spec.stride), np.uint8)
+    buffer[:, : spec.slab_bytes] = blocks.reshape(spec.slabs, -1)
+    w = PackedTensor(spec, "portable", buffer.ravel(), 0)
     assert_same_bits(w.data, blocks)
     assert w.scales is None
     assert_same_bits(w.dequantize(), expected)

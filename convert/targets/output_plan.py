@@ -17,7 +17,7 @@ class Request:
 
 
 @dataclass
-class Blueprint:
+class OutputPlan:
     """A whole output, planned without reading any tensor. The file starts out as zeros."""
 
     size: int
