@@ -3,7 +3,7 @@
 import numpy as np
 
 from llama_convert import native
-from llama_convert.format.dtypes import DTYPES, Family
+from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.specs import PAGE, TensorSpec
 from llama_convert.loader.packed import PackedTensor
 
@@ -27,6 +27,6 @@ def matrices(dtype, side, count=1, layout=None):
     layout = layout or native.native_layout()
     spec = TensorSpec(DTYPES[dtype], (count, side, side)).in_layout(layout)
     stack = PackedTensor(spec, layout, noise(spec.size), 0, multiplier=100.0)
-    if spec.dtype.family is Family.BLOCK:
+    if spec.dtype.has_scale_plane:
         stack.scales[:] = 0.01
     return list(stack)

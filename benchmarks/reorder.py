@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from llama_convert import native
-from llama_convert.format.dtypes import DTYPES, Family
+from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.layouts import LAYOUTS, ROW_MAJOR
 from llama_convert.format.specs import SCALE_BYTES, TensorSpec
 
@@ -20,7 +20,7 @@ def reorder(source, target, spec, layout):
     old, new = spec.tiling, spec.in_layout(layout).tiling
     split = spec.side_offset
     native.reorder(source[:split], target[:split], spec.unit_bytes, old, new)
-    if spec.dtype.family is Family.BLOCK:
+    if spec.dtype.has_scale_plane:
         old, new = (t if t == ROW_MAJOR else (t.rows, SCALE_BYTES) for t in (old, new))
         native.reorder(source[split:], target[split:], spec.side_unit_bytes, old, new)
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..format.container import StrPath
-from ..format.dtypes import Family
 from ..format.errors import FormatError, printable
 from ..format.layouts import resolve_layout
 from ..format.sinks import FileSink
@@ -137,8 +136,9 @@ def _choose_alphas(source: Source, choices: Choices, given: Alphas, near: Path) 
 
 
 def _accuracy_warnings(source: Source, choices: Choices) -> list[str]:
-    families = {choice.dtype.family for choice in choices.changes.values()}
-    if Family.INTGEMM not in families or is_marian(source):
+    if not any(choice.dtype.has_multiplier for choice in choices.changes.values()) or is_marian(
+        source
+    ):
         return []
     return [
         f"{source.path} is not a Marian model, and intgemm's types, with one multiplier for a "

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..format.dtypes import DType, Family
+from ..format.dtypes import DType
 from .arrays.inputs import InputFile
 from .arrays.lazy import LazyArray, swap_last_two
 
 
 def element_dtype(dtype: DType) -> np.dtype[Any]:
     """Give the dtype of a Tensor's array: for block types, one whole block as GGUF stores it."""
-    if dtype.family in (Family.BLOCK, Family.OPAQUE):
+    if dtype.has_blocks:
         return np.dtype(f"V{dtype.block_bytes}")
     return dtype.array_dtype
 

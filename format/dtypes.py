@@ -1,8 +1,7 @@
 """The element types that a file can hold."""
 
-import enum
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -12,33 +11,71 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 
 
-class Family(enum.Enum):
-    PLAIN = enum.auto()  # one fixed-size value an element, row-major
-    BLOCK = enum.auto()  # q8_0 and q4_0: a plane of integers and a plane of f16 scales
-    INTGEMM = enum.auto()  # a plane of integers and one multiplier a tensor
-    OPAQUE = enum.auto()  # GGUF's other block types, byte for byte as GGUF has them
+@dataclass(frozen=True)
+class Scheme:
+    """How a quantised type is stored and scaled, and what this package can do with it."""
+
+    # Rows are split into planes that layouts tile. Otherwise they are GGUF's blocks, unchanged.
+    in_planes: bool = False
+    # The whole tensor has one multiplier. Otherwise every block carries its own scales.
+    one_multiplier: bool = False
+    row_sums: bool = False  # each row's sum is stored, for engines that shift their activations
+    alpha: bool = False  # a fixed multiplier for the activations is stored
+    multipliable: bool = False  # `matmul` takes it, in whatever form the kernels read
+    producible: bool = False  # the converter can round floats to it
 
 
 @dataclass(frozen=True)
 class DType:
     name: str
-    family: Family
+    scheme: Scheme | None  # None for a plain type: one fixed-size value an element, row-major
     array_dtype: np.dtype[Any]  # how numpy views the data plane
     block_elements: int
     block_bytes: int  # scales included
 
     @property
-    def packed(self) -> bool:
-        """Whether layouts reorder it and the kernels multiply it."""
-        return self.family in (Family.BLOCK, Family.INTGEMM)
+    def is_plain(self) -> bool:
+        return self.scheme is None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scheme is not None
+
+    @property
+    def in_planes(self) -> bool:
+        return bool(self.scheme and self.scheme.in_planes)
+
+    @property
+    def has_multiplier(self) -> bool:
+        return bool(self.scheme and self.scheme.one_multiplier)
+
+    @property
+    def has_blocks(self) -> bool:
+        return bool(self.scheme and not self.scheme.one_multiplier)
+
+    @property
+    def has_scale_plane(self) -> bool:
+        return self.has_blocks and self.in_planes
+
+    @property
+    def stored_as_gguf(self) -> bool:
+        return self.has_blocks and not self.in_planes
 
     @property
     def shifted(self) -> bool:
-        return self.name.startswith("intgemm8shifted")
+        return bool(self.scheme and self.scheme.row_sums)
 
     @property
     def has_alpha(self) -> bool:
-        return self.name == "intgemm8shiftedAlpha"
+        return bool(self.scheme and self.scheme.alpha)
+
+    @property
+    def multipliable(self) -> bool:
+        return bool(self.scheme and self.scheme.multipliable)
+
+    @property
+    def producible(self) -> bool:
+        return bool(self.scheme and self.scheme.producible)
 
     @property
     def is_float(self) -> bool:
@@ -71,8 +108,11 @@ _OTHER_PLAIN: dict[str, Any] = {
     "c32": [("real", np.float16), ("imag", np.float16)],
     "f4_e2m1fn_x2": [("pair", np.uint8)],
 }
+_SCALE_PLANES = Scheme(in_planes=True, multipliable=True, producible=True)
+_INTGEMM = replace(_SCALE_PLANES, one_multiplier=True)
+_SHIFTED = replace(_INTGEMM, row_sums=True)
 # name: (elements, bytes) of a block
-_OPAQUE = {
+_GGUF_BLOCKS = {
     "q1_0": (128, 18),
     "q4_1": (32, 20),
     "q5_0": (32, 22),
@@ -105,28 +145,26 @@ _MAX_ELEMENT_BYTES = 1 << 20
 
 def _plain(name: str, scalar: Any) -> DType:
     array_dtype = np.dtype(scalar)
-    return DType(name, Family.PLAIN, array_dtype, 1, array_dtype.itemsize)
+    return DType(name, None, array_dtype, 1, array_dtype.itemsize)
 
 
 DTYPES = {
     dtype.name: dtype
     for dtype in (
         *(_plain(name, scalar) for name, scalar in (_FLOATS | _OTHER_PLAIN).items()),
-        DType("q8_0", Family.BLOCK, np.dtype(np.int8), 32, 34),
-        DType("q4_0", Family.BLOCK, np.dtype(np.uint8), 32, 18),
-        DType("intgemm16", Family.INTGEMM, np.dtype(np.int16), 1, 2),
-        DType("intgemm8", Family.INTGEMM, np.dtype(np.int8), 1, 1),
-        DType("intgemm8shifted", Family.INTGEMM, np.dtype(np.int8), 1, 1),
-        DType("intgemm8shiftedAlpha", Family.INTGEMM, np.dtype(np.int8), 1, 1),
-        *(DType(name, Family.OPAQUE, np.dtype(np.uint8), *size) for name, size in _OPAQUE.items()),
+        DType("q8_0", _SCALE_PLANES, np.dtype(np.int8), 32, 34),
+        DType("q4_0", _SCALE_PLANES, np.dtype(np.uint8), 32, 18),
+        DType("intgemm16", _INTGEMM, np.dtype(np.int16), 1, 2),
+        DType("intgemm8", _INTGEMM, np.dtype(np.int8), 1, 1),
+        DType("intgemm8shifted", _SHIFTED, np.dtype(np.int8), 1, 1),
+        DType("intgemm8shiftedAlpha", replace(_SHIFTED, alpha=True), np.dtype(np.int8), 1, 1),
+        *(DType(name, Scheme(), np.dtype(np.uint8), *size) for name, size in _GGUF_BLOCKS.items()),
     )
 }
 F32, F16, BF16, U8, Q8_0, Q4_0 = (
     DTYPES[name] for name in ("f32", "f16", "bf16", "u8", "q8_0", "q4_0")
 )
-_BY_ARRAY_DTYPE = {
-    dtype.array_dtype: dtype for dtype in DTYPES.values() if dtype.family is Family.PLAIN
-}
+_BY_ARRAY_DTYPE = {dtype.array_dtype: dtype for dtype in DTYPES.values() if dtype.is_plain}
 
 
 def dtype_of(array_dtype: np.dtype[Any]) -> DType | None:

@@ -3,7 +3,7 @@
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from .dtypes import U8, Array, Family
+from .dtypes import U8, Array
 from .errors import FETCH_AGAIN, UPGRADE, FormatError
 from .header import DIGEST_BYTES, HEADER_BYTES, Header
 from .records import (
@@ -178,7 +178,7 @@ class Index:
     def _check_multipliers(self) -> None:
         dtypes = [spec.dtype for spec in self.specs]
         for field, needed in (
-            ("multiplier", [dtype.family is Family.INTGEMM for dtype in dtypes]),
+            ("multiplier", [dtype.has_multiplier for dtype in dtypes]),
             ("activation_multiplier", [dtype.has_alpha for dtype in dtypes]),
         ):
             values = self.records[field]

@@ -12,7 +12,7 @@ Scales lie in a plane of their own, tiled by the same R with one scale a run.
 from typing import NamedTuple
 
 from .. import native
-from .dtypes import DType, Family
+from .dtypes import DType
 
 ROW_GROUP = 16  # every tile height divides this, so a tensor has one size in all layouts
 LAYOUT_VERSION = 1  # part of a cached variant's key: raise it when a layout's tiling changes
@@ -25,17 +25,25 @@ class Tiling(NamedTuple):
 
 ROW_MAJOR = Tiling(1, 0)
 
+
+class _Layout(NamedTuple):
+    blocks: Tiling  # of the types with a plane of scales
+    integers: Tiling  # of the types with one multiplier
+
+
 _TILINGS = {
-    "portable": {},
-    "ssse3": {Family.BLOCK: Tiling(4, 4), Family.INTGEMM: Tiling(8, 16)},
-    "avx2": {Family.BLOCK: Tiling(8, 4), Family.INTGEMM: Tiling(8, 32)},
-    "avx512": {Family.BLOCK: Tiling(16, 4), Family.INTGEMM: Tiling(8, 64)},
+    "portable": _Layout(blocks=ROW_MAJOR, integers=ROW_MAJOR),
+    "ssse3": _Layout(blocks=Tiling(4, 4), integers=Tiling(8, 16)),
+    "avx2": _Layout(blocks=Tiling(8, 4), integers=Tiling(8, 32)),
+    "avx512": _Layout(blocks=Tiling(16, 4), integers=Tiling(8, 64)),
 }
 LAYOUTS = tuple(_TILINGS)
 
 
 def tiling_for(dtype: DType, layout: str) -> Tiling:
-    return _TILINGS[layout].get(dtype.family, ROW_MAJOR)
+    if not dtype.in_planes:
+        return ROW_MAJOR
+    return _TILINGS[layout].integers if dtype.has_multiplier else _TILINGS[layout].blocks
 
 
 def resolve_layout(name: str) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from xxhash import xxh3_128, xxh3_128_digest
 
 from .. import native
-from .dtypes import Array, Family
+from .dtypes import Array
 from .layouts import ROW_MAJOR, Tiling
 from .specs import SCALE_BYTES, TensorSpec
 
@@ -37,7 +37,7 @@ def scale_tiling(tiling: Tiling) -> Tiling:
 def retile(spec: TensorSpec, source: Planes, target: Planes, old: Tiling, new: Tiling) -> None:
     """Reorder groups of 16 packed rows. `target` may be `source`."""
     native.reorder(source.data, target.data, spec.unit_bytes, old, new)
-    if spec.dtype.family is Family.BLOCK:
+    if spec.dtype.has_scale_plane:
         old, new = scale_tiling(old), scale_tiling(new)
         native.reorder(source.side, target.side, spec.side_unit_bytes, old, new)
     else:

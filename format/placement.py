@@ -156,9 +156,7 @@ class FilePlan:
     def _fill_records(self) -> int:
         """Fill in all but the offsets, and give the number of pieces."""
         numbers = {entry.name: number for number, entry in enumerate(self.entries)}
-        distinct: list[
-            TensorSpec
-        ] = []  # one object a form, so that its geometry is worked out once
+        distinct: list[TensorSpec] = []  # shared, so that geometry is worked out once
         name_offset = piece_count = 0
         for number, entry in enumerate(self._all):
             spec_number = self._specs.setdefault(entry.spec, len(distinct))

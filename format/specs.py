@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from .dtypes import DType, Family
+from .dtypes import DType
 from .layouts import ROW_GROUP, ROW_MAJOR, Tiling, tiling_for
 
 ALIGNMENT = 64  # a cache line, and the widest register
@@ -57,18 +57,18 @@ class TensorSpec:
             return f"it has {len(shape)} axes and the limit is {MAX_RANK}"
         if math.prod(length or 1 for length in shape) > MAX_ELEMENTS:
             return f"shape {shape} is over the limit of 2^42 elements"
-        if dtype.family is not Family.PLAIN:
+        if dtype.is_quantized:
             if not shape or 0 in shape:
                 return f"{dtype} cannot hold the empty or 0-d shape {shape}"
             if shape[-1] % dtype.block_elements:
                 return (
                     f"{dtype} needs rows of a multiple of {dtype.block_elements}, not {shape[-1]}"
                 )
-        if dtype.packed and shape[-1] > MAX_PACKED_INPUTS:
+        if dtype.in_planes and shape[-1] > MAX_PACKED_INPUTS:
             return f"{dtype} allows rows of up to {MAX_PACKED_INPUTS}, not {shape[-1]}"
-        if self.transposed and not (dtype.packed and len(shape) >= 2):
+        if self.transposed and not (dtype.in_planes and len(shape) >= 2):
             return "only a packed matrix can be marked transposed"
-        if self.stacked and (len(shape) < 2 or 0 in shape or (dtype.packed and len(shape) != 3)):
+        if self.stacked and (len(shape) < 2 or 0 in shape or (dtype.in_planes and len(shape) != 3)):
             return f"{dtype} of shape {shape} cannot be a stack of experts"
         return None
 
@@ -79,28 +79,28 @@ class TensorSpec:
 
     @cached_property
     def slabs(self) -> int:
-        if self.dtype.packed:
+        if self.dtype.in_planes:
             return math.prod(self.shape[:-2])
         return self.shape[0] if self.stacked else 1
 
     @cached_property
     def units(self) -> int:
-        if self.dtype.packed:
+        if self.dtype.in_planes:
             return round_up(self.outputs, ROW_GROUP)
         return math.prod(self.shape) // self.dtype.block_elements // self.slabs
 
     @cached_property
     def unit_bytes(self) -> int:
         dtype = self.dtype
-        if dtype.family is Family.BLOCK:
+        if dtype.has_scale_plane:
             return self.shape[-1] // dtype.block_elements * (dtype.block_bytes - SCALE_BYTES)
-        if dtype.family is Family.INTGEMM:
+        if dtype.has_multiplier:
             return round_up(self.shape[-1] * dtype.block_bytes, ALIGNMENT)  # the longest run
         return dtype.block_bytes
 
     @cached_property
     def side_unit_bytes(self) -> int:
-        if self.dtype.family is Family.BLOCK:
+        if self.dtype.has_scale_plane:
             return self.shape[-1] // self.dtype.block_elements * SCALE_BYTES
         return ROW_SUM_BYTES if self.dtype.shifted else 0
 
@@ -117,7 +117,7 @@ class TensorSpec:
     def stride(self) -> int:
         if self.stacked:
             return round_up(self.slab_bytes, PAGE)
-        return round_up(self.slab_bytes, ALIGNMENT) if self.dtype.packed else self.slab_bytes
+        return round_up(self.slab_bytes, ALIGNMENT) if self.dtype.in_planes else self.slab_bytes
 
     @cached_property
     def size(self) -> int:
@@ -125,7 +125,7 @@ class TensorSpec:
 
     @cached_property
     def piece_units(self) -> int:
-        group = ROW_GROUP if self.dtype.packed else 1
+        group = ROW_GROUP if self.dtype.in_planes else 1
         return max(1, PIECE_BYTES // (group * self.unit_bytes)) * group
 
     @cached_property

@@ -66,9 +66,7 @@ def save(
 def describe_arrays(tensors: Mapping[str, Any], label: str) -> tuple[dict[str, Array], list[Entry]]:
     """Give the values as arrays, and an entry for each, without touching their data."""
     arrays, entries = {}, []
-    specs: dict[
-        object, TensorSpec
-    ] = {}  # one object a form, so that its geometry is worked out once
+    specs: dict[object, TensorSpec] = {}  # shared, so that geometry is worked out once
     for name, value in tensors.items():
         if not isinstance(name, str):
             raise FormatError(f"{label}: the name {name!r} is not a string; rename it")

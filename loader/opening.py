@@ -166,7 +166,7 @@ def _verify(image: FileBytes, skipped: Array | None) -> None:
 def _recipe(image: FileBytes, layout: str, skipped: Array | None) -> Variant | None:
     """Describe the variant that `layout` needs, if any tensor changes."""
     index = image.container.index
-    packed = [spec.dtype.packed for spec in index.specs]
+    packed = [spec.dtype.in_planes for spec in index.specs]
     if layout == image.container.header.layout or not any(packed):
         return None
     every = np.array(packed)[index.records["spec"]]

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .. import native
-from ..format.dtypes import Array, DType, Family
+from ..format.dtypes import Array, DType
 from ..format.errors import FormatError
 from ..format.extras import needs_extra
 from ..format.specs import TensorSpec
@@ -75,7 +75,7 @@ class PackedTensor:
     def data(self) -> Array:
         """The stored integers: (…, padded rows, row elements), in the layout's order."""
         spec = self._spec
-        if spec.dtype.packed:
+        if spec.dtype.in_planes:
             return self._plane(0, spec.unit_bytes, spec.dtype.array_dtype)
         slabs = self._bytes().reshape(spec.slabs, spec.stride)[:, : spec.slab_bytes]
         return slabs.reshape(*spec.shape[:-1], -1)
@@ -84,16 +84,16 @@ class PackedTensor:
     def scales(self) -> Array | None:
         """The stored float16 scales, ordered as `data` is; for intgemm types, [multiplier]."""
         spec = self._spec
-        if spec.dtype.family is Family.BLOCK:
+        if spec.dtype.has_scale_plane:
             return self._plane(spec.side_offset, spec.side_unit_bytes, np.float16)
-        if spec.dtype.family is Family.INTGEMM:
+        if spec.dtype.has_multiplier:
             return np.frombuffer(np.float32(self._multiplier).tobytes(), np.float32)
         return None
 
     @property
     def multiplier(self) -> float | None:
         """What an intgemm type's weights were multiplied by before rounding."""
-        return float(self._multiplier) if self._spec.dtype.family is Family.INTGEMM else None
+        return float(self._multiplier) if self._spec.dtype.has_multiplier else None
 
     @property
     def activation_multiplier(self) -> float | None:
@@ -111,7 +111,7 @@ class PackedTensor:
     def dequantize(self) -> Floats:
         """Give all the weights as a new float32 array."""
         spec = self._spec
-        if not spec.dtype.packed:
+        if not spec.dtype.in_planes:
             return dequantize_blocks(spec.dtype, self.data)
         out = np.empty(spec.shape, np.float32)
         every_row = np.arange(spec.outputs, dtype=np.int64)
@@ -129,7 +129,7 @@ class PackedTensor:
             raise TypeError(f"ids must be integers, not {wanted.dtype}")
         flat = np.ascontiguousarray(wanted, np.int64).reshape(-1)
         shape = (*wanted.shape, spec.shape[1])
-        if spec.dtype.packed:
+        if spec.dtype.in_planes:
             out = np.empty(shape, np.float32)
             if native.dequantize_rows(self._matrix or self._prepare(), flat, out):
                 return out
@@ -200,7 +200,7 @@ class PackedTensor:
 
     def _prepare(self) -> native.Matrix:
         """Describe this matrix to the kernels, and keep the description in `_matrix`."""
-        if not self._spec.dtype.packed:
+        if not self._spec.dtype.multipliable:
             raise TypeError(
                 f"matmul cannot multiply {self.dtype}; convert the model with --dtype q8_0, "
                 "or pass w.dequantize()"
@@ -217,7 +217,7 @@ def dequantize_blocks(dtype: DType, blocks: Array) -> Floats:
     blocks = np.ascontiguousarray(blocks)
     if not math.prod(shape):
         return np.empty(shape, np.float32)
-    if dtype.family is Family.BLOCK:
+    if dtype.has_scale_plane:
         out = np.empty(shape, np.float32)
         native.dequantize_blocks(dtype.name, blocks, out)
         return out

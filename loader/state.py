@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ..format.container import Container, StrPath, plain_view
-from ..format.dtypes import Array, Family
+from ..format.dtypes import Array
 from ..format.errors import FormatError, printable
 from ..format.header import HEADER_BYTES, NO_ID, STATE, Header, decode_header
 from ..format.placement import FilePlan
@@ -163,5 +163,5 @@ def _check_identity(header: Header, wanted: bytes | None, label: str) -> None:
 
 def _check_arrays(container: Container) -> None:
     for spec in container.index.specs:
-        if spec.dtype.family is not Family.PLAIN:
+        if spec.dtype.is_quantized:
             raise FormatError(f"{container.label}: state cannot hold {spec.dtype}; save it again")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...format.dtypes import F32, Family
+from ...format.dtypes import F32
 from ...format.errors import FormatError
 from ...format.sinks import Sink
 from ...models.jsonfiles import parse_json_object
@@ -32,7 +32,7 @@ def as_alpha(value: object) -> float | None:
 
 
 def holds_alpha(tensor: Tensor) -> bool:
-    is_real = tensor.dtype.is_float or tensor.dtype.family is Family.INTGEMM
+    is_real = tensor.dtype.is_float or tensor.dtype.has_multiplier
     return is_real and all(length == 1 for length in tensor.shape)
 
 

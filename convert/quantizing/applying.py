@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ... import native
-from ...format.dtypes import DType, Family
+from ...format.dtypes import DType
 from ...format.sinks import Sink
 from ..arrays.inputs import Reader
 from ..marian.layout import INTGEMM16
@@ -39,7 +39,7 @@ def measure(source: Source, changes: Mapping[str, Choice], pipeline: Pipeline) -
     tasks = [
         _Measure(name, for_kernels(source.tensors[name]).array, dtype)
         for name, (dtype, _) in changes.items()
-        if dtype.family is Family.INTGEMM and not keeps_integers(source.tensors[name].dtype, dtype)
+        if dtype.has_multiplier and not keeps_integers(source.tensors[name].dtype, dtype)
     ]
     largest: dict[str, float] = {}
 
@@ -59,7 +59,7 @@ def apply_types(
     """Without `largest`, the result is good for planning sizes only."""
     tensors = dict(source.tensors)
     for name, (dtype, transpose) in changes.items():
-        if dtype.packed:
+        if dtype.is_quantized:
             multiplier = _multiplier(dtype, largest.get(name, 0.0))
             tensors[name] = quantize(
                 tensors[name], dtype, transpose=transpose, multiplier=multiplier
@@ -87,7 +87,7 @@ def clamping_warnings(changes: Mapping[str, Choice], largest: Mapping[str, float
 
 
 def _multiplier(dtype: DType, largest: float) -> float:
-    if dtype.family is not Family.INTGEMM:
+    if not dtype.has_multiplier:
         return 0.0
     if dtype is INTGEMM16:
         return _INT16_MULTIPLIER

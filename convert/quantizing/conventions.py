@@ -3,7 +3,7 @@
 import re
 from typing import Protocol
 
-from ...format.dtypes import Q4_0, Q8_0, DType, Family
+from ...format.dtypes import Q4_0, Q8_0, DType
 from ...models.jsonfiles import parse_json_object
 from ..marian import layout as marian
 from ..tensors import Source
@@ -99,7 +99,7 @@ class MarianConventions:
             return None if caught else "alpha"
         if not (marian.is_weight(name) or marian.is_embedding(name)):
             return "not one of Marian's weights"
-        if dtype.family is not Family.INTGEMM:
+        if not dtype.has_multiplier:
             return None
         if marian.is_embedding(name):
             return None if self._for_fork else "embedding"

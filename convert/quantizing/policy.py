@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...format.dtypes import DTYPES, DType, Family
+from ...format.dtypes import DTYPES, DType
 from ...format.errors import FormatError
 from ...format.specs import TensorSpec
 from ..arrays.lazy import swap_last_two
@@ -14,7 +14,7 @@ from ..tensors import Source, Tensor
 from .conventions import DOES_NOT_FIT, Conventions
 from .retyping import KERNEL_FLOATS, keeps_integers
 
-TYPE_NAMES = (*(t.name for t in KERNEL_FLOATS), *(t.name for t in DTYPES.values() if t.packed))
+TYPE_NAMES = (*(t.name for t in KERNEL_FLOATS), *(t.name for t in DTYPES.values() if t.producible))
 KEEP = "keep"  # in --tensor-type: as the tensor came
 
 
@@ -59,8 +59,8 @@ def choose_types(
     again = [
         name
         for name, (new, _) in choices.changes.items()
-        if new.packed
-        and source.tensors[name].dtype.family is not Family.PLAIN
+        if new.is_quantized
+        and source.tensors[name].dtype.is_quantized
         and not keeps_integers(source.tensors[name].dtype, new)
     ]
     if again:
@@ -77,7 +77,7 @@ def _by_default(
         stand_ins = (conventions.type_for(name, dtype) for name in names)
         dtype = next((other for other in stand_ins if other is not dtype), dtype)
     choice = _fit(names[0], tensor, dtype, conventions)
-    if not dtype.packed or keeps_integers(tensor.dtype, dtype):
+    if not dtype.is_quantized or keeps_integers(tensor.dtype, dtype):
         return None if isinstance(choice, str) else choice
     reason = conventions.reason_to_keep(names[0], tensor.model_shape, dtype)
     if tensor.dtype.is_float and tensor.dtype.block_bytes == 1:
@@ -90,9 +90,9 @@ def _by_default(
 
 def _fit(name: str, tensor: Tensor, dtype: DType, conventions: Conventions) -> Choice | str:
     """Give the choice that makes `tensor` a `dtype`, or why there is none."""
-    if tensor.dtype.family is Family.PLAIN and not tensor.dtype.is_float:
+    if tensor.dtype.is_plain and not tensor.dtype.is_float:
         return "not floating point"
-    if not dtype.packed or keeps_integers(tensor.dtype, dtype):
+    if not dtype.is_quantized or keeps_integers(tensor.dtype, dtype):
         return Choice(dtype)
     if len(tensor.shape) < 2:
         return "not a matrix"

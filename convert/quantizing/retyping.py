@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import native
 from ...format.boxes import Box
-from ...format.dtypes import BF16, F16, F32, Array, DType, Family, dtype_of
+from ...format.dtypes import BF16, F16, F32, Array, DType, dtype_of
 from ...loader.packed import dequantize_blocks
 from ..arrays.inputs import Reader
 from ..arrays.lazy import GATHER_BYTES, Derived, Transposed
@@ -34,7 +34,7 @@ def _overflow(what: str, values: Array) -> UnrepresentableError:
 
 def as_floats(tensor: Tensor) -> Tensor:
     """Give a quantised tensor as f32, in the model's own orientation; others as they are."""
-    if tensor.dtype.family is Family.PLAIN:
+    if tensor.dtype.is_plain:
         return tensor
     array = _Dequantized(tensor.array, tensor.dtype, tensor.multiplier)
     return Tensor(F32, Transposed(array) if tensor.transposed else array)
@@ -65,7 +65,7 @@ def for_kernels(tensor: Tensor, *, transpose: bool = False) -> Tensor:
 
 def keeps_integers(old: DType, new: DType) -> bool:
     """Whether a tensor goes from one type to the other without being quantised again."""
-    both_intgemm = old.family is Family.INTGEMM and new.family is Family.INTGEMM
+    both_intgemm = old.has_multiplier and new.has_multiplier
     return old == new or (both_intgemm and old.block_bytes == new.block_bytes)
 
 
@@ -141,7 +141,7 @@ class _Quantized(Derived):
             (*box[:-1], slice(box[-1].start * block, box[-1].stop * block)), reader
         )
         result = _contiguous_like(out)
-        if self.target.family is Family.INTGEMM:
+        if self.target.has_multiplier:
             native.quantize_integers(values, self.multiplier, result)
         else:
             status = native.quantize_blocks(self.target.name, values, result.view(np.uint8))
@@ -170,7 +170,7 @@ class _Dequantized(Derived):
         return GATHER_BYTES // F32.block_bytes if self.inner.gather_elements else 0
 
     def read_into(self, box: Box, out: Array, reader: Reader) -> None:
-        if self.stored.family is Family.INTGEMM:
+        if self.stored.has_multiplier:
             out[...] = self.inner.read(box, reader) / np.float32(self.multiplier)
             return
         block, columns = self.stored.block_elements, box[-1]

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 
-from ...format.dtypes import Family
 from ...format.errors import printable
 from ...format.specs import TensorSpec
 from ..marian.layout import ALPHA_SUFFIX
@@ -18,7 +17,7 @@ def padding_notices(tensors: Mapping[str, Tensor]) -> list[str]:
     """Report the matrices whose `data`, which users hand to intgemm, is wider or taller."""
     padded = {}
     for name, tensor in tensors.items():
-        if tensor.dtype.family is Family.INTGEMM and not name.endswith(ALPHA_SUFFIX):
+        if tensor.dtype.has_multiplier and not name.endswith(ALPHA_SUFFIX):
             spec = TensorSpec(tensor.dtype, tensor.shape)
             stored = (spec.units, spec.unit_bytes // tensor.dtype.block_bytes)
             if stored != tensor.shape[-2:]:

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from ...format.container import map_container
-from ...format.dtypes import U8, Family
+from ...format.dtypes import U8
 from ...format.header import MAGIC
 from ...format.pieces import Planes, scale_tiling
 from ...format.records import Entry
@@ -66,11 +66,11 @@ def _tensor(entry: Entry, region: Region) -> Tensor:
     element = element_dtype(dtype)
     shape = (*spec.shape[:-1], spec.shape[-1] // dtype.block_elements) if spec.shape else ()
     array: LazyArray
-    if not dtype.packed:
+    if not dtype.in_planes:
         strides = row_major_strides(shape, element.itemsize)
         strides = (spec.stride, *strides[1:]) if spec.stacked else strides
         array = strided(name, region, element, shape, strides=strides)
-    elif dtype.family is Family.INTGEMM:
+    elif dtype.has_multiplier:
         array = Untiled(_plane(name, spec, region, 0, spec.unit_bytes), spec.tiling, element, shape)
     else:
         data = _plane(name, spec, region, 0, spec.unit_bytes)

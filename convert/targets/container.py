@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...format.dtypes import Array, Family
+from ...format.dtypes import Array
 from ...format.experts import mark_experts
 from ...format.pieces import Digests, Planes
 from ...format.placement import FilePlan
@@ -24,9 +24,7 @@ def plan(source: Source, request: Request) -> OutputPlan:
     tensors = {name: source.tensors[name] for name in forward_order(source.tensors)}
     entries = []
     owners: dict[Tensor, str] = {}
-    specs: dict[
-        TensorSpec, TensorSpec
-    ] = {}  # one object a form, so that its geometry is worked out once
+    specs: dict[TensorSpec, TensorSpec] = {}  # shared, so that geometry is worked out once
     for name, tensor in tensors.items():
         spec = TensorSpec(tensor.dtype, tensor.shape, transposed=tensor.transposed)
         spec = specs.setdefault(spec, spec.in_layout(request.layout))
@@ -58,7 +56,7 @@ class _Store(Task):
 
     @property
     def _unit_elements(self) -> int:
-        return self.array.shape[-1] if self.spec.dtype.packed else 1
+        return self.array.shape[-1] if self.spec.dtype.in_planes else 1
 
     def steps(self) -> Iterator[range]:
         spec = self.spec
@@ -77,7 +75,7 @@ class _Store(Task):
     def run(self, step: range, reader: Reader, sink: Sink) -> list[Digests]:
         spec, width = self.spec, self._unit_elements
         pieces = [spec.piece(number) for number in step]
-        slab_units = spec.outputs if spec.dtype.packed else spec.units  # padding left out
+        slab_units = spec.outputs if spec.dtype.in_planes else spec.units  # padding left out
         start, stop = pieces[0].first, min(pieces[-1].first + pieces[-1].units, slab_units)
         before = pieces[0].slab * slab_units
         elements = self.array.read_flat((before + start) * width, (before + stop) * width, reader)
@@ -89,14 +87,14 @@ class _Store(Task):
 
     def _planes(self, piece: Piece, units: Array) -> Planes:
         spec, units = self.spec, units[: piece.units]
-        if not spec.dtype.packed:
+        if not spec.dtype.in_planes:
             data = units.reshape(-1).view(np.uint8)
             return Planes(data, data[:0])
         rows, row_elements = units.shape
         data = np.empty((piece.units, spec.unit_bytes), np.uint8)
         side = np.empty((piece.units, spec.side_unit_bytes), np.uint8)
         data[rows:] = side[rows:] = 0
-        if spec.dtype.family is Family.BLOCK:
+        if spec.dtype.has_scale_plane:
             scales, integers = block_fields(units)
             side.view(scales.dtype)[:rows] = scales
             data.view(integers.dtype)[:rows] = integers

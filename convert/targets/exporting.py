@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ...format.dtypes import F32, Family
+from ...format.dtypes import F32
 from ...format.errors import FormatError, printable
 from ...format.sinks import Sink
 from ..quantizing.retyping import cast
@@ -22,7 +22,7 @@ def storable_tensors(
     for name, tensor in source.tensors.items():
         if holds(name, tensor):
             continue
-        if tensor.dtype.family is Family.PLAIN and not tensor.dtype.is_float:
+        if tensor.dtype.is_plain and not tensor.dtype.is_float:
             raise FormatError(
                 f"{source.path}: tensor '{name}' is {tensor.dtype}, which {format_name} cannot "
                 "hold; choose another output format"

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from ... import native
-from ...format.dtypes import DTYPES, Family
+from ...format.dtypes import DTYPES
 from ...format.errors import FormatError
 from ...format.layouts import ROW_MAJOR, Tiling, tiling_for
 from ...format.records import MAX_NAME_BYTES
@@ -35,14 +35,14 @@ class _Dialect:
     layout: str
 
     def item_type(self, tensor: Tensor) -> ItemType:
-        if tensor.dtype.family is not Family.INTGEMM:
+        if not tensor.dtype.has_multiplier:
             return ItemType(tensor.dtype)
         # Shifting is an option of Marian's decoder; the file is the same.
         dtype = marian.INTGEMM16 if tensor.dtype is marian.INTGEMM16 else marian.INTGEMM8
         return ItemType(dtype, self.layout, self.fork)
 
     def holds(self, name: str, tensor: Tensor) -> bool:
-        if tensor.dtype.family is not Family.INTGEMM:
+        if not tensor.dtype.has_multiplier:
             return ItemType(tensor.dtype) in _CODES
         if self.fork and marian.is_embedding(name):  # it is dequantised on loading, never tiled
             return len(tensor.shape) == 2 and not tensor.transposed
@@ -50,7 +50,7 @@ class _Dialect:
         return tensor.transposed and marian.fits_tiles(tensor.dtype, tensor.shape, run)
 
     def data_length(self, name: str, tensor: Tensor) -> int:
-        size = tensor.nbytes + (marian.MULTIPLIER.size if tensor.dtype.packed else 0)
+        size = tensor.nbytes + (marian.MULTIPLIER.size if tensor.dtype.in_planes else 0)
         return size if self.fork and name == marian.CONFIG else round_up(size, ITEM_ALIGNMENT)
 
 
@@ -93,7 +93,7 @@ def _plan(source: Source, request: Request, dialect: _Dialect) -> OutputPlan:
             tasks.append(Copy(name, tensor.array, offset))
         else:
             tasks.append(_Tile(name, tensor.array, offset, tiling))
-        if tensor.dtype.packed:
+        if tensor.dtype.in_planes:
             small_writes[offset + tensor.nbytes] = marian.MULTIPLIER.pack(tensor.multiplier)
         offset += dialect.data_length(name, tensor)
 
@@ -126,7 +126,7 @@ def _usage_notices(source: Source, request: Request, items: dict[str, Tensor]) -
         notices.append(f"the model has no {marian.CONFIG}, so Marian must be given its settings")
     if not request.label.endswith(".bin"):
         notices.append("Marian opens this file only if its name ends in .bin")
-    if request.layout != "portable" and not any(item.dtype.packed for item in items.values()):
+    if request.layout != "portable" and not any(item.dtype.in_planes for item in items.values()):
         notices.append("the layout changed nothing, since no tensor has an intgemm type")
     return notices
 

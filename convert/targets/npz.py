@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from zlib_ng import zlib_ng
 
-from ...format.dtypes import Family
 from ...format.sinks import Sink
 from ..marian import layout as marian
 from ..running.tasks import Copy
@@ -100,7 +99,7 @@ def _holds(name: str, tensor: Tensor) -> bool:
     dtype = tensor.dtype
     if dtype.is_float:
         return dtype.name in _NUMPY_FLOATS
-    return dtype.family is Family.PLAIN and dtype.array_dtype.kind != "V"
+    return dtype.is_plain and dtype.array_dtype.kind != "V"
 
 
 def _npy_header(tensor: Tensor) -> bytes:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...format.container import StrPath, plain_view
-from ...format.dtypes import Array, Family
+from ...format.dtypes import Array
 from ...format.pieces import Planes, retile
 from ..memory.file_bytes import MappedFile
 from ..packed import PackedTensor
@@ -108,7 +108,7 @@ class SlotStore:
                 container.check_piece(record, piece_number, planes)
             if tiling != spec.tiling:
                 retile(spec, planes, planes, spec.tiling, tiling)
-        if spec.dtype.family is Family.INTGEMM:  # each expert has multipliers of its own
+        if spec.dtype.has_multiplier:  # each expert has multipliers of its own
             entry, packed = container.index.entry(record), self.weights[role.name][slot]
             packed._multiplier = entry.multiplier
             packed._activation_multiplier = entry.activation_multiplier
@@ -118,7 +118,7 @@ class SlotStore:
         spec, start = self._specs[number], self._starts[number]
         slot_bytes = self._starts[-1]
         memory = np.frombuffer(self._memory.data.toreadonly(), np.uint8)
-        if spec.dtype.family is Family.PLAIN:
+        if spec.dtype.is_plain:
             strides = (slot_bytes, *plain_view(spec, memory, start).strides)
             shape = (self.slots, *spec.shape)
             return np.ndarray(shape, spec.dtype.array_dtype, memory, start, strides)

@@ -132,7 +132,7 @@ def _roles(file: Model) -> dict[str, tuple[int, list[str]]]:
     roles: dict[str, tuple[int, list[str]]] = {}
     for name, number in sorted(index.tensors.items(), key=lambda item: experts[item[1]]):
         spec = index.spec(number)
-        if layers[number] != UNSET or (spec.dtype.packed and len(spec.shape) == 3):
+        if layers[number] != UNSET or (spec.dtype.multipliable and len(spec.shape) == 3):
             roles.setdefault(role_name(name), (layers[number], []))[1].append(name)
     return roles
 

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from ...format.container import StrPath
-from ...format.dtypes import Family
 from ...format.errors import FormatError, printable
 from ...format.wording import A_FEW, listed
 from ...models import meta as meta_llama
@@ -98,7 +97,7 @@ def load_model(
     model.requires_grad_(False)
     adopt_linears(model)
     # The kernel rounds in its own way, and a lossless file must give transformers' very logits.
-    if any(spec.dtype.packed for spec in file._container.index.specs):
+    if any(spec.dtype.multipliable for spec in file._container.index.specs):
         adopt_norms(model)
     experts.install(model, cache)
     model.name_or_path = model.config.name_or_path = file._label
@@ -111,7 +110,7 @@ def _own_dtype(file: Model) -> torch.dtype:
     index = file._container.index
     sizes: Counter[torch.dtype] = Counter()
     for spec in map(index.spec, index.tensors.values()):
-        if spec.dtype.family is not Family.PLAIN:
+        if spec.dtype.is_quantized:
             return torch.float32
         if spec.dtype.name in _COMPUTE_TYPES:
             sizes[_COMPUTE_TYPES[spec.dtype.name]] += spec.size

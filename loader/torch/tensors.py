@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...format.container import StrPath
-from ...format.dtypes import DTYPES, Array, Family, dtype_of
+from ...format.dtypes import DTYPES, Array, dtype_of
 from ...format.errors import FormatError, printable
 from ..model import Model
 from ..opening import Options, open_model
@@ -62,7 +62,7 @@ def tensors_of(model: Model, names: Iterable[str]) -> dict[str, Tensor]:
 
 def warn_of_opaque_types(model: Model) -> None:
     specs = model._container.index.specs
-    if opaque := {spec.dtype.name for spec in specs if spec.dtype.family is Family.OPAQUE}:
+    if opaque := {spec.dtype.name for spec in specs if spec.dtype.stored_as_gguf}:
         warnings.warn(
             printable(
                 f"{model._label}: the kernels do not run {', '.join(sorted(opaque))}, so those "
@@ -77,7 +77,7 @@ def as_tensor(stored: PackedTensor | Tensor | Array, name: str) -> Tensor:
     if isinstance(stored, Tensor):
         return stored
     if isinstance(stored, PackedTensor):
-        if DTYPES[stored.dtype].packed and len(stored.shape) > 1:
+        if DTYPES[stored.dtype].multipliable and len(stored.shape) > 1:
             return LazyWeight(Packed(name, stored), torch.float32, stored.transposed)
         return torch.from_numpy(stored.dequantize())
     if stored.dtype in _NUMPY_TYPES:

@@ -21,9 +21,7 @@ from ...native import system
 from ..memory.file_bytes import FileBytes
 from ..views import VariantTensors
 
-_Step = tuple[
-    int, TensorSpec, int, int
-]  # a source record, its new form and offset, a piece's number
+_Step = tuple[int, TensorSpec, int, int]  # a source record, its new spec and offset, a piece
 
 
 class Variant:

@@ -11,12 +11,12 @@ import pytest
 from llama_convert.convert import convert
 from llama_convert.format import FormatError, save
 from llama_convert.format.container import Container
-from llama_convert.format.dtypes import DTYPES, Family
+from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.validation import check_data
 from support import golden
 from support.defects import DATA_DEFECTS, DEFECTS
 from support.editing import Editor, resign
-from support.spec_reader import HEADER, RECORD, SPEC, SpecFile, split_index
+from support.spec_reader import FORM, HEADER, RECORD, SpecFile, split_index
 
 MUTANTS_A_FILE = 700
 
@@ -27,7 +27,7 @@ def python_contents(container):
     records = []
     for number, name in enumerate(index.names):
         spec, record = index.spec(number), index.records[number]
-        family = 1 if spec.dtype.packed else 2 if spec.dtype.family is Family.OPAQUE else 0
+        family = 1 if spec.dtype.in_planes else 2 if spec.dtype.stored_as_gguf else 0
         numbers = [family, spec.transposed, spec.stacked, *spec.tiling, index.offset(number)]
         numbers += [spec.size, spec.slabs, spec.stride, spec.units, spec.unit_bytes]
         numbers += [
@@ -99,7 +99,7 @@ def test_a_file_at_the_limits(c_reader, tmp_path):
 
 @pytest.mark.parametrize(("size", "status"), [(1 << 27, "BAD_OFFSET"), (1 + 2**27, "OVER_LIMIT")])
 def test_the_limit_on_metadata(size, status, c_reader):
-    editor = Editor(golden.read("state")).set_spec("metadata", shape=(size,))
+    editor = Editor(golden.read("state")).set_form("metadata", shape=(size,))
     assert c_reader(editor.set_record("metadata", size=size).tobytes())["on_disk"] == status
 
 
@@ -193,7 +193,7 @@ def numeric_fields(data):
     spec = [*((at, 1) for at in range(24, 28)), *((at, 8) for at in range(32, 64, 8))]
     specs_at = HEADER.size + len(records) * RECORD.size
     record_starts = range(HEADER.size, specs_at, RECORD.size)
-    spec_starts = range(specs_at, specs_at + len(specs) * SPEC.size, SPEC.size)
+    spec_starts = range(specs_at, specs_at + len(specs) * FORM.size, FORM.size)
     return [([0], header), (record_starts, record), (spec_starts, spec)]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from llama_convert.format.atomic import publishing
-from llama_convert.format.dtypes import DTYPES, Family
+from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.experts import mark_experts
 from llama_convert.format.pieces import Planes
 from llama_convert.format.placement import FilePlan
@@ -34,7 +34,7 @@ def write_model(path, layout="portable", tensors=TENSORS, seed=0):
             entries[name] = entries[wanted]._replace(name=name, tied_to=wanted)
         else:
             dtype = DTYPES[wanted[0]]
-            multipliers = 3.0 * (dtype.family is Family.INTGEMM), 5.0 * dtype.has_alpha
+            multipliers = 3.0 * (dtype.has_multiplier), 5.0 * dtype.has_alpha
             entries[name] = Entry(
                 name, TensorSpec(dtype, wanted[1]).in_layout(layout), *multipliers
             )

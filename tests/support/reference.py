@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llama_convert.format.dtypes import DTYPES, Family
+from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.specs import TensorSpec
 from llama_convert.loader.packed import PackedTensor
 
 BLOCK = 32
-PACKED_DTYPES = [name for name, dtype in DTYPES.items() if dtype.packed]
+PACKED_DTYPES = [name for name, dtype in DTYPES.items() if dtype.in_planes]
 f32 = np.float32
 
 
@@ -75,7 +75,7 @@ def random_weights(dtype, outputs, inputs, seed=0):
     rng = np.random.default_rng(seed)
     limit = {"q4_0": 8, "intgemm16": 32768}.get(dtype, 128)
     integers = rng.integers(-limit, limit, (outputs, inputs), np.int16)
-    if DTYPES[dtype].family is Family.BLOCK:
+    if DTYPES[dtype].has_scale_plane:
         scales = rng.normal(0, 0.01, (outputs, inputs // BLOCK)).astype(np.float16)
         return Weights(dtype, integers, scales)
     return Weights(dtype, integers, None, 93.7, 51.3 if DTYPES[dtype].has_alpha else 0.0)

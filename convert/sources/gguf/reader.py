@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....format.boxes import Box
-from ....format.dtypes import F32, Array, Family
+from ....format.dtypes import F32, Array
 from ....format.errors import FETCH_AGAIN
 from ...arrays.inputs import InputFile, Reader
 from ...arrays.lazy import Constant, Derived
@@ -98,7 +98,7 @@ def _all_parts(given: Header) -> list[Header]:
 
 def _tensor(part: Header, placed: Placed) -> Tensor:
     name, dtype, blocks, offset = placed
-    element, is_plain = element_dtype(dtype), dtype.family is Family.PLAIN
+    element, is_plain = element_dtype(dtype), dtype.is_plain
     if not placed.size:
         shape = (*blocks[:-1], blocks[-1] * dtype.block_elements)
         dtype = dtype if is_plain else F32  # block types cannot be empty in our files

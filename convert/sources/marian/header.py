@@ -134,7 +134,7 @@ def _item_type(file: InputFile, name: str, code: int) -> ItemType:
 def _check_size(file: InputFile, item: Item) -> None:
     if min(item.shape, default=0) < 0:
         raise damaged(file, f"tensor '{item.name}' has the impossible shape {item.shape}")
-    needed = item.nbytes + (marian.MULTIPLIER.size if item.type.dtype.packed else 0)
+    needed = item.nbytes + (marian.MULTIPLIER.size if item.type.dtype.in_planes else 0)
     if needed > item.region.size:
         raise damaged(file, f"tensor '{item.name}' needs {needed} bytes and has {item.region.size}")
     if defect := TensorSpec(U8, item.shape).defect():

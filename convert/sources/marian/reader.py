@@ -36,7 +36,7 @@ def read(file: InputFile) -> Source:
             check_config(file, config)
             source.assets[marian.CONFIG] = config_text(_read_whole(config, reader).tobytes())
         _attach_alphas(source, reader)
-    packed = {tensor.dtype for tensor in tensors.values() if tensor.dtype.packed}
+    packed = {tensor.dtype for tensor in tensors.values() if tensor.dtype.in_planes}
     if packed:
         source.dtype = max(packed, key=lambda dtype: (dtype.has_alpha, dtype.block_bytes)).name
     return source
@@ -58,7 +58,7 @@ def _read_whole(tensor: Tensor, reader: Reader) -> Array:
 
 def _tensor(item: Item, stream: BinaryIO) -> Tensor:
     name, dtype, file = item.name, item.type.dtype, item.region.file
-    if not dtype.packed:
+    if not dtype.in_planes:
         return Tensor(dtype, strided(name, item.region, dtype.array_dtype, item.shape))
 
     transposed = not (item.type.fork and marian.is_embedding(name))

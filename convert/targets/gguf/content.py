@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ....format.dtypes import F32, DType, Family
+from ....format.dtypes import F32, DType
 from ....format.errors import FormatError
 from ....models.jsonfiles import parse_json_object
 from ...quantizing.retyping import as_floats
@@ -65,7 +65,7 @@ def without_foreign_packing(tensors: dict[str, Tensor], notices: list[str]) -> d
     foreign = {
         name: as_floats(tensor)
         for name, tensor in tensors.items()
-        if tensor.dtype.family is Family.INTGEMM or tensor.transposed
+        if tensor.dtype.has_multiplier or tensor.transposed
     }
     if foreign:
         notices.append(

@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING
 
-from ....format.dtypes import BF16, F16, F32, Family
+from ....format.dtypes import BF16, F16, F32
 from ....models.meta import has_meta_names, is_rotary_table
 from ...arrays.rotary import interleave_rows
 from ...quantizing.retyping import unrounded_f32
@@ -136,9 +136,9 @@ def _checked(tensors: dict[str, Tensor], settings: Settings) -> dict[str, Tensor
 
 def _runnable(name: str, tensor: Tensor) -> Tensor:
     dtype = tensor.dtype
-    if dtype.family is Family.PLAIN and not dtype.is_float:
+    if dtype.is_plain and not dtype.is_float:
         raise RefusalError(f"'{name}' is {dtype}, not floating point; start from the float model")
-    is_multipliable = dtype.family is not Family.PLAIN or dtype in (F32, F16, BF16)
+    is_multipliable = dtype.is_quantized or dtype in (F32, F16, BF16)
     # llama.cpp aborts on a norm or bias that is not f32.
     return tensor if is_multipliable and len(tensor.shape) == 2 else unrounded_f32(tensor)
 
