@@ -108,7 +108,7 @@ def convert(
         {name: (tensor.dtype.name, tensor.shape) for name, tensor in planned.tensors.items()},
         choices.unquantized,
         source.left_out,
-        choices.notices + planned.notices + padded,
+        source.notices + choices.notices + planned.notices + padded,
         time.perf_counter() - started,
     )
 

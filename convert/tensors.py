@@ -55,6 +55,9 @@ class Source:
     assets: dict[str, bytes] = field(default_factory=dict)  # file name: content
     left_out: list[str] = field(default_factory=list)  # e.g. "optimizer (12 tensors)"
     warnings: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)  # what a step did, for the summary
+    hub_name: str | None = None  # "org/name", if it came from the hub
+    hub_revision: str | None = None  # the commit that was downloaded
     dtype: str | None = None  # the type that the file announces, if it does
     # Integrity checks other than the regions' CRCs; run before any tensor is read.
     verify: Callable[[], None] = lambda: None

@@ -1,5 +1,8 @@
 from typing import Any, NewType, TypeAlias
 
+from ._rounding import *  # noqa: F403
+from ._runtime import *  # noqa: F403
+
 _Buffer: TypeAlias = Any  # C-contiguous; numpy's stubs declare the protocol only from Python 3.12
 _Matrix = NewType("_Matrix", object)
 

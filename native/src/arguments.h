@@ -21,7 +21,8 @@ typedef struct {
     size_t size;
 } Bytes;
 
-static void begin(Arguments *call, PyObject *const *values, Py_ssize_t count, Py_ssize_t expected) {
+static inline void begin(Arguments *call, PyObject *const *values, Py_ssize_t count,
+                         Py_ssize_t expected) {
     call->next = values;
     call->held = 0;
     call->failed = count != expected;
@@ -30,12 +31,12 @@ static void begin(Arguments *call, PyObject *const *values, Py_ssize_t count, Py
 }
 
 /* Release the buffers and pass `result` on. */
-static PyObject *finish(Arguments *call, PyObject *result) {
+static inline PyObject *finish(Arguments *call, PyObject *result) {
     while (call->held) PyBuffer_Release(&call->views[--call->held]);
     return result;
 }
 
-static bool require(Arguments *call, bool condition, const char *message) {
+static inline bool require(Arguments *call, bool condition, const char *message) {
     if (!call->failed && !condition) {
         PyErr_SetString(PyExc_ValueError, message);
         call->failed = true;
@@ -43,27 +44,27 @@ static bool require(Arguments *call, bool condition, const char *message) {
     return !call->failed;
 }
 
-static PyObject *read_object(Arguments *call) { return call->failed ? NULL : *call->next++; }
+static inline PyObject *read_object(Arguments *call) { return call->failed ? NULL : *call->next++; }
 
-static bool skip_none(Arguments *call) {
+static inline bool skip_none(Arguments *call) {
     if (call->failed || *call->next != Py_None) return false;
     call->next++;
     return true;
 }
 
-static size_t read_size(Arguments *call) {
+static inline size_t read_size(Arguments *call) {
     if (call->failed) return 0;
     size_t value = PyLong_AsSize_t(read_object(call));
     call->failed = value == (size_t)-1 && PyErr_Occurred();
     return call->failed ? 0 : value;
 }
 
-static int read_choice(Arguments *call, size_t choices) {
+static inline int read_choice(Arguments *call, size_t choices) {
     size_t value = read_size(call);
     return require(call, value < choices, "no such choice") ? (int)value : 0;
 }
 
-static float read_float(Arguments *call) {
+static inline float read_float(Arguments *call) {
     if (call->failed) return 0;
     double value = PyFloat_AsDouble(read_object(call));
     call->failed = value == -1 && PyErr_Occurred();
@@ -71,7 +72,7 @@ static float read_float(Arguments *call) {
 }
 
 /* `flags` is PyBUF_SIMPLE or PyBUF_WRITABLE; both demand C-contiguous memory. */
-static Bytes read_bytes(Arguments *call, int flags) {
+static inline Bytes read_bytes(Arguments *call, int flags) {
     Bytes result = {NULL, 0};
     if (call->failed) return result;
     Py_buffer *view = &call->views[call->held];
@@ -84,7 +85,7 @@ static Bytes read_bytes(Arguments *call, int flags) {
 }
 
 /* Two arguments: a type and a buffer. */
-static Floats read_floats(Arguments *call, int flags) {
+static inline Floats read_floats(Arguments *call, int flags) {
     FloatType type = (FloatType)read_choice(call, FLOAT_TYPES);
     Bytes buffer = read_bytes(call, flags);
     require(call, buffer.size % float_bytes(type) == 0, "the buffer does not hold whole floats");
@@ -93,7 +94,7 @@ static Floats read_floats(Arguments *call, int flags) {
 }
 
 /* Two arguments: rows and run. */
-static Tiling read_tiling(Arguments *call) {
+static inline Tiling read_tiling(Arguments *call) {
     Tiling tiling;
     tiling.rows = read_size(call);
     tiling.run = read_size(call);
@@ -105,18 +106,18 @@ static Tiling read_tiling(Arguments *call) {
     return tiling;
 }
 
-static Bytes bytes_of(Floats floats) {
+static inline Bytes bytes_of(Floats floats) {
     Bytes result = {floats.bytes, floats.count * float_bytes(floats.type)};
     return result;
 }
 
-static bool apart(Bytes a, Bytes b) {
+static inline bool apart(Bytes a, Bytes b) {
     uintptr_t first = (uintptr_t)a.bytes, second = (uintptr_t)b.bytes;
     return !a.size || !b.size || first + a.size <= second || second + b.size <= first;
 }
 
 /* Whether `size` is exactly `count` items, without a product that could overflow. */
-static bool holds(size_t size, size_t count, size_t item) {
+static inline bool holds(size_t size, size_t count, size_t item) {
     return size % item == 0 && size / item == count;
 }
 

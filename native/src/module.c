@@ -1,28 +1,13 @@
 /* The Python bindings. Each checks every size and releases the GIL; _core.pyi lists them. */
-#include "arguments.h"
+#include "bindings.h"
 #include "file_io.h"
-#include "threads.h"
-
-#define BINDING(name)                                                                              \
-    static PyObject *py_##name(PyObject *module, PyObject *const *values, Py_ssize_t count)
-#define BEGIN(expected)                                                                            \
-    Arguments call;                                                                                \
-    (void)module;                                                                                  \
-    begin(&call, values, count, expected)
-#define WITHOUT_GIL(statement)                                                                     \
-    do {                                                                                           \
-        PyThreadState *state = PyEval_SaveThread();                                                \
-        uint64_t float_mode = enter_default_floats();                                              \
-        statement;                                                                                 \
-        leave_default_floats(float_mode);                                                          \
-        PyEval_RestoreThread(state);                                                               \
-    } while (0)
 
 #define OVERLAP "the input and the output overlap"
-#define MATRIX_CAPSULE "llama_convert.native.Matrix"
 
 static const Kernels *supported[MAX_ISAS], *selected;
 static size_t supported_count;
+
+const Kernels *selected_kernels(void) { return selected; }
 
 BINDING(supported_isas) {
     BEGIN(0);
@@ -287,8 +272,6 @@ BINDING(rms_norm) {
     return finish(&call, Py_NewRef(Py_None));
 }
 
-#define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL}
-
 static PyMethodDef methods[] = {
     READ_RUNS_METHOD,
     METHOD(supported_isas),
@@ -326,7 +309,9 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
 #define ADD(constant) (PyModule_AddIntMacro(module, constant) == 0)
     if (module && !(ADD(F32) && ADD(F16) && ADD(BF16) && ADD(Q8_0) && ADD(Q4_0) && ADD(I8) &&
-                    ADD(I16) && ADD(QUANTIZED) && ADD(NOT_FINITE) && ADD(SCALE_OVERFLOW)))
+                    ADD(I16) && ADD(QUANTIZED) && ADD(NOT_FINITE) && ADD(SCALE_OVERFLOW) &&
+                    PyModule_AddFunctions(module, rounding_methods) == 0 &&
+                    PyModule_AddFunctions(module, runtime_methods) == 0))
         Py_CLEAR(module);
     return module;
 }

@@ -1,0 +1,1 @@
+# The part of _core that src/rounding/bindings.c defines.

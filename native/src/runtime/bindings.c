@@ -1,0 +1,6 @@
+/* The Python bindings of the forward pass; _runtime.pyi lists them. */
+#include "../bindings.h"
+
+PyMethodDef runtime_methods[] = {
+    {NULL, NULL, 0, NULL},
+};
