@@ -1,4 +1,6 @@
 import functools
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -60,3 +62,21 @@ def cli():
         return CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Give a function from the name of one of llama.cpp's programs to its path.
+
+    They are looked for in LLAMA_CPP_ORACLE/bin, which `.ci/run` fills, and then on PATH.
+    """
+
+    def find(program):
+        prefix = os.environ.get("LLAMA_CPP_ORACLE")
+        found = shutil.which(program, path=prefix and str(Path(prefix, "bin")))
+        if not found:
+            assert not prefix, f"LLAMA_CPP_ORACLE has no bin/{program}"
+            pytest.skip(f"llama.cpp's {program} is not on PATH, and LLAMA_CPP_ORACLE is not set")
+        return found
+
+    return find
