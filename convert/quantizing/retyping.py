@@ -7,13 +7,16 @@ import numpy as np
 
 from ... import native
 from ...format.boxes import Box
-from ...format.dtypes import BF16, F16, F32, Array, DType, dtype_of
+from ...format.dtypes import BF16, F16, F32, Q4_0, Q8_0, Array, DType, dtype_of
 from ...loader.packed import dequantize_blocks
+from ...native.rounding import round_blocks
 from ..arrays.inputs import Reader
 from ..arrays.lazy import GATHER_BYTES, Derived, Transposed
 from ..tensors import Tensor, element_dtype
 
 KERNEL_FLOATS = (F32, F16, BF16)
+# Without calibration these take their scale from the largest weight, bit for bit as ggml does.
+_UNSEARCHED = (Q8_0, Q4_0)
 
 
 class UnrepresentableError(ValueError):
@@ -30,6 +33,14 @@ def not_finite(dtype: DType) -> UnrepresentableError:
 def _overflow(what: str, values: Array) -> UnrepresentableError:
     fits_bf16 = native.cast(values, np.empty(values.shape, BF16.array_dtype))
     return UnrepresentableError(f"overflows {what}", "bf16" if fits_bf16 else "f32")
+
+
+def check_rounding(status: int, dtype: DType, values: Array) -> None:
+    """Raise unless a quantiser that was given `values` succeeded."""
+    if status == native.NOT_FINITE:
+        raise not_finite(dtype)
+    if status == native.SCALE_OVERFLOW:
+        raise _overflow(f"the f16 scales of {dtype}", values)
 
 
 def as_floats(tensor: Tensor) -> Tensor:
@@ -144,11 +155,9 @@ class _Quantized(Derived):
         if self.target.has_multiplier:
             native.quantize_integers(values, self.multiplier, result)
         else:
-            status = native.quantize_blocks(self.target.name, values, result.view(np.uint8))
-            if status == native.NOT_FINITE:
-                raise not_finite(self.target)
-            if status == native.SCALE_OVERFLOW:
-                raise _overflow(f"the f16 scales of {self.target}", values)
+            quantizer = native.quantize_blocks if self.target in _UNSEARCHED else round_blocks
+            status = quantizer(self.target.name, values, result.view(np.uint8))
+            check_rounding(status, self.target, values)
         out[...] = result
 
 

@@ -1,6 +1,7 @@
 """Running tasks as independent jobs, on threads or on any executor."""
 
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -55,7 +56,7 @@ def _run_job(job: _Job) -> _Outcome:
                 problem, sufficient = error.args
                 raise FormatError(
                     f"{job.label}: tensor '{task.name}' {problem}; "
-                    f"add --tensor-type '{task.name}={sufficient}'"
+                    f"add --tensor-type {shlex.quote(f'{task.name}={sufficient}')}"
                 ) from None
         if job.output and job.remote:
             system.flush(sink.fd)
