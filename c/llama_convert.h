@@ -227,6 +227,7 @@ static inline bool lcv_i_find_type(const char *name, lcv_i_type *type) {
         {"q4_1 ", {LCV_I_OPAQUE, 32, 20}},
         {"q5_0 ", {LCV_I_OPAQUE, 32, 22}},
         {"q5_1 ", {LCV_I_OPAQUE, 32, 24}},
+        {"q2_0 ", {LCV_I_OPAQUE, 64, 18}},
         {"nvfp4 ", {LCV_I_OPAQUE, 64, 36}},
         {"q1_0 ", {LCV_I_OPAQUE, 128, 18}},
         {"iq1_s ", {LCV_I_OPAQUE, 256, 50}},
@@ -313,7 +314,8 @@ static inline lcv_status lcv_i_check_shape(const lcv_tensor *tensor, const lcv_i
         if (tensor->shape[tensor->rank - 1] % type->elements) return LCV_BAD_SHAPE;
         if (packed && tensor->shape[tensor->rank - 1] > LCV_I_MAX_PACKED_ROW) return LCV_OVER_LIMIT;
     }
-    if (tensor->transposed && (!packed || tensor->rank < 2)) return LCV_BAD_FORM_FLAGS;
+    if (tensor->transposed && (tensor->family == LCV_PLAIN || tensor->rank < 2))
+        return LCV_BAD_FORM_FLAGS;
     if (tensor->stacked && (empty || (packed ? tensor->rank != 3 : tensor->rank < 2)))
         return LCV_BAD_FORM_FLAGS;
     return LCV_OK;

@@ -111,31 +111,34 @@ _OTHER_PLAIN: dict[str, Any] = {
 _SCALE_PLANES = Scheme(in_planes=True, multipliable=True, producible=True)
 _INTGEMM = replace(_SCALE_PLANES, one_multiplier=True)
 _SHIFTED = replace(_INTGEMM, row_sums=True)
-# name: (elements, bytes) of a block
+_CARRIED = Scheme()
+_PRODUCED = Scheme(producible=True)
+# name: (scheme, elements of a block, bytes of a block)
 _GGUF_BLOCKS = {
-    "q1_0": (128, 18),
-    "q4_1": (32, 20),
-    "q5_0": (32, 22),
-    "q5_1": (32, 24),
-    "q2_K": (256, 84),
-    "q3_K": (256, 110),
-    "q4_K": (256, 144),
-    "q5_K": (256, 176),
-    "q6_K": (256, 210),
-    "q8_K": (256, 292),
-    "iq1_s": (256, 50),
-    "iq1_m": (256, 56),
-    "iq2_xxs": (256, 66),
-    "iq2_xs": (256, 74),
-    "iq2_s": (256, 82),
-    "iq3_xxs": (256, 98),
-    "iq3_s": (256, 110),
-    "iq4_nl": (32, 18),
-    "iq4_xs": (256, 136),
-    "tq1_0": (256, 54),
-    "tq2_0": (256, 66),
-    "mxfp4": (32, 17),
-    "nvfp4": (64, 36),
+    "q1_0": (_CARRIED, 128, 18),
+    "q2_0": (_CARRIED, 64, 18),
+    "q4_1": (_PRODUCED, 32, 20),
+    "q5_0": (_PRODUCED, 32, 22),
+    "q5_1": (_PRODUCED, 32, 24),
+    "q2_K": (_PRODUCED, 256, 84),
+    "q3_K": (_PRODUCED, 256, 110),
+    "q4_K": (_PRODUCED, 256, 144),
+    "q5_K": (_PRODUCED, 256, 176),
+    "q6_K": (_PRODUCED, 256, 210),
+    "q8_K": (_CARRIED, 256, 292),
+    "iq1_s": (_CARRIED, 256, 50),
+    "iq1_m": (_CARRIED, 256, 56),
+    "iq2_xxs": (_CARRIED, 256, 66),
+    "iq2_xs": (_CARRIED, 256, 74),
+    "iq2_s": (_CARRIED, 256, 82),
+    "iq3_xxs": (_CARRIED, 256, 98),
+    "iq3_s": (_CARRIED, 256, 110),
+    "iq4_nl": (_PRODUCED, 32, 18),
+    "iq4_xs": (_PRODUCED, 256, 136),
+    "tq1_0": (_CARRIED, 256, 54),
+    "tq2_0": (_CARRIED, 256, 66),
+    "mxfp4": (_CARRIED, 32, 17),
+    "nvfp4": (_CARRIED, 64, 36),
 }
 # Byte strings, text, dates and durations: a family of types each, named as numpy names them.
 _PARAMETRIC_KINDS = "SUMm"
@@ -158,7 +161,10 @@ DTYPES = {
         DType("intgemm8", _INTGEMM, np.dtype(np.int8), 1, 1),
         DType("intgemm8shifted", _SHIFTED, np.dtype(np.int8), 1, 1),
         DType("intgemm8shiftedAlpha", replace(_SHIFTED, alpha=True), np.dtype(np.int8), 1, 1),
-        *(DType(name, Scheme(), np.dtype(np.uint8), *size) for name, size in _GGUF_BLOCKS.items()),
+        *(
+            DType(name, scheme, np.dtype(np.uint8), elements, size)
+            for name, (scheme, elements, size) in _GGUF_BLOCKS.items()
+        ),
     )
 }
 F32, F16, BF16, U8, Q8_0, Q4_0 = (

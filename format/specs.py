@@ -43,7 +43,7 @@ class TensorSpec:
     dtype: DType
     shape: tuple[int, ...]  # packed: (…, outputs, inputs)
     tiling: Tiling = ROW_MAJOR
-    transposed: bool = False  # packed only: the model has the last two axes the other way round
+    transposed: bool = False  # quantised only: the model has the last two axes swapped
     stacked: bool = False  # the first axis counts experts
 
     def in_layout(self, layout: str) -> "TensorSpec":
@@ -51,7 +51,7 @@ class TensorSpec:
         return self if tiling == self.tiling else replace(self, tiling=tiling)
 
     def defect(self) -> str | None:
-        """Say why a file cannot hold this form, if it cannot."""
+        """Say why a file cannot hold such a tensor, if it cannot."""
         dtype, shape = self.dtype, self.shape
         if len(shape) > MAX_RANK:
             return f"it has {len(shape)} axes and the limit is {MAX_RANK}"
@@ -66,8 +66,8 @@ class TensorSpec:
                 )
         if dtype.in_planes and shape[-1] > MAX_PACKED_INPUTS:
             return f"{dtype} allows rows of up to {MAX_PACKED_INPUTS}, not {shape[-1]}"
-        if self.transposed and not (dtype.in_planes and len(shape) >= 2):
-            return "only a packed matrix can be marked transposed"
+        if self.transposed and not (dtype.is_quantized and len(shape) >= 2):
+            return "only a quantised matrix can be marked transposed"
         if self.stacked and (len(shape) < 2 or 0 in shape or (dtype.in_planes and len(shape) != 3)):
             return f"{dtype} of shape {shape} cannot be a stack of experts"
         return None

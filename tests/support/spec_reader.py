@@ -51,7 +51,7 @@ OPAQUE_BLOCKS = {
     name: (elements, size)
     for elements, sizes in {
         32: {"q4_1": 20, "q5_0": 22, "q5_1": 24, "iq4_nl": 18, "mxfp4": 17},
-        64: {"nvfp4": 36},
+        64: {"q2_0": 18, "nvfp4": 36},
         128: {"q1_0": 18},
         256: {"q2_K": 84, "q3_K": 110, "q4_K": 144, "q5_K": 176, "q6_K": 210, "q8_K": 292}
         | {"iq1_s": 50, "iq1_m": 56, "iq2_xxs": 66, "iq2_xs": 74, "iq2_s": 82, "iq3_xxs": 98}
