@@ -1,4 +1,5 @@
 /* Which kernels this processor, and the OS that saves its registers, can run. */
+#define _DARWIN_C_SOURCE /* sysctl.h, under -std=c11 */
 #include "kernels.h"
 
 #if defined(X86_64)
@@ -12,6 +13,7 @@
 enum { EAX, EBX, ECX, EDX };
 
 #define LEAF1_ECX_SSSE3 (1u << 9)
+#define LEAF1_ECX_FMA (1u << 12)
 #define LEAF1_ECX_OSXSAVE (1u << 27)
 #define LEAF1_ECX_AVX (1u << 28)
 #define LEAF1_ECX_F16C (1u << 29)
@@ -46,17 +48,29 @@ static uint32_t saved_registers(void) {
 
 static bool has(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
 
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+/* macOS starts to save a thread's AVX-512 registers when it first uses one, so XCR0 says no. */
+static bool saves_avx512(void) {
+    int enabled = 0;
+    size_t size = sizeof enabled;
+    return sysctlbyname("hw.optional.avx512f", &enabled, &size, NULL, 0) == 0 && enabled;
+}
+#else
+static bool saves_avx512(void) { return has(saved_registers(), XCR0_AVX512); }
+#endif
+
 size_t supported_kernels(const Kernels *tables[MAX_ISAS]) {
     size_t count = 0;
     tables[count++] = &portable_kernels;
     if (!has(cpuid(1, ECX), LEAF1_ECX_SSSE3)) return count;
     tables[count++] = &ssse3_kernels;
-    if (!has(cpuid(1, ECX), LEAF1_ECX_OSXSAVE | LEAF1_ECX_AVX | LEAF1_ECX_F16C) ||
+    if (!has(cpuid(1, ECX), LEAF1_ECX_OSXSAVE | LEAF1_ECX_AVX | LEAF1_ECX_F16C | LEAF1_ECX_FMA) ||
         !has(saved_registers(), XCR0_AVX) || cpuid(0, EAX) < 7 ||
         !has(cpuid(7, EBX), LEAF7_EBX_AVX2))
         return count;
     tables[count++] = &avx2_kernels;
-    if (!has(saved_registers(), XCR0_AVX512) ||
+    if (!saves_avx512() ||
         !has(cpuid(7, EBX), LEAF7_EBX_AVX512F | LEAF7_EBX_AVX512BW | LEAF7_EBX_AVX512VL))
         return count;
     tables[count++] = &avx512bw_kernels;
@@ -74,9 +88,8 @@ static bool has_dot_product(void) { return true; }
 static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_DOT_PRODUCT; }
 #elif defined(NEON_KERNELS) && defined(_WIN32)
 #include <windows.h>
-#define FEATURE_DOT_PRODUCT                                                                        \
-    43 /* PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE, which older headers lack                           \
-        */
+/* PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE, which older headers lack. */
+#define FEATURE_DOT_PRODUCT 43
 static bool has_dot_product(void) { return IsProcessorFeaturePresent(FEATURE_DOT_PRODUCT); }
 #else
 #undef NEON_KERNELS
