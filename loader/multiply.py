@@ -26,11 +26,13 @@ def matmul(
 
     For a PackedTensor, each row of the result has the same bits whatever the CPU, layout, thread
     count and batch. `threads` is an upper limit, by default the cores this process may use.
-    A plain array is multiplied by numpy, on numpy's threads.
+    A float16 or bfloat16 array is multiplied where it lies, and any other array by numpy.
     """
     x = _as_float32(x, "x")
     if isinstance(w, PackedTensor):
         matrix = w._matrix or w._prepare()
+    elif isinstance(w, np.ndarray) and w.itemsize == 2 and native.is_float_matrix(w):
+        matrix = native.float_matrix(w, fused=True)
     else:
         matrix, w = None, _as_float32(w, "w", order="K")
         if w.ndim != 2:
@@ -62,6 +64,20 @@ def matmul(
     else:
         np.add(x @ np.asarray(w).T, bias.reshape(outputs), out=out)
     return out
+
+
+def kernel_matrix(w: PackedTensor | Array, *, fused: bool = False) -> native.Matrix:
+    """Describe weights of shape (outputs, inputs) to the C kernels, which keep them alive.
+
+    A contiguous float32, float16 or bfloat16 array, or the transpose of one, is used where it lies;
+    any other is copied to float32. `fused` lets a float product use FMA, which is faster but makes
+    its bits depend on the CPU and the batch.
+    """
+    if isinstance(w, PackedTensor):
+        return w._matrix or w._prepare()
+    if w.ndim != 2:
+        raise ValueError(f"w must be a matrix, not shape {w.shape}")
+    return native.float_matrix(w if native.is_float_matrix(w) else _as_float32(w, "w"), fused=fused)
 
 
 def _as_float32(values: npt.ArrayLike, name: str, order: Literal["C", "K"] = "C") -> Floats:

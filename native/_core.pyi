@@ -53,6 +53,9 @@ def matrix(
     activation_multiplier: float,
     /,
 ) -> _Matrix: ...
+def float_matrix(
+    float_type: int, floats: _Buffer, outputs: int, inputs: int, column_major: bool, fused: bool, /
+) -> _Matrix: ...
 def dequantize_rows(
     matrix: _Matrix, int64_ids: _Buffer, out: _Buffer, /
 ) -> bool: ...  # ids in range

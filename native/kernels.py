@@ -92,3 +92,21 @@ def matrix(
     """Check one slab of a packed tensor once, for `matmul` and `dequantize_rows` to use often."""
     weight_type = _code(_WEIGHT_TYPES, dtype_name)
     return _core.matrix(weight_type, slab, *shape, *tiling, multiplier, activation_multiplier)
+
+
+def is_float_matrix(array: _Array) -> bool:
+    """Say whether `float_matrix` takes this array."""
+    return (
+        array.dtype in _FLOAT_TYPES
+        and array.ndim == 2
+        and array.size > 0
+        and (array.flags.c_contiguous or array.flags.f_contiguous)
+    )
+
+
+def float_matrix(array: _Array, *, fused: bool) -> Matrix:
+    """Do as `matrix` does for floats of shape (outputs, inputs), in C or Fortran order."""
+    outputs, inputs = array.shape
+    column_major = not array.flags.c_contiguous
+    stored = array.T if column_major else array
+    return _core.float_matrix(*_floats(stored), outputs, inputs, column_major, fused)

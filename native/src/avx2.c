@@ -1,10 +1,10 @@
-/* AVX2 with F16C. ssse3.c explains the vector operations. */
+/* AVX2 with F16C and FMA. ssse3.c explains the vector operations. */
 #include "kernels.h"
 
 #ifdef X86_64
 #include "avx.h"
 
-BEGIN_TARGET("avx2,f16c")
+BEGIN_TARGET("avx2,f16c,fma")
 
 #define VECTOR_BYTES 32
 #define LANES 8
@@ -13,6 +13,8 @@ BEGIN_TARGET("avx2,f16c")
 #define ROW_STREAMS 4
 #define INT8_BATCH 2
 #define INT8_OUTPUTS 4
+#define FLOAT_BATCH 2
+#define FLOAT_OUTPUTS 3
 
 typedef __m256i Ints;
 typedef __m256 Reals;
@@ -30,9 +32,21 @@ INLINE Reals splat_real(float value) { return _mm256_set1_ps(value); }
 INLINE Reals to_reals(Ints v) { return _mm256_cvtepi32_ps(v); }
 INLINE Reals add_reals(Reals a, Reals b) { return _mm256_add_ps(a, b); }
 INLINE Reals multiply_reals(Reals a, Reals b) { return _mm256_mul_ps(a, b); }
+#define HAS_FMA true
+INLINE Reals multiply_add(Reals a, Reals b, Reals c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE float sum_reals(Reals v) {
+    __m128 four = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    __m128 pair = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(pair, _mm_shuffle_ps(pair, pair, 1)));
+}
 INLINE Reals one_nan(Reals v) {
     return _mm256_blendv_ps(v, _mm256_castsi256_ps(splat_int(F32_NAN)),
                             _mm256_cmp_ps(v, v, _CMP_UNORD_Q));
+}
+
+INLINE Reals load_bfloats(const uint8_t *from) {
+    Ints wide = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(wide, 16));
 }
 
 #define HALF_INSTRUCTIONS
@@ -80,6 +94,7 @@ INLINE void sum_four(const Ints *v, int32_t *totals) {
 
 #include "elementwise.h"
 #include "multiply_blocks.h"
+#include "multiply_floats.h"
 #include "multiply_integers.h"
 
 END_TARGET
@@ -90,6 +105,6 @@ const Kernels avx2_kernels = {
     .block_tiling = {LANES, BLOCK_RUN},
     .intgemm_tiling = {INTGEMM_ROWS, VECTOR_BYTES},
     .elementwise = &elementwise,
-    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16},
+    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16, multiply_floats},
 };
 #endif

@@ -2,6 +2,8 @@
 
 #define VECTOR_BYTES 64
 #define LANES 16
+#define FLOAT_BATCH 4
+#define FLOAT_OUTPUTS 6
 
 typedef __m512i Ints;
 typedef __m512 Reals;
@@ -17,9 +19,23 @@ INLINE Reals splat_real(float value) { return _mm512_set1_ps(value); }
 INLINE Reals to_reals(Ints v) { return _mm512_cvtepi32_ps(v); }
 INLINE Reals add_reals(Reals a, Reals b) { return _mm512_add_ps(a, b); }
 INLINE Reals multiply_reals(Reals a, Reals b) { return _mm512_mul_ps(a, b); }
+#define HAS_FMA true
+INLINE Reals multiply_add(Reals a, Reals b, Reals c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE float sum_reals(Reals v) {
+    __m256 upper = _mm256_castsi256_ps(_mm512_extracti64x4_epi64(_mm512_castps_si512(v), 1));
+    __m256 eight = _mm256_add_ps(_mm512_castps512_ps256(v), upper);
+    __m128 four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+    __m128 pair = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(pair, _mm_shuffle_ps(pair, pair, 1)));
+}
 INLINE Reals one_nan(Reals v) {
     __mmask16 nan = _mm512_cmp_ps_mask(v, v, _CMP_UNORD_Q);
     return _mm512_mask_mov_ps(v, nan, _mm512_castsi512_ps(splat_int(F32_NAN)));
+}
+
+INLINE Reals load_bfloats(const uint8_t *from) {
+    Ints wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from));
+    return _mm512_castsi512_ps(_mm512_slli_epi32(wide, 16));
 }
 
 #define HALF_INSTRUCTIONS

@@ -43,6 +43,7 @@ INLINE Ints end_nibbles(Ints sums, int32_t offset) {
 
 #include "elementwise.h"
 #include "multiply_blocks.h"
+#include "multiply_floats.h"
 #include "multiply_integers.h"
 
 END_TARGET
@@ -53,6 +54,6 @@ const Kernels avx512vnni_kernels = {
     .block_tiling = {LANES, BLOCK_RUN},
     .intgemm_tiling = {INTGEMM_ROWS, VECTOR_BYTES},
     .elementwise = &elementwise,
-    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16},
+    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16, multiply_floats},
 };
 #endif

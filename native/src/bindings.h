@@ -3,6 +3,7 @@
 #define LC_BINDINGS_H
 
 #include "arguments.h"
+#include "product.h"
 #include "threads.h"
 
 #define BINDING(name)                                                                              \
@@ -23,6 +24,21 @@
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL}
 
 #define MATRIX_CAPSULE "llama_convert.native.Matrix"
+
+/* A matrix that was checked once, and the buffer that keeps its bytes alive. */
+typedef struct {
+    Matrix matrix;
+    Bytes slab;
+    Py_buffer view;
+} HeldMatrix;
+
+/* One argument: what `native.matrix` or `native.float_matrix` gave. */
+static inline const HeldMatrix *read_matrix(Arguments *call) {
+    if (call->failed) return NULL;
+    const HeldMatrix *held = PyCapsule_GetPointer(read_object(call), MATRIX_CAPSULE);
+    call->failed = !held;
+    return held;
+}
 
 /* The table of the ISA in use. Call this with the GIL held. */
 const Kernels *selected_kernels(void);

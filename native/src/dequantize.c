@@ -1,5 +1,5 @@
 /* Packed weights back to floats. Writing the floats is what takes the time, so plain C will do. */
-#include "operations.h"
+#include "product.h"
 
 INLINE void block_to_floats(WeightType type, const uint8_t *restrict integers, const uint8_t *half,
                             uint8_t *restrict floats) {
@@ -54,8 +54,18 @@ INLINE void integer_row(WeightType type, const Matrix *matrix, size_t row,
     }
 }
 
+static void float_row(const Matrix *matrix, size_t row, uint8_t *floats) {
+    FloatType type = matrix->float_type;
+    size_t step = matrix->column_major ? matrix->row_bytes : float_bytes(type);
+    const uint8_t *from =
+        matrix->data + row * (matrix->column_major ? float_bytes(type) : matrix->row_bytes);
+    for (size_t i = 0; i < matrix->inputs; i++)
+        store_f32(floats + i * sizeof(float), load_float(type, from + i * step));
+}
+
 void dequantize_row(const Matrix *matrix, size_t row, uint8_t *floats) {
-    if (matrix->type == Q8_0) block_row(Q8_0, matrix, row, floats);
+    if (matrix->type == FLOATS) float_row(matrix, row, floats);
+    else if (matrix->type == Q8_0) block_row(Q8_0, matrix, row, floats);
     else if (matrix->type == Q4_0) block_row(Q4_0, matrix, row, floats);
     else if (matrix->type == I8) integer_row(I8, matrix, row, floats);
     else integer_row(I16, matrix, row, floats);

@@ -10,14 +10,20 @@
 #define BLOCK_RUN 4          /* bytes of a run in every tiling of q8_0 and q4_0 */
 #define INTGEMM_ROWS 8       /* rows of a tile in every tiling of the intgemm types */
 #define MAX_INPUTS (1 << 17) /* the longest row whose int8 sum fits in 32 bits */
+#define SUM_LANES 16         /* partial sums of a float product, whatever the vectors' width */
 #define Q4_ZERO 8            /* the nibble that means 0 */
 #define I8_ZERO 128 /* the same for an int8 that is made unsigned by flipping its top bit */
 
 typedef enum { F32, F16, BF16, FLOAT_TYPES } FloatType;
-typedef enum { Q8_0, Q4_0, I8, I16, WEIGHT_TYPES } WeightType;
+typedef enum { Q8_0, Q4_0, I8, I16, FLOATS, WEIGHT_TYPES } WeightType;
+#define PLANE_TYPES (I16 + 1) /* those that a layout tiles come first */
 typedef enum { QUANTIZED, NOT_FINITE, SCALE_OVERFLOW } QuantizeStatus;
 
 INLINE size_t float_bytes(FloatType type) { return type == F32 ? 4 : 2; }
+INLINE float load_float(FloatType type, const uint8_t *from) {
+    if (type == F32) return load_f32(from);
+    return type == F16 ? f16_to_f32(load_u16(from)) : bf16_to_f32(load_u16(from));
+}
 INLINE bool has_blocks(WeightType type) { return type == Q8_0 || type == Q4_0; }
 /* Bytes of the integers of BLOCK weights. */
 INLINE size_t block_bytes(WeightType type) {
@@ -30,6 +36,20 @@ typedef struct {
 
 INLINE bool same_tiling(Tiling a, Tiling b) { return a.rows == b.rows && a.run == b.run; }
 
+/* A matrix of weights of any type: one slab of a packed tensor, or an array of floats. */
+typedef struct {
+    WeightType type;
+    size_t outputs, inputs;
+    const uint8_t *data, *scales;
+    size_t row_bytes, scale_row_bytes;
+    Tiling tiling;
+    float multiplier;            /* intgemm types */
+    float activation_multiplier; /* Alpha types; 0 where each row gets its own */
+    FloatType float_type;        /* this and the rest are for FLOATS */
+    bool column_major;           /* stored as (inputs, outputs), in rows of `row_bytes` */
+    bool fused;                  /* may use FMA, so that the bits depend on the ISA */
+} Matrix;
+
 /* What turns integer activations back into floats. A kernel that multiplies by unsigned weights
  * adds `offset`, which is -(the weights' zero) * (the sum of these activations). */
 typedef struct {
@@ -38,14 +58,18 @@ typedef struct {
 } ActivationScale;
 
 /* A row of activations is an array of these for q8_0 and q4_0. For the intgemm types it is
- * `row_bytes` of integers, zeros in the padding, and then one ActivationScale. */
+ * `row_bytes` of integers, zeros in the padding, and then one ActivationScale. For floats it is
+ * f32, padded with zeros to a multiple of SUM_LANES. */
 typedef struct {
     int8_t values[BLOCK];
     ActivationScale by;
 } ActivationBlock;
 
+#define MAX_FLOAT_OUTPUTS 6
+
 /* Whole row groups of weights in the kernel's own tiling, times some rows of activations. */
 typedef struct {
+    const Matrix *matrix; /* that the weights are part of */
     const uint8_t *data, *scales;
     size_t row_bytes, scale_row_bytes;
     size_t outputs;     /* rows of weights, padding left out */
@@ -55,6 +79,7 @@ typedef struct {
     const uint8_t *bias; /* f32, or NULL */
     uint8_t *out;        /* f32 */
     size_t out_stride;   /* like every stride, in bytes */
+    uint8_t *scratch;    /* FLOATS: room for MAX_FLOAT_OUTPUTS rows like those of the activations */
 } Panel;
 
 /* Byte pointers may be unaligned. Those called `floats` hold f32. */

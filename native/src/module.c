@@ -26,7 +26,7 @@ BINDING(select_isa) {
     int index = read_choice(&call, supported_count);
     if (call.failed) return NULL;
     selected = supported[index];
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 BINDING(isa) {
@@ -44,7 +44,7 @@ BINDING(share_threads) {
     size_t address = read_size(&call);
     if (call.failed) return NULL;
     share_threads((GompParallel)address);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 BINDING(cast) {
@@ -78,7 +78,7 @@ static bool require_blocks(Arguments *call, WeightType type, Floats floats, Byte
 
 BINDING(quantize_blocks) {
     BEGIN(4);
-    WeightType type = (WeightType)read_choice(&call, WEIGHT_TYPES);
+    WeightType type = (WeightType)read_choice(&call, PLANE_TYPES);
     Floats from = read_floats(&call, PyBUF_SIMPLE);
     Bytes blocks = read_bytes(&call, PyBUF_WRITABLE);
     if (!require_blocks(&call, type, from, blocks)) return finish(&call, NULL);
@@ -90,7 +90,7 @@ BINDING(quantize_blocks) {
 
 BINDING(dequantize_blocks) {
     BEGIN(4);
-    WeightType type = (WeightType)read_choice(&call, WEIGHT_TYPES);
+    WeightType type = (WeightType)read_choice(&call, PLANE_TYPES);
     Bytes blocks = read_bytes(&call, PyBUF_SIMPLE);
     Floats to = read_floats(&call, PyBUF_WRITABLE);
     require(&call, to.type == F32, "the output must be float32");
@@ -101,7 +101,7 @@ BINDING(dequantize_blocks) {
 
 BINDING(quantize_integers) {
     BEGIN(5);
-    WeightType type = (WeightType)read_choice(&call, WEIGHT_TYPES);
+    WeightType type = (WeightType)read_choice(&call, PLANE_TYPES);
     Floats from = read_floats(&call, PyBUF_SIMPLE);
     float multiplier = read_float(&call);
     Bytes to = read_bytes(&call, PyBUF_WRITABLE);
@@ -148,30 +148,27 @@ BINDING(copy_uncached) {
     return finish(&call, Py_NewRef(Py_None));
 }
 
-/* A matrix that was checked once, and the buffer that keeps its bytes alive. */
-typedef struct {
-    Matrix matrix;
-    Bytes slab;
-    Py_buffer view;
-} HeldMatrix;
-
 static void release_matrix(PyObject *capsule) {
     HeldMatrix *held = PyCapsule_GetPointer(capsule, MATRIX_CAPSULE);
     PyBuffer_Release(&held->view);
     PyMem_Free(held);
 }
 
-static const HeldMatrix *read_matrix(Arguments *call) {
-    if (call->failed) return NULL;
-    const HeldMatrix *held = PyCapsule_GetPointer(read_object(call), MATRIX_CAPSULE);
-    call->failed = !held;
-    return held;
+/* Wrap a matrix whose bytes are the call's one buffer, which the result then owns. */
+static PyObject *hold_matrix(Arguments *call, Matrix matrix, Bytes slab) {
+    HeldMatrix *held = PyMem_Malloc(sizeof *held);
+    if (!held) return finish(call, PyErr_NoMemory());
+    *held = (HeldMatrix){matrix, slab, call->views[0]};
+    PyObject *capsule = PyCapsule_New(held, MATRIX_CAPSULE, release_matrix);
+    if (capsule) return capsule;
+    PyMem_Free(held);
+    return finish(call, NULL);
 }
 
 BINDING(matrix) {
     BEGIN(8);
-    Matrix m;
-    m.type = (WeightType)read_choice(&call, WEIGHT_TYPES);
+    Matrix m = {0};
+    m.type = (WeightType)read_choice(&call, PLANE_TYPES);
     Bytes slab = read_bytes(&call, PyBUF_SIMPLE);
     m.outputs = read_size(&call);
     m.inputs = read_size(&call);
@@ -193,14 +190,22 @@ BINDING(matrix) {
         return finish(&call, NULL);
     m.data = slab.bytes;
     m.scales = slab.bytes + round_up(m.outputs, ROW_GROUP) * m.row_bytes;
+    return hold_matrix(&call, m, slab);
+}
 
-    HeldMatrix *held = PyMem_Malloc(sizeof *held);
-    if (!held) return finish(&call, PyErr_NoMemory());
-    *held = (HeldMatrix){m, slab, call.views[0]};
-    PyObject *capsule = PyCapsule_New(held, MATRIX_CAPSULE, release_matrix);
-    if (capsule) return capsule; /* which now owns the view */
-    PyMem_Free(held);
-    return finish(&call, NULL);
+BINDING(float_matrix) {
+    BEGIN(6);
+    Floats floats = read_floats(&call, PyBUF_SIMPLE);
+    Matrix m = {.type = FLOATS, .float_type = floats.type, .data = floats.bytes};
+    m.outputs = read_size(&call);
+    m.inputs = read_size(&call);
+    m.column_major = read_choice(&call, 2);
+    m.fused = read_choice(&call, 2);
+    if (!require(&call, m.outputs && m.inputs && holds(floats.count, m.outputs, m.inputs),
+                 "the buffer does not hold a matrix of this shape"))
+        return finish(&call, NULL);
+    m.row_bytes = (m.column_major ? m.outputs : m.inputs) * float_bytes(floats.type);
+    return hold_matrix(&call, m, bytes_of(floats));
 }
 
 /* False at the first id that is out of range. Checking each as it is used is safe even if
@@ -287,6 +292,7 @@ static PyMethodDef methods[] = {
     METHOD(reorder),
     METHOD(copy_uncached),
     METHOD(matrix),
+    METHOD(float_matrix),
     METHOD(dequantize_rows),
     METHOD(matmul),
     METHOD(rms_norm),

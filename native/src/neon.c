@@ -20,6 +20,8 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #define BLOCK_TILES 2
 #define INT8_BATCH 3
 #define INT8_OUTPUTS 8
+#define FLOAT_BATCH 2
+#define FLOAT_OUTPUTS 3
 
 typedef int32x4_t Ints;
 typedef float32x4_t Reals;
@@ -37,8 +39,15 @@ INLINE Reals splat_real(float value) { return vdupq_n_f32(value); }
 INLINE Reals to_reals(Ints v) { return vcvtq_f32_s32(v); }
 INLINE Reals add_reals(Reals a, Reals b) { return vaddq_f32(a, b); }
 INLINE Reals multiply_reals(Reals a, Reals b) { return vmulq_f32(a, b); }
+#define HAS_FMA true
+INLINE Reals multiply_add(Reals a, Reals b, Reals c) { return vfmaq_f32(c, a, b); }
+INLINE float sum_reals(Reals v) { return vpadds_f32(vadd_f32(vget_low_f32(v), vget_high_f32(v))); }
 INLINE Reals one_nan(Reals v) {
     return vbslq_f32(vceqq_f32(v, v), v, vreinterpretq_f32_s32(splat_int(F32_NAN)));
+}
+
+INLINE Reals load_bfloats(const uint8_t *from) {
+    return vreinterpretq_f32_u32(vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16));
 }
 
 #define HALF_INSTRUCTIONS
@@ -79,6 +88,7 @@ INLINE void sum_four(const Ints *v, int32_t *totals) {
 
 #include "elementwise.h"
 #include "multiply_blocks.h"
+#include "multiply_floats.h"
 #include "multiply_integers.h"
 
 END_TARGET
@@ -89,6 +99,6 @@ const Kernels neon_kernels = {
     .block_tiling = {LANES, BLOCK_RUN},
     .intgemm_tiling = {INTGEMM_ROWS, VECTOR_BYTES},
     .elementwise = &elementwise,
-    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16},
+    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16, multiply_floats},
 };
 #endif

@@ -11,17 +11,6 @@ typedef struct {
     size_t count;
 } Floats;
 
-/* One slab of a packed tensor. */
-typedef struct {
-    WeightType type;
-    Tiling tiling;
-    size_t outputs, inputs;
-    const uint8_t *data, *scales;
-    size_t row_bytes, scale_row_bytes;
-    float multiplier;            /* intgemm types */
-    float activation_multiplier; /* Alpha types; 0 where each row gets its own */
-} Matrix;
-
 INLINE Tiling scale_tiling(Tiling data) {
     Tiling scales = {data.rows, data.rows == 1 ? 0 : SCALE_BYTES};
     return scales;
@@ -35,7 +24,6 @@ void floats_to_integers(const Kernels *, WeightType, Floats, float multiplier, u
 
 /* dequantize.c */
 void blocks_to_floats(WeightType, const uint8_t *blocks, size_t count, uint8_t *floats);
-void dequantize_row(const Matrix *, size_t row, uint8_t *floats);
 
 /* reorder.c; `rows` is a multiple of both tile heights, and `row_bytes` of both runs. */
 void reorder_rows(const uint8_t *from, uint8_t *to, size_t rows, size_t row_bytes, Tiling old,
@@ -48,9 +36,5 @@ void copy_uncached(const uint8_t *from, uint8_t *to, size_t size);
 /* normalize.c; `width` and `threads` are at least 1. */
 void rms_norm(const uint8_t *x, size_t rows, const uint8_t *weight, size_t width, float epsilon,
               uint8_t *out, size_t threads);
-
-/* matmul.c; `threads` 0 means every usable core. */
-bool matmul(const Kernels *, const Matrix *, const uint8_t *x, size_t batch, const uint8_t *bias,
-            uint8_t *out, size_t threads);
 
 #endif

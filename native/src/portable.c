@@ -1,7 +1,25 @@
 /* Plain C on row-major weights, for any processor. */
 #include "kernels.h"
 
+/* The float product takes single floats for vectors. ssse3.c explains these operations. */
+#define LANES 1
+#define FLOAT_BATCH 1
+#define FLOAT_OUTPUTS 1
+#define HAS_FMA false
+
+typedef float Reals;
+
+INLINE Reals load_reals(const uint8_t *from) { return load_f32(from); }
+INLINE Reals load_halves(const uint8_t *from) { return load_float(F16, from); }
+INLINE Reals load_bfloats(const uint8_t *from) { return load_float(BF16, from); }
+INLINE Reals splat_real(float value) { return value; }
+INLINE Reals add_reals(Reals a, Reals b) { return a + b; }
+INLINE Reals multiply_reals(Reals a, Reals b) { return a * b; }
+INLINE Reals multiply_add(Reals a, Reals b, Reals c) { return a * b + c; }
+INLINE float sum_reals(Reals v) { return v; }
+
 #include "elementwise.h"
+#include "multiply_floats.h"
 
 INLINE int32_t dot_int8(const int8_t *weights, const int8_t *activations, size_t count) {
     int32_t sum = 0;
@@ -71,5 +89,5 @@ const Kernels portable_kernels = {
     .block_tiling = {1, 0},
     .intgemm_tiling = {1, 0},
     .elementwise = &elementwise,
-    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16},
+    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16, multiply_floats},
 };

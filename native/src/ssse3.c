@@ -13,6 +13,8 @@ BEGIN_TARGET("ssse3")
 #define BLOCK_TILES 2
 #define INT8_BATCH 2
 #define INT8_OUTPUTS 4
+#define FLOAT_BATCH 1
+#define FLOAT_OUTPUTS 3
 
 typedef __m128i Ints;
 typedef __m128 Reals;
@@ -29,13 +31,29 @@ INLINE Reals to_reals(Ints v) { return _mm_cvtepi32_ps(v); }
 INLINE Reals add_reals(Reals a, Reals b) { return _mm_add_ps(a, b); }
 INLINE Reals multiply_reals(Reals a, Reals b) { return _mm_mul_ps(a, b); }
 
+/* a * b + c, rounded once where HAS_FMA is set. */
+#define HAS_FMA false
+INLINE Reals multiply_add(Reals a, Reals b, Reals c) { return add_reals(multiply_reals(a, b), c); }
+
+/* Add the upper half of the lanes to the lower until one is left. */
+INLINE float sum_reals(Reals v) {
+    Reals pair = _mm_add_ps(v, _mm_movehl_ps(v, v));
+    return _mm_cvtss_f32(_mm_add_ss(pair, _mm_shuffle_ps(pair, pair, 1)));
+}
+
 /* Replace every NaN by F32_NAN. */
 INLINE Reals one_nan(Reals v) {
     Reals nan = _mm_cmpunord_ps(v, v);
     return _mm_or_ps(_mm_andnot_ps(nan, v), _mm_and_ps(nan, _mm_castsi128_ps(splat_int(F32_NAN))));
 }
 
-/* LANES f16 scales. */
+/* LANES bf16 values. */
+INLINE Reals load_bfloats(const uint8_t *from) {
+    Ints halves = _mm_cvtsi64_si128((int64_t)load_u64(from));
+    return _mm_castsi128_ps(_mm_unpacklo_epi16(_mm_setzero_si128(), halves));
+}
+
+/* LANES f16 values. */
 INLINE Reals load_halves(const uint8_t *from) {
     Ints halves =
         _mm_unpacklo_epi16(_mm_setzero_si128(), _mm_cvtsi64_si128((int64_t)load_u64(from)));
@@ -92,6 +110,7 @@ INLINE void sum_four(const Ints *v, int32_t *totals) {
 
 #include "elementwise.h"
 #include "multiply_blocks.h"
+#include "multiply_floats.h"
 #include "multiply_integers.h"
 
 END_TARGET
@@ -102,6 +121,6 @@ const Kernels ssse3_kernels = {
     .block_tiling = {LANES, BLOCK_RUN},
     .intgemm_tiling = {INTGEMM_ROWS, VECTOR_BYTES},
     .elementwise = &elementwise,
-    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16},
+    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16, multiply_floats},
 };
 #endif

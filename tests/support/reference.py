@@ -120,6 +120,18 @@ def matmul(x, w, bias=None):
     return y
 
 
+def float_matmul(x, w, bias=None):
+    """Multiply float32 (rows, inputs) by floats (outputs, inputs), without FMA."""
+    lanes = 16 if w.flags.c_contiguous else 1
+    sums = np.zeros((len(x), len(w), lanes), f32)
+    for first in range(0, x.shape[1], lanes):
+        terms = x[:, None, first : first + lanes] * w[:, first : first + lanes].astype(f32)
+        sums[..., : terms.shape[2]] += terms
+    while lanes := lanes // 2:
+        sums = sums[..., :lanes] + sums[..., lanes:]
+    return sums[..., 0] if bias is None else sums[..., 0] + bias
+
+
 def unaligned(array):
     moved = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
     moved[...] = array

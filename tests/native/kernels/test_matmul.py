@@ -135,8 +135,8 @@ def test_x_and_bias_of_any_real_type_and_order(w):
     assert_same_bits(matmul(x, w, x[:1]), expected)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
-def test_plain_weights(dtype):
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16])
+def test_plain_weights_that_numpy_multiplies(dtype):
     x, w, bias = normal(2, 3, 10), normal(7, 10).astype(dtype), normal(7)
     product = x @ w.astype(np.float32).T
     out = np.empty_like(product)
