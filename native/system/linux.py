@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from . import posix
 from .extents import count_fragments
-from .linux_memory import available_memory
+from .linux_limits import available_memory
 from .posix import (
     StrPath,
     flush,
