@@ -6,145 +6,214 @@
 #endif
 #include "sync.h"
 
-#define MAX_HELPERS 255
-/* Long enough to bridge the Python between two products, and about what waking a thread costs. */
-#define SPIN_SECONDS 50e-6
+#define MAX_SEATS 256 /* the threads of one job; seat 0 is the caller's */
+/* A waiting thread keeps its core for this long, which bridges two phases of a forward pass. */
+#define SPIN_SECONDS 20e-6
+/* A helper then offers its core to others, but stays awake through the Python between tokens. */
+#define AWAKE_SECONDS 400e-6
 
+/* The unclaimed items of one seat: the first in the low half, the end in the high half. */
 typedef struct {
-    /* The unclaimed items: the first in the low half, the end in the high half. A claim succeeds
-     * only while its job is unfinished, so the fields below are read after claiming. */
-    Atomic unclaimed;
-    Atomic unfinished;
-    Atomic helpers; /* how many may take part */
-    Task task;
+    _Alignas(CACHE_LINE) Atomic range;
+} Share;
+
+/* A claim succeeds only while its job is unfinished, so `task` and `context` are read after it. */
+typedef struct {
+    _Alignas(CACHE_LINE) Task task;
     void *context;
+    Atomic seats;
+    _Alignas(CACHE_LINE) Atomic unfinished;
+    Share shares[MAX_SEATS];
 } Job;
 
 typedef struct {
+    _Alignas(CACHE_LINE) Atomic asleep;
     Monitor monitor;
-    Atomic asleep;
 } Helper;
 
 static struct {
     Job job;
+    Helper helpers[MAX_SEATS]; /* by seat */
     Atomic taken;
-    Atomic gomp_parallel;
     size_t started;
-    Helper helpers[MAX_HELPERS];
 } pool;
+
+static Atomic core_limit; /* 0 for none */
 
 INLINE uint32_t first_item(int64_t range) { return (uint32_t)range; }
 INLINE uint32_t end_item(int64_t range) { return (uint32_t)(range >> 32); }
+INLINE bool is_empty(int64_t range) { return first_item(range) == end_item(range); }
 
-static void post(Job *job, Task task, void *context, size_t count, size_t helpers) {
+/* Each seat gets consecutive items, so that it streams through memory, and the same ones in every
+ * call, so that it may find their weights in its own cache. */
+static void post(Job *job, Task task, void *context, size_t count, size_t seats) {
     job->task = task;
     job->context = context;
-    atomic_set(&job->helpers, (int64_t)helpers);
-    atomic_set(&job->unfinished, (int64_t)count);
-    atomic_set(&job->unclaimed, (int64_t)count << 32);
-}
-
-/* Seat 0 is the caller's. */
-static bool has_work(Job *job, int64_t seat) {
-    int64_t range = atomic_get(&job->unclaimed);
-    return first_item(range) < end_item(range) && seat <= atomic_get(&job->helpers);
-}
-
-/* Odd seats work from the far end, so that two threads meet the same weights in every call and
- * may find them in their own caches. */
-static void work(Job *job, int64_t seat) {
-    uint64_t mode = enter_default_floats();
-    bool backwards = seat % 2;
-    for (;;) {
-        int64_t range = atomic_get(&job->unclaimed);
-        if (first_item(range) == end_item(range) || seat > atomic_get(&job->helpers)) break;
-        if (!atomic_replace(&job->unclaimed, range, backwards ? range - (1ll << 32) : range + 1))
-            continue;
-        job->task(job->context, backwards ? end_item(range) - 1 : first_item(range));
-        atomic_add(&job->unfinished, -1);
+    atomic_publish(&job->seats, (int64_t)seats);
+    atomic_publish(&job->unfinished, (int64_t)count);
+    for (size_t seat = 0; seat < seats; seat++) {
+        uint64_t first = count * seat / seats, end = count * (seat + 1) / seats;
+        atomic_publish(&job->shares[seat].range, (int64_t)(end << 32 | first));
     }
+    atomic_fence();
+}
+
+/* Its owner takes a share's items from the front, and others from the back. Gives how many ran. */
+static int64_t run_share(Job *job, Share *share, bool is_own) {
+    int64_t done = 0, range;
+    while (!is_empty(range = atomic_get(&share->range))) {
+        if (!atomic_replace(&share->range, range, is_own ? range + 1 : range - (1ll << 32)))
+            continue;
+        job->task(job->context, is_own ? first_item(range) : end_item(range) - 1);
+        done++;
+    }
+    return done;
+}
+
+/* Run this seat's share, then what is left of the others. True if that finished the job. */
+static bool work(Job *job, size_t seat) {
+    size_t seats = (size_t)atomic_get(&job->seats);
+    if (seat >= seats) return false;
+    uint64_t mode = enter_default_floats();
+    int64_t done = run_share(job, &job->shares[seat], true);
+    for (size_t step = 1; step < seats; step++)
+        done += run_share(job, &job->shares[(seat + step) % seats], false);
     leave_default_floats(mode);
+    return done && atomic_add(&job->unfinished, -done) == done;
+}
+
+/* One turn of a wait that began at `start`; gives how long that has lasted. */
+static double pause_since(double start) {
+    double waited = seconds() - start;
+    if (waited < SPIN_SECONDS) relax();
+    else yield_core(); /* the thread that we wait for may need this very core */
+    return waited;
+}
+
+static void await_work(Helper *self, Share *share) {
+    double start = seconds();
+    while (is_empty(atomic_get(&share->range))) {
+        if (pause_since(start) < AWAKE_SECONDS) continue;
+        /* The caller posts, then reads `asleep`; this does the reverse, so one sees the other. */
+        monitor_enter(&self->monitor);
+        atomic_set(&self->asleep, 1);
+        if (is_empty(atomic_get(&share->range))) monitor_wait(&self->monitor);
+        atomic_set(&self->asleep, 0);
+        monitor_leave(&self->monitor);
+        return;
+    }
 }
 
 static THREAD_FUNCTION(help) {
     Helper *self = argument;
-    int64_t seat = self - pool.helpers + 1;
+    size_t seat = (size_t)(self - pool.helpers);
     for (;;) {
+        await_work(self, &pool.job.shares[seat]);
         work(&pool.job, seat);
-        double deadline = seconds() + SPIN_SECONDS;
-        while (!has_work(&pool.job, seat) && seconds() < deadline) relax();
-        if (has_work(&pool.job, seat)) continue;
-        /* The caller posts and then reads `asleep`; this does the reverse, so one sees the other.
-         */
-        monitor_enter(&self->monitor);
-        atomic_set(&self->asleep, 1);
-        if (!has_work(&pool.job, seat)) monitor_wait(&self->monitor);
-        atomic_set(&self->asleep, 0);
-        monitor_leave(&self->monitor);
     }
     return 0;
 }
 
-static void start_helpers(size_t count) {
-    for (; pool.started < count; pool.started++) {
-        Helper *helper = &pool.helpers[pool.started];
+/* Gives how many of `seats` have a thread. Fewer threads give the same answer. */
+static size_t fill_seats(size_t seats) {
+    for (; pool.started + 1 < seats; pool.started++) {
+        Helper *helper = &pool.helpers[pool.started + 1];
         monitor_init(&helper->monitor);
-        if (!start_thread(help, helper)) break; /* fewer threads give the same answer */
+        if (!start_thread(help, helper)) return pool.started + 1;
     }
+    return seats;
 }
 
 static void wake(Helper *helper) {
-    if (!atomic_replace(&helper->asleep, 1, 0)) return;
+    if (!atomic_get(&helper->asleep) || !atomic_replace(&helper->asleep, 1, 0)) return;
     monitor_enter(&helper->monitor); /* once this is free, the helper is really waiting */
     monitor_leave(&helper->monitor);
     monitor_wake(&helper->monitor);
 }
 
-static void run_on_pool(Task task, void *context, size_t count, size_t helpers) {
-    start_helpers(helpers);
-    post(&pool.job, task, context, count, helpers);
-    for (size_t i = 0; i < min_size(helpers, pool.started); i++) wake(&pool.helpers[i]);
-    work(&pool.job, 0);
-    double deadline = seconds() + SPIN_SECONDS;
-    while (atomic_get(&pool.job.unfinished)) {
-        if (seconds() < deadline) relax();
-        else yield_core(); /* the helper may be waiting for this very core */
-    }
+static void run_on_pool(Task task, void *context, size_t count, size_t seats) {
+    seats = fill_seats(seats);
+    post(&pool.job, task, context, count, seats);
+    for (size_t seat = 1; seat < seats; seat++) wake(&pool.helpers[seat]);
+    if (work(&pool.job, 0)) return;
+    double start = seconds();
+    while (atomic_get(&pool.job.unfinished)) pause_since(start);
 }
+
+/* OpenMP's team cannot end a job until every member has turned up, even one with nothing to do. On
+ * a busy host that takes a time slice for each job, so the pool stands in for a team that is late.
+ * Times are in microseconds. */
+#define LATE_MICROSECONDS 1000   /* far longer than waking a thread, and less than a time slice */
+#define DEBT_MICROSECONDS 15000  /* the lateness that is put up with */
+#define FORGIVEN_SHARE 10        /* a tenth of the time that passes is taken off that debt */
+#define REST_MICROSECONDS 2000000 /* until the team is tried again */
+
+static struct {
+    Atomic gomp_parallel;
+    Atomic debt_ends; /* when the lateness so far will have been forgiven */
+    Atomic rest_ends;
+} team;
 
 typedef struct {
     Job job;
-    Atomic seats;
+    Atomic arrivals, finished_at;
 } TeamJob;
 
+INLINE int64_t microseconds(void) { return (int64_t)(seconds() * 1e6); }
+
 static void join_team(void *argument) {
-    TeamJob *team = argument;
-    work(&team->job, atomic_add(&team->seats, 1));
+    TeamJob *shared = argument;
+    if (work(&shared->job, (size_t)atomic_add(&shared->arrivals, 1)))
+        atomic_set(&shared->finished_at, microseconds());
+}
+
+static void note_lateness(int64_t finished_at) {
+    int64_t now = microseconds(), late = now - finished_at, ends = atomic_get(&team.debt_ends);
+    if (late < LATE_MICROSECONDS) return;
+    ends = (ends > now ? ends : now) + late * FORGIVEN_SHARE;
+    if (ends - now > DEBT_MICROSECONDS * FORGIVEN_SHARE) {
+        atomic_set(&team.rest_ends, now + REST_MICROSECONDS);
+        ends = now;
+    }
+    atomic_set(&team.debt_ends, ends);
+}
+
+static void run_on_team(GompParallel gomp_parallel, Task task, void *context, size_t count,
+                        size_t seats) {
+    TeamJob shared;
+    shared.arrivals = 0;
+    post(&shared.job, task, context, count, seats);
+    /* The whole team, spare members too: libgomp ends the threads that a region leaves out. */
+    gomp_parallel(join_team, &shared, 0, 0);
+    note_lateness(atomic_get(&shared.finished_at));
+}
+
+bool team_is_resting(void) { return microseconds() < atomic_get(&team.rest_ends); }
+
+void share_threads(GompParallel function) {
+    atomic_set(&team.gomp_parallel, (intptr_t)function);
+    atomic_set(&team.debt_ends, 0);
+    atomic_set(&team.rest_ends, 0);
 }
 
 void run_parallel(Task task, void *context, size_t count, size_t threads) {
-    size_t helpers = min_size(min_size(threads, count), MAX_HELPERS + 1) - 1;
-    GompParallel gomp_parallel = (GompParallel)(intptr_t)atomic_get(&pool.gomp_parallel);
-    if (helpers && gomp_parallel) {
-        TeamJob team = {.seats = 0};
-        post(&team.job, task, context, count, helpers);
-        /* The whole team, spare members too: libgomp ends the threads that a region leaves out. */
-        gomp_parallel(join_team, &team, 0, 0);
-    } else if (helpers && atomic_replace(&pool.taken, 0, 1)) {
-        run_on_pool(task, context, count, helpers);
-        atomic_set(&pool.taken, 0);
+    size_t seats = min_size(min_size(threads, count), MAX_SEATS);
+    GompParallel gomp_parallel = (GompParallel)(intptr_t)atomic_get(&team.gomp_parallel);
+    if (seats > 1 && gomp_parallel && !team_is_resting()) {
+        run_on_team(gomp_parallel, task, context, count, seats);
+    } else if (seats > 1 && atomic_replace(&pool.taken, 0, 1)) {
+        run_on_pool(task, context, count, seats);
+        atomic_publish(&pool.taken, 0);
     } else {
         for (size_t item = 0; item < count; item++) task(context, item);
     }
 }
 
-void share_threads(GompParallel function) { atomic_set(&pool.gomp_parallel, (intptr_t)function); }
-
 #ifdef _WIN32
 
 bool init_pool(void) { return true; }
 
-size_t usable_cores(void) {
+static size_t allowed_cores(void) {
     DWORD_PTR allowed, all;
     size_t count = 0;
     if (GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all))
@@ -156,11 +225,14 @@ size_t usable_cores(void) {
 #else
 
 /* A forked child has neither our helpers nor OpenMP's. */
-static void forget_threads(void) { memset(&pool, 0, sizeof pool); }
+static void forget_threads(void) {
+    memset(&pool, 0, sizeof pool);
+    share_threads(NULL);
+}
 
 bool init_pool(void) { return pthread_atfork(NULL, NULL, forget_threads) == 0; }
 
-size_t usable_cores(void) {
+static size_t allowed_cores(void) {
 #ifdef __linux__
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return (size_t)CPU_COUNT(&allowed);
@@ -170,3 +242,10 @@ size_t usable_cores(void) {
 }
 
 #endif
+
+void limit_cores(size_t count) { atomic_set(&core_limit, (int64_t)count); }
+
+size_t usable_cores(void) {
+    size_t limit = (size_t)atomic_get(&core_limit);
+    return limit ? min_size(limit, allowed_cores()) : allowed_cores();
+}

@@ -14,12 +14,17 @@
 #include <unistd.h>
 #endif
 
-/* Every operation on it is sequentially consistent. */
+/* Every operation on it is sequentially consistent, except `atomic_publish`: that is ordered only
+ * after earlier accesses, so several in a row need not wait for each other. */
 typedef volatile int64_t Atomic;
 
 #if defined(__GNUC__) || defined(__clang__)
 INLINE int64_t atomic_get(Atomic *a) { return __atomic_load_n(a, __ATOMIC_SEQ_CST); }
 INLINE void atomic_set(Atomic *a, int64_t value) { __atomic_store_n(a, value, __ATOMIC_SEQ_CST); }
+INLINE void atomic_publish(Atomic *a, int64_t value) {
+    __atomic_store_n(a, value, __ATOMIC_RELEASE);
+}
+INLINE void atomic_fence(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 INLINE int64_t atomic_add(Atomic *a, int64_t n) {
     return __atomic_fetch_add(a, n, __ATOMIC_SEQ_CST);
 }
@@ -29,6 +34,8 @@ INLINE bool atomic_replace(Atomic *a, int64_t old, int64_t value) {
 #else
 INLINE int64_t atomic_get(Atomic *a) { return ReadAcquire64(a); }
 INLINE void atomic_set(Atomic *a, int64_t value) { InterlockedExchange64(a, value); }
+INLINE void atomic_publish(Atomic *a, int64_t value) { WriteRelease64(a, value); }
+INLINE void atomic_fence(void) { MemoryBarrier(); }
 INLINE int64_t atomic_add(Atomic *a, int64_t n) { return InterlockedExchangeAdd64(a, n); }
 INLINE bool atomic_replace(Atomic *a, int64_t old, int64_t value) {
     return InterlockedCompareExchange64(a, value, old) == old;
