@@ -7,7 +7,6 @@ dies with the writer, so the next one can tell debris from work in progress and 
 import errno
 import os
 import shutil
-import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..native import system
+from .access import OWNER_ONLY, Access
 from .container import StrPath
 
 PARTIAL_SUFFIX = ".llama-partial"
@@ -29,37 +29,55 @@ class Partial(NamedTuple):
 
 
 @contextmanager
-def publishing(target: StrPath, size: int) -> Iterator[Partial]:
-    """Give a zeroed, preallocated file that durably replaces `target` if the block succeeds."""
+def publishing(target: StrPath, size: int, *, access: Access | None = None) -> Iterator[Partial]:
+    """Give a zeroed, preallocated file that durably replaces `target` if the block succeeds.
+
+    From its first byte it has `access`, or else that of the file which it replaces.
+    """
     target = Path(target)
     if target.exists() and not target.is_file():
         raise FileExistsError(errno.EEXIST, "not a regular file; choose another name", str(target))
-    with _partial(target) as partial, _naming(target):
+    with suppress(OSError):  # there may be no earlier file
+        access = access or Access.of(target)
+    with _partial(target, private=access is not None) as partial, _naming(target):
+        if access:
+            access.apply(partial.fd)
         check_space(target, size)
         system.preallocate(partial.fd, size)
         yield partial
         system.flush(partial.fd)
-        with suppress(OSError):  # there may be no earlier file, or no permissions to keep
-            os.chmod(partial.path, stat.S_IMODE(target.stat().st_mode) | stat.S_IWUSR)
         system.replace(partial.path, target)
     system.flush_folder(target.parent)
 
 
+def move_into_place(finished: Path, target: Path, *, access: Access | None = None) -> None:
+    """Rename a file out of a scratch folder, with `access` or that of the file it replaces."""
+    with suppress(OSError):  # there may be no earlier file
+        access = access or Access.of(target)
+    if access:
+        fd = system.open_read(finished)
+        try:
+            access.apply(fd)
+        finally:
+            os.close(fd)
+    system.replace(finished, target)
+
+
 @contextmanager
-def scratch_folder(beside: Path) -> Iterator[Path]:
+def scratch_folder(beside: Path, *, private: bool = False) -> Iterator[Path]:
     """Give a hidden folder that is removed afterwards or, after a kill, by the next writer."""
     with _partial(beside) as partial:
         folder = Path(f"{partial.path}{_FOLDER_SUFFIX}")
-        folder.mkdir()
+        folder.mkdir(0o700 if private else 0o777)
         yield folder
 
 
 def check_space(target: Path, size: int) -> None:
-    usage = shutil.disk_usage(target.parent)
-    if usage.total and size > usage.free:  # some network filesystems report no sizes at all
+    free = system.free_space(target.parent)
+    if free is not None and size > free:
         raise OSError(
             errno.ENOSPC,
-            f"not enough disk space: {size:,} bytes are needed and {usage.free:,} are free; "
+            f"not enough disk space: {size:,} bytes are needed and {free:,} are free; "
             "free some or write elsewhere",
             str(target),
         )
@@ -67,17 +85,18 @@ def check_space(target: Path, size: int) -> None:
 
 def remove_debris(folder: StrPath) -> None:
     """Remove what killed writers left in `folder`."""
+    folder = system.long_path(folder)
     with suppress(OSError):
         for name in os.listdir(folder):
             if name.startswith(".") and name.endswith(PARTIAL_SUFFIX):
-                with suppress(OSError):  # another user's, or just published
+                with suppress(OSError):  # private to another user, or just published
                     _remove_if_abandoned(Path(folder, name))
 
 
 def _remove_if_abandoned(path: Path) -> None:
-    fd = system.open_write(path, create=False)
+    fd = system.open_read(path)  # another user's debris may not be writable
     try:
-        abandoned = system.try_lock(fd)
+        abandoned = system.try_lock(fd, shared=True)
         if abandoned is None:
             abandoned = time.time() - os.fstat(fd).st_mtime > _UNLOCKABLE_DEBRIS_SECONDS
         if abandoned:
@@ -92,14 +111,14 @@ def _remove(partial: Path) -> None:
 
 
 @contextmanager
-def _partial(target: Path) -> Iterator[Partial]:
+def _partial(target: Path, *, private: bool = False) -> Iterator[Partial]:
     remove_debris(target.parent)
     while True:
         name = f".{target.name[:_NAME_CHARACTERS]}.{os.urandom(6).hex()}{PARTIAL_SUFFIX}"
-        path, fd = target.with_name(name), None
+        path, fd = Path(system.long_path(target.with_name(name))), None
         try:
             with _naming(target):
-                fd = system.open_write(path, create=True)
+                fd = system.open_write(path, create=True, mode=OWNER_ONLY if private else 0o666)
             # Another writer may have taken it for debris in the instant before this lock.
             if system.try_lock(fd) is not False and path.exists():
                 yield Partial(path, fd)

@@ -1,13 +1,16 @@
 """Running independent jobs with a bounded number in flight."""
 
+import _thread
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import native
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor, Future
+    from concurrent.futures import Executor
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -45,30 +48,108 @@ def run_jobs(
     workers: int | None = None,
     executor: "Executor | None" = None,
 ) -> None:
-    """Pass each job's result to `consume`, in order. No job is running once this has ended."""
+    """Pass each job's result to `consume`, in order. No job is running once this has ended.
+
+    Where threads cannot be started, as at the process limit, the caller's own runs the jobs.
+    """
     workers = workers or native.usable_cores()
     if workers == 1 and not executor:
         for job in jobs:
             consume(function(job))
         return
-    # Imported here because it brings in logging, which would slow the loader's import.
-    from concurrent.futures import ThreadPoolExecutor, wait
-
-    pool = executor or ThreadPoolExecutor(workers, "llama-convert")
-    pending: deque[Future[Result]] = deque()
-
-    def consume_oldest() -> None:
-        consume(pending[0].result())
-        pending.popleft()
-
+    runner = _OnExecutor(executor) if executor else _OnThreads(workers)
+    pending: deque[Callable[[], Result]] = deque()
     try:
         for job in jobs:
             if len(pending) >= workers * _JOBS_A_WORKER:
-                consume_oldest()
-            pending.append(pool.submit(function, job))
+                consume(pending.popleft()())
+            pending.append(runner.submit(function, job))
         while pending:
-            consume_oldest()
+            consume(pending.popleft()())
     finally:
-        wait([future for future in pending if not future.cancel()])
-        if pool is not executor:
-            pool.shutdown()
+        runner.stop()
+
+
+def start_thread(function: Callable[[], object]) -> bool:
+    """Run `function` on a new daemon thread, or give False if the system allows none.
+
+    Unlike `threading.Thread.start`, this takes no lock that Ctrl-C could leave held.
+    """
+    if sys.is_finalizing():  # the thread would start, but never run
+        return False
+    try:
+        _thread.start_new_thread(function, ())
+    except RuntimeError:
+        return False
+    return True
+
+
+class _OnThreads:
+    """The caller touches only queues and locks that are written in C, so Ctrl-C is safe anywhere.
+
+    ThreadPoolExecutor is not, and it also refuses work once the main thread has ended.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most, self._started = most, 0
+        self._waiting: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._working: list[_thread.LockType] = []  # each thread holds its own until it ends
+        self._stopped = False
+
+    def submit(self, function: Callable[[Job], Result], job: Job) -> Callable[[], Result]:
+        """Give a function that waits for the job's result."""
+        if self._started < self._most:
+            self._started += start_thread(self._work)
+        if not self._started:
+            return lambda: function(job)
+        outcome: SimpleQueue[tuple[bool, Any]] = SimpleQueue()
+
+        def run() -> None:
+            try:
+                outcome.put((True, function(job)))
+            except BaseException as error:
+                outcome.put((False, error))
+
+        def result() -> Any:
+            succeeded, value = outcome.get()
+            if succeeded:
+                return value
+            try:
+                raise value
+            finally:
+                del value  # or the traceback's cycle would keep the job's files mapped
+
+        self._waiting.put(run)
+        return result
+
+    def stop(self) -> None:
+        """Drop the jobs that have not begun, and wait for the rest."""
+        self._stopped = True
+        self._waiting.put(None)
+        for working in self._working:
+            working.acquire()
+
+    def _work(self) -> None:
+        with (working := _thread.allocate_lock()):
+            self._working.append(working)
+            while (run := self._waiting.get()) and not self._stopped:
+                run()
+            self._waiting.put(None)  # for the next thread
+
+
+class _OnExecutor:
+    def __init__(self, executor: "Executor") -> None:
+        self._executor = executor
+        self._unfinished: set[Any] = set()
+
+    def submit(self, function: Callable[[Job], Result], job: Job) -> Callable[[], Result]:
+        future = self._executor.submit(function, job)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future.result
+
+    def stop(self) -> None:
+        # Imported here because it brings in logging, which would slow the loader's import.
+        from concurrent.futures import wait
+
+        wait([future for future in self._unfinished.copy() if not future.cancel()])

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from ...format.access import Access
 from ...format.container import Container, StrPath, regular_size, try_mapping
 from ...format.dtypes import Array
 from ...format.errors import FETCH_AGAIN, FormatError
@@ -34,6 +35,11 @@ class FileBytes:
 
     def __init__(self, container: Container) -> None:
         self.container = container
+
+    @property
+    def access(self) -> Access:
+        """Who may read these bytes."""
+        return Access()
 
     def spans(self, wanted: Array | None = None) -> list[Span]:
         """Give the pages of the records flagged in `wanted`, or of the whole file."""
@@ -74,13 +80,37 @@ def lend_buffer(buffer: system.Buffer, *, writable: bool) -> FileBytes:
     return FileBytes(Container(copy, "<buffer>"))
 
 
+class _Readers:
+    """One open file, which any number of threads can read at once."""
+
+    def __init__(self, fd: int, *, uncached: bool) -> None:
+        self._fd, self._is_uncached = fd, uncached
+        self._idle, self._all = [fd], {fd}
+
+    def read_at(self, buffer: Array, offset: int) -> int:
+        try:
+            fd = self._idle.pop()
+        except IndexError:
+            fd = system.open_reader(self._fd, uncached=self._is_uncached)
+            self._all.add(fd)
+        try:
+            return system.read_at(fd, buffer, offset)
+        finally:
+            self._idle.append(fd)
+
+    def close(self) -> None:
+        while self._all:
+            os.close(self._all.pop())
+
+
 class MappedFile(FileBytes):
     """A file on disk. Unless it is `mapped`, only its index is valid before `fill`."""
 
     def __init__(self, path: StrPath, io: str, *, writable: bool) -> None:
         self._label = os.fsdecode(path)
         self.fd = system.open_read(path)
-        self._uncached_fd: int | None = None
+        self._cached = _Readers(self.fd, uncached=False)
+        self._uncached: _Readers | None = None
         self._filled: set[Span] = set()
         try:
             self._size = regular_size(self.fd, self._label)
@@ -96,6 +126,17 @@ class MappedFile(FileBytes):
         except BaseException:
             self.close()
             raise
+
+    @property
+    def access(self) -> Access:
+        return Access.of(self.fd)
+
+    def bytes_to_populate(self) -> Array:
+        """Give a mapping through which pages can be read in and still be shared."""
+        mapping = self.container.bytes
+        if system.POPULATE_COPIES and mapping.flags.writeable:
+            return np.frombuffer(system.map_file(self.fd, self._size), np.uint8)
+        return mapping
 
     def count_readers(self, wanted: int = _READERS) -> int:
         """Parallel reads would make a spinning disk seek back and forth."""
@@ -121,15 +162,15 @@ class MappedFile(FileBytes):
                 system.prefer_huge_pages(self.container.bytes[start:stop].data)
 
     def close(self) -> None:
-        os.close(self.fd)
-        if self._uncached_fd is not None:
-            os.close(self._uncached_fd)
+        self._cached.close()
+        if self._uncached:
+            self._uncached.close()
 
     def _open_uncached(self, path: StrPath) -> None:
         with suppress(OSError):  # the filesystem refuses
             fd = system.open_read(path, uncached=True)
             if os.path.sameopenfile(fd, self.fd):
-                self._uncached_fd = fd
+                self._uncached = _Readers(fd, uncached=True)
             else:  # replaced in between
                 os.close(fd)
 
@@ -157,12 +198,11 @@ class MappedFile(FileBytes):
         """Read whole pages, as uncached reads must, into the front of `target`."""
         pages = target[: round_up(stop - start, PAGE)]
         try:
-            fd = self.fd if self._uncached_fd is None else self._uncached_fd
-            count = system.read_at(fd, pages, start)
+            count = (self._uncached or self._cached).read_at(pages, start)
         except OSError as error:
-            if self._uncached_fd is None or error.errno != errno.EINVAL:
+            if not self._uncached or error.errno != errno.EINVAL:
                 error.filename = self._label
                 raise
-            count = system.read_at(self.fd, pages, start)  # some refuse only when asked to read
+            count = self._cached.read_at(pages, start)  # some refuse only when asked to read
         if count < stop - start:
             raise FormatError(f"{self._label}: truncated while it was being read; {FETCH_AGAIN}")

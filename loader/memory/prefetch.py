@@ -22,11 +22,10 @@ class Prefetch:
     """Threads that take chunks in file order. They hold no lock, so a fork inherits none."""
 
     def __init__(self, wanted: Wanted) -> None:
-        self._chunks = deque(
-            image.container.bytes[start:stop]
-            for image, spans in wanted
-            for start, stop in chunks(spans, _CHUNK_BYTES)
-        )
+        self._chunks: deque[Array] = deque()
+        for image, spans in wanted:
+            mapping = image.bytes_to_populate()
+            self._chunks.extend(mapping[start:stop] for start, stop in chunks(spans, _CHUNK_BYTES))
         self._readers = min(
             len(self._chunks), *(image.count_readers(_READERS) for image, _ in wanted)
         )

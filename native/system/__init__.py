@@ -5,20 +5,28 @@ threads can share a descriptor. Each system's module supplies:
 
 open_read          `uncached` bypasses the page cache, or raises OSError where that is refused;
                    such reads need their address, offset and size aligned to 4096
-open_write         read-write; `create` is exclusive
+open_reader        a descriptor on which one more thread can read without waiting for the others:
+                   the same one, except where the system serialises its reads
+open_write         read-write; `create` is exclusive, and `mode` is then narrowed by the umask
+set_mode, set_owner
+long_path          the same path, in a form that no limit on its length applies to
+free_space         the bytes that a folder's volume can take, or None if unknown
 preallocate        reserve the blocks where the filesystem can, and set the length
 start_writeback    a hint to start writing a range to the disk
 flush, flush_folder, replace
 try_lock           an advisory lock, held until the descriptor closes: whether it was had, or None
                    where there are no locks. Unless `shared`, it needs a writable descriptor
+is_locked          whether another descriptor holds such a lock; a read-only one can tell
 count_extents      the separate regions of the disk that hold a file, or None if unknown
 map_file
 allocate           private, zeroed, page-aligned memory
 prefer_huge_pages  a hint, to give before the first touch
 populate           a hint to read mapped pages in; it blocks where the system has such a call
+POPULATE_COPIES    whether `populate` would make private copies of a copy-on-write mapping's pages
 is_cached          whether a byte of a file is known to be in the page cache
 is_rotational      whether a file is known to lie on a spinning disk
 available_memory   the bytes this process could fill without swapping
+cpu_quota          the cores' worth of time that its container may use, rounded up, or None
 lock_memory        keep pages resident until they are unmapped
 """
 
@@ -42,21 +50,29 @@ else:
 __all__ = ["Buffer", "address_of", "byte_view"]
 
 open_read = _system.open_read
+open_reader = _system.open_reader
 open_write = _system.open_write
+set_mode = _system.set_mode
+set_owner = _system.set_owner
+long_path = _system.long_path
+free_space = _system.free_space
 preallocate = _system.preallocate
 start_writeback = _system.start_writeback
 flush = _system.flush
 flush_folder = _system.flush_folder
 replace = _system.replace
 try_lock = _system.try_lock
+is_locked = _system.is_locked
 count_extents = _system.count_extents
 map_file = _system.map_file
 allocate = _system.allocate
 prefer_huge_pages = _system.prefer_huge_pages
 populate = _system.populate
+POPULATE_COPIES = _system.POPULATE_COPIES
 is_cached = _system.is_cached
 is_rotational = _system.is_rotational
 available_memory = _system.available_memory
+cpu_quota = _system.cpu_quota
 lock_memory = _system.lock_memory
 
 _MAX_TRANSFER = 1 << 30  # every system takes this much in one call

@@ -11,32 +11,46 @@ from collections.abc import Iterator
 
 from . import posix
 from .extents import count_fragments
-from .linux_limits import available_memory
+from .linux_limits import available_memory, cpu_quota
+from .linux_residency import is_cached
 from .posix import (
+    POPULATE_COPIES,
     StrPath,
     flush,
     flush_folder,
+    free_space,
+    long_path,
     open_read,
+    open_reader,
     open_write,
     read_some,
     replace,
+    set_mode,
+    set_owner,
     write_some,
 )
 
 __all__ = [
+    "POPULATE_COPIES",
     "available_memory",
+    "cpu_quota",
     "flush",
     "flush_folder",
+    "free_space",
+    "is_cached",
+    "long_path",
     "open_read",
+    "open_reader",
     "open_write",
     "read_some",
     "replace",
+    "set_mode",
+    "set_owner",
     "write_some",
 ]
 
 # From the kernel's headers; many builds of Python, conda's among them, have no names for these.
-_F_OFD_SETLK = 37
-_RWF_NOWAIT = 8
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _MADV_POPULATE_READ = 22
 _MAP_NORESERVE = 0x4000
 _MLOCK_ONFAULT = 1
@@ -47,8 +61,6 @@ _FIEMAP = struct.Struct("=QQIII4x")  # start, length, flags, extents found, capa
 _FIEMAP_EXTENT = struct.Struct("=QQQ32x")  # offset in the file, offset on the disk, length
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
-_PROBED_BYTE = ctypes.c_char()  # never looked at, so threads can share it
-_PROBE = (ctypes.c_size_t * 2)(ctypes.addressof(_PROBED_BYTE), 1)  # a struct iovec
 _EXTENTS_A_CALL = 512
 _LOCKED_BYTE = 1 << 62  # beyond any data, because SMB mounts enforce locks on reads and writes
 
@@ -78,6 +90,14 @@ def try_lock(fd: int, *, shared: bool = False) -> bool | None:
     except OSError as error:
         return False if error.errno in (errno.EAGAIN, errno.EACCES) else None
     return True
+
+
+def is_locked(fd: int) -> bool:
+    query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _LOCKED_BYTE, 1, 0)
+    try:
+        return bool(_FLOCK.unpack(fcntl.fcntl(fd, _F_OFD_GETLK, query))[0] != fcntl.F_UNLCK)
+    except OSError:
+        return False
 
 
 def count_extents(path: StrPath) -> int | None:
@@ -124,12 +144,6 @@ def prefer_huge_pages(view: memoryview) -> None:
 def populate(view: memoryview) -> None:
     if posix.call_on_pages("madvise", view, _MADV_POPULATE_READ) == errno.EINVAL:  # before 5.14
         posix.populate(view)
-
-
-def is_cached(fd: int, offset: int) -> bool:
-    # Not mincore, which calls every page resident unless the caller may write the file.
-    read = getattr(posix.libc(), "preadv2", None)  # musl has it only from 1.2.5
-    return read is not None and read(fd, _PROBE, 1, ctypes.c_int64(offset), _RWF_NOWAIT) == 1
 
 
 def is_rotational(fd: int) -> bool:

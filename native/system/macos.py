@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import struct
+import sys
 from collections.abc import Iterator
 
 from . import posix
@@ -12,16 +13,22 @@ from .posix import (
     StrPath,
     allocate,
     available_memory,
+    cpu_quota,
     flush_folder,
     is_cached,
+    is_locked,
     is_rotational,
     lock_memory,
+    long_path,
     map_file,
+    open_reader,
     open_write,
     populate,
     prefer_huge_pages,
     read_some,
     replace,
+    set_mode,
+    set_owner,
     start_writeback,
     try_lock,
     write_some,
@@ -30,20 +37,29 @@ from .posix import (
 __all__ = [
     "allocate",
     "available_memory",
+    "cpu_quota",
     "flush_folder",
     "is_cached",
+    "is_locked",
     "is_rotational",
     "lock_memory",
+    "long_path",
     "map_file",
+    "open_reader",
     "open_write",
     "populate",
     "prefer_huge_pages",
     "read_some",
     "replace",
+    "set_mode",
+    "set_owner",
     "start_writeback",
     "try_lock",
     "write_some",
 ]
+
+# From macOS 15.4, MADV_WILLNEED write-faults a writable mapping (xnu's vm_map_willneed).
+POPULATE_COPIES = True
 
 _F_PREALLOCATE = 42
 _F_NOCACHE = 48
@@ -65,6 +81,12 @@ def open_read(path: StrPath, *, uncached: bool = False) -> int:
             os.close(fd)
             raise
     return fd
+
+
+def free_space(folder: StrPath) -> int | None:
+    # Older Pythons call statvfs, whose block counts wrap at 32 bits (python/cpython#87804).
+    # `preallocate` still finds a full disk.
+    return posix.free_space(folder) if sys.version_info >= (3, 13) else None
 
 
 def preallocate(fd: int, size: int) -> None:

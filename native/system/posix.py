@@ -7,12 +7,14 @@ import functools
 import mmap
 import os
 import resource
+import shutil
 
 from .buffers import whole_pages
 
 StrPath = str | os.PathLike[str]
 
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY})
+POPULATE_COPIES = False
 _READ_AHEAD_STEP = 128 << 10  # Linux cuts MADV_WILLNEED off at the device's limit, often this
 
 
@@ -33,8 +35,29 @@ def open_read(path: StrPath, *, uncached: bool = False) -> int:
     return os.open(path, os.O_RDONLY | os.O_NONBLOCK | (os.O_DIRECT if uncached else 0))
 
 
-def open_write(path: StrPath, *, create: bool) -> int:
-    return os.open(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0), 0o666)
+def open_reader(fd: int, *, uncached: bool = False) -> int:
+    return fd
+
+
+def open_write(path: StrPath, *, create: bool, mode: int = 0o666) -> int:
+    return os.open(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0), mode)
+
+
+def set_mode(fd: int, mode: int) -> None:
+    os.fchmod(fd, mode)
+
+
+def set_owner(fd: int, owner: int, group: int) -> None:
+    os.fchown(fd, owner, group)
+
+
+def long_path(path: StrPath) -> str:
+    return os.fspath(path)
+
+
+def free_space(folder: StrPath) -> int | None:
+    usage = shutil.disk_usage(folder)
+    return usage.free if usage.total else None  # some network filesystems report no sizes at all
 
 
 def read_some(fd: int, view: memoryview, offset: int) -> int:
@@ -85,6 +108,10 @@ def try_lock(fd: int, *, shared: bool = False) -> bool | None:
     return True
 
 
+def is_locked(fd: int) -> bool:
+    return try_lock(fd) is False
+
+
 def count_extents(path: StrPath) -> int | None:
     return None
 
@@ -116,6 +143,10 @@ def is_rotational(fd: int) -> bool:
 
 def available_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+def cpu_quota() -> int | None:
+    return None
 
 
 def lock_memory(view: memoryview) -> None:

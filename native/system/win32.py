@@ -64,6 +64,7 @@ def _declare(name: str, result: Any, *arguments: Any) -> Any:
 
 
 CreateFile = _declare("CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, c_void_p, DWORD, DWORD, HANDLE)
+ReOpenFile = _declare("ReOpenFile", HANDLE, HANDLE, DWORD, DWORD, DWORD)
 _TRANSFER = (HANDLE, c_void_p, DWORD, POINTER(DWORD), POINTER(Overlapped))
 ReadFile = _declare("ReadFile", BOOL, *_TRANSFER)
 WriteFile = _declare("WriteFile", BOOL, *_TRANSFER)

@@ -5,6 +5,7 @@ import errno
 import mmap
 import msvcrt
 import os
+import shutil
 import struct
 import sys
 import time
@@ -14,14 +15,19 @@ from ctypes.wintypes import DWORD
 from . import win32
 from .buffers import address_of, whole_pages
 from .extents import count_fragments
+from .windows_paths import long_path
 
 assert sys.platform == "win32"  # tells type checkers on other systems to skip the rest
 
+__all__ = ["long_path"]
+
 StrPath = str | os.PathLike[str]
 
+POPULATE_COPIES = False
 _LOCKED_BYTE = 1 << 62  # beyond any data, because Windows enforces locks on reads and writes
 _IN_USE = (win32.ERROR_ACCESS_DENIED, win32.ERROR_SHARING_VIOLATION, win32.ERROR_USER_MAPPED_FILE)
-_REPLACE_PAUSES = (0.01, 0.05, 0.2)  # seconds; virus scanners hold new files for a moment
+# In seconds, about 15 in all: a virus scanner holds a new file until it has read it.
+_REPLACE_PAUSES = (0.01, 0.05, 0.2, *[0.5] * 30)
 _WORKING_SET_SLACK = 1 << 20  # for page tables, which count against the quota
 _RETRIEVAL_HEADER = struct.Struct("=I4xq")  # extents found, first cluster in the file
 _RETRIEVAL_EXTENT = struct.Struct("=qq")  # next cluster in the file, cluster on the disk
@@ -36,7 +42,7 @@ def _last_error(path: StrPath | None = None) -> OSError:
 def _open(path: StrPath, access: int, disposition: int, flags: int) -> int:
     # os.open cannot share deletion, so its files cannot be renamed or removed while open.
     handle = win32.CreateFile(
-        os.fspath(path), access, win32.FILE_SHARE_ALL, None, disposition, flags, None
+        long_path(path), access, win32.FILE_SHARE_ALL, None, disposition, flags, None
     )
     if handle == win32.INVALID_HANDLE_VALUE:
         raise _last_error(path)
@@ -50,10 +56,34 @@ def open_read(path: StrPath, *, uncached: bool = False) -> int:
     return _open(path, win32.GENERIC_READ, win32.OPEN_EXISTING, flags)
 
 
-def open_write(path: StrPath, *, create: bool) -> int:
+def open_reader(fd: int, *, uncached: bool = False) -> int:
+    # Reads on one handle take turns, even if each gives its own offset.
+    flags = win32.FILE_FLAG_NO_BUFFERING if uncached else 0
+    handle = win32.ReOpenFile(
+        msvcrt.get_osfhandle(fd), win32.GENERIC_READ, win32.FILE_SHARE_ALL, flags
+    )
+    if handle == win32.INVALID_HANDLE_VALUE:
+        return fd
+    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+
+def open_write(path: StrPath, *, create: bool, mode: int = 0o666) -> int:
     access = win32.GENERIC_READ | win32.GENERIC_WRITE
     disposition = win32.CREATE_NEW if create else win32.OPEN_EXISTING
     return _open(path, access, disposition, win32.FILE_ATTRIBUTE_NORMAL)
+
+
+def set_mode(fd: int, mode: int) -> None:
+    """A file inherits its folder's access list."""
+
+
+def set_owner(fd: int, owner: int, group: int) -> None:
+    """A file inherits its folder's access list."""
+
+
+def free_space(folder: StrPath) -> int | None:
+    usage = shutil.disk_usage(long_path(folder))
+    return usage.free if usage.total else None
 
 
 def read_some(fd: int, view: memoryview, offset: int) -> int:
@@ -101,18 +131,22 @@ def replace(source: StrPath, target: StrPath) -> None:
     pauses = iter(_REPLACE_PAUSES)
     while True:
         try:
-            return os.replace(source, target)
+            return os.replace(long_path(source), long_path(target))
         except OSError as error:
-            if error.winerror not in _IN_USE or not os.path.isfile(target):
+            error.filename, error.filename2 = os.fspath(source), os.fspath(target)
+            if error.winerror not in _IN_USE or os.path.isdir(long_path(target)):
                 raise
-            if (pause := next(pauses, None)) is None:
-                raise PermissionError(
-                    errno.EACCES,
-                    "Windows cannot replace a file that is mapped, open or read-only; "
-                    "stop the programs that have it loaded, or write to another name",
-                    os.fspath(target),
-                ) from error
-            time.sleep(pause)
+            if (pause := next(pauses, None)) is not None:
+                time.sleep(pause)
+                continue
+            problem = (
+                "Windows cannot replace a file that is mapped, open or read-only; "
+                "stop the programs that have it loaded, or write to another name"
+                if os.path.exists(long_path(target))
+                else "another program, such as a virus scanner, keeps the new file open; "
+                "exempt this folder from it, or write elsewhere"
+            )
+            raise PermissionError(errno.EACCES, problem, os.fspath(target)) from error
 
 
 def try_lock(fd: int, *, shared: bool = False) -> bool | None:
@@ -121,6 +155,10 @@ def try_lock(fd: int, *, shared: bool = False) -> bool | None:
     if win32.LockFile(msvcrt.get_osfhandle(fd), flags, 0, 1, 0, position):
         return True
     return False if ctypes.get_last_error() == win32.ERROR_LOCK_VIOLATION else None
+
+
+def is_locked(fd: int) -> bool:
+    return try_lock(fd) is False
 
 
 def count_extents(path: StrPath) -> int | None:
@@ -184,6 +222,10 @@ def available_memory() -> int:
     if not win32.GlobalMemoryStatus(status):
         raise _last_error()
     return int(status.available_physical)
+
+
+def cpu_quota() -> int | None:
+    return None
 
 
 def lock_memory(view: memoryview) -> None:
