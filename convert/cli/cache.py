@@ -1,5 +1,6 @@
 """The `warm` and `cache` commands."""
 
+import json
 import time
 from pathlib import Path
 
@@ -7,11 +8,13 @@ import click
 
 from ...format.container import map_container
 from ...format.errors import FormatError, printable
+from ...format.header import MODEL
 from ...format.layouts import LAYOUTS
 from ...format.wording import counted
 from ...loader.memory.sizes import parse_size
 from ...loader.opening import Options, open_model
 from ...loader.variants.cache import Cache, Cached, size_limit
+from ...loader.variants.checking import cached_variants
 from .printing import size_text
 
 _cache_dir = click.option(
@@ -34,7 +37,8 @@ _cache_dir = click.option(
 def warm(file: Path, layout: str, cache_dir: Path | None) -> None:
     """Make the next load of FILE instant.
 
-    Builds its variant for a CPU if it needs one, and reads the weights into the page cache.
+    Checks every byte, builds the variant for a CPU if it is missing or damaged, and reads the
+    weights into the page cache.
 
     \b
     Examples:
@@ -42,8 +46,11 @@ def warm(file: Path, layout: str, cache_dir: Path | None) -> None:
       llama-convert warm model.bin --layout avx2 --cache-dir /shared/cache
     """
     start = time.perf_counter()
-    options = Options(layout, prefetch="wait", cache_dir=cache_dir, require_cache=True)
+    options = Options(layout, prefetch="wait", verify=True, cache_dir=cache_dir, require_cache=True)
     with open_model(file, options) as model:
+        for _, lacks_experts in cached_variants(model._container, layout, Cache(cache_dir)):
+            if lacks_experts:  # the one that an expert budget uses
+                open_model(file, options._replace(skip_experts=True)).close()
         if model.layout == model._container.header.layout:
             state = "needs no variant"
         else:
@@ -53,21 +60,41 @@ def warm(file: Path, layout: str, cache_dir: Path | None) -> None:
 
 @click.group()
 def cache() -> None:
-    """Look after the cache of per-CPU variants."""
+    """Look after the cache of per-CPU variants.
+
+    \b
+    Examples:
+      llama-convert cache list
+      llama-convert cache prune --max-size 20G
+    """
 
 
 @cache.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes.")
 @_cache_dir
-def list_variants(cache_dir: Path | None) -> None:
-    """List the variants, the most recently used first."""
-    folder = Cache(cache_dir)
+def list_variants(as_json: bool, cache_dir: Path | None) -> None:
+    """List the variants, the most recently used first.
+
+    \b
+    Examples:
+      llama-convert cache list
+      llama-convert cache list --json
+    """
+    folder = _usable_cache(cache_dir)
     contents = folder.contents()
+    if as_json:
+        variants = [cached._asdict() | {"source": _source(cached)} for cached in contents]
+        size = sum(cached.size for cached in contents)
+        report = {"folder": folder.folder, "size": size, "limit": size_limit()}
+        click.echo(json.dumps(report | {"variants": variants}, indent=2))
+        return
     width = max((len(cached.key) for cached in contents), default=0)
     if contents:
         click.echo(f"{'variant':{width}}  {'size':>8}  {'last used':16}  built from")
     for cached in contents:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(cached.last_used))
-        click.echo(f"{cached.key:{width}}  {_size(cached.size):>8}  {used}  {_origin(cached)}")
+        source = printable(_source(cached) or "(unreadable)")
+        click.echo(f"{cached.key:{width}}  {_size(cached.size):>8}  {used}  {source}")
     click.echo(printable(f"{_count(contents)} in {folder.folder}; limit {_size(size_limit())}"))
 
 
@@ -93,18 +120,34 @@ def prune(max_size: int | None, everything: bool, cache_dir: Path | None) -> Non
     if everything and max_size is not None:
         raise click.UsageError("give --all or --max-size, not both")
     limit = 0 if everything else size_limit() if max_size is None else max_size
-    folder = Cache(cache_dir)
+    folder = _usable_cache(cache_dir)
     removed, kept = folder.prune(limit), folder.contents()
     over = sum(cached.size for cached in kept) > limit
     reason = ", in use or not yours to remove" if over else ""
     click.echo(f"removed {_count(removed)}; kept {_count(kept)}{reason}")
 
 
-def _origin(cached: Cached) -> str:
+def _usable_cache(cache_dir: Path | None) -> Cache:
+    folder = Cache(cache_dir)
     try:
-        return printable(str(map_container(cached.path).metadata().get("source")))
+        folder.contents()
+    except OSError as error:
+        raise OSError(
+            f"cannot use the cache {folder.folder}: {error.strerror}; "
+            "set LLAMA_CONVERT_CACHE to another folder"
+        ) from error
+    return folder
+
+
+def _source(cached: Cached) -> str | None:
+    try:
+        container = map_container(cached.path)
+        metadata = container.metadata()
     except (OSError, FormatError):
-        return "(unreadable)"
+        return None
+    if container.header.kind == MODEL:
+        return f"a GGUF file of {metadata.get('general.name', 'a model')}"
+    return str(metadata.get("source"))
 
 
 def _count(variants: list[Cached]) -> str:

@@ -1,18 +1,16 @@
-"""The folder of variants that all processes share.
+"""The folder of variants, and of converted copies, that all processes share.
 
-Beside each variant lies an empty lock file. Its builder holds that, and its mtime records the
-last use: touching the variant itself would drop it from other NFS clients' page caches. Readers
-hold a shared lock on the variant for as long as it is mapped, so that eviction passes it by.
-Locks only save work. Variants are published atomically and checked when opened.
+Readers hold a shared lock on an entry for as long as they use it, so that eviction passes it by.
+Locks only save work. Entries are published atomically and checked when opened.
 """
 
 import errno
 import os
 import re
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 from ...format.atomic import remove_debris
 from ...format.container import StrPath
@@ -22,18 +20,17 @@ from ...native import system
 from ..memory.file_bytes import MappedFile
 from ..memory.sizes import parse_size
 from ..views import VariantTensors
+from . import locks
 from .variant import Variant
 
 Opened = tuple[MappedFile, VariantTensors]
+Entry = TypeVar("Entry")
 
 DEFAULT_LIMIT = "128G"
 _VARIANT_SUFFIX, _LOCK_SUFFIX = ".variant", ".lock"
 # Nothing else in the folder is ever removed: the user may have pointed us at any folder.
-_OUR_NAME = r"([0-9a-f]{32}-\w+-v[0-9]+(?:-dense)?)\.(?:variant|lock)"
-_POLL_SECONDS = 0.02
-_USE_RESOLUTION_SECONDS = 60  # spares a crowd of workers a write each
-# A builder that takes longer than this, at a slow network mount's rate, is taken to be stuck.
-_PATIENCE_SECONDS, _SLOWEST_BYTES_A_SECOND = 30, 5e6
+_OUR_NAME = r"([0-9a-f]{32}-\w+-v[0-9]+(?:-\w+)*)\.(?:variant|lock)"
+_OTHER_READERS = stat.S_IRGRP | stat.S_IROTH
 
 
 class Cached(NamedTuple):
@@ -52,52 +49,67 @@ def size_limit() -> int:
 
 class Cache:
     def __init__(self, folder: StrPath | None = None) -> None:
-        folder = folder or os.environ.get("LLAMA_CONVERT_CACHE")
-        if not folder:
-            import platformdirs
-
-            folder = platformdirs.user_cache_dir("llama-convert", appauthor=False)
+        folder = folder or os.environ.get("LLAMA_CONVERT_CACHE") or _default_folder()
         self.folder = os.path.expanduser(folder)
 
     def fetch(self, variant: Variant, io: str, *, writable: bool, verify: bool) -> Opened:
         """Open a variant, first building it if need be. OSError means that the cache cannot."""
-        path = self._path(variant.key, _VARIANT_SUFFIX)
+        key = self.own_key(variant.key)
 
         def attempt() -> Opened | None:
-            return _open_if_sound(path, variant, io, writable, verify)
+            return _open_if_sound(self.path(key), variant, io, writable, verify)
 
         if opened := attempt():
-            self._note_use(variant.key)
+            self.note_use(key)
             return opened
-        plan, limit = variant.plan(), size_limit()
-        if plan.size > limit:
+        plan = variant.plan()
+        return self.add(key, plan.size, lambda path: variant.write(plan, path), attempt)
+
+    def add(
+        self, key: str, size: int, write: Callable[[str], None], attempt: Callable[[], Entry | None]
+    ) -> Entry:
+        """Make room for an entry, `write` it unless another process does, and open it."""
+        if size > (limit := size_limit()):
             raise OSError(
-                errno.EFBIG, f"{plan.size:,} bytes exceed LLAMA_CONVERT_CACHE_SIZE ({limit:,})"
+                errno.EFBIG, f"{size:,} bytes exceed LLAMA_CONVERT_CACHE_SIZE ({limit:,})"
             )
-        os.makedirs(self.folder, exist_ok=True)
-        with self._turn_to_build(variant.key, plan.size):
+        os.makedirs(self._usable_folder(), exist_ok=True)
+        with locks.turn_to_build(self._lock(key), self.path(key), size):
             if opened := attempt():
                 return opened
-            self.prune(limit - plan.size)
-            variant.write(plan, path)
+            self.prune(limit - size)
+            write(self.path(key))
             if opened := attempt():
                 return opened
         raise OSError(errno.EIO, "the variant could not be read back")
+
+    def own_key(self, key: str) -> str:
+        """Give `key`, or one for this user alone if that entry is private to another."""
+        path = self.path(key)
+        if os.path.exists(path) and not os.access(path, os.R_OK) and hasattr(os, "getuid"):
+            return f"{key}-user{os.getuid()}"
+        return key
+
+    def path(self, key: str) -> str:
+        return os.path.join(self._usable_folder(), key + _VARIANT_SUFFIX)
+
+    def note_use(self, key: str) -> None:
+        locks.note_use(self._lock(key))
 
     def contents(self) -> list[Cached]:
         """List the variants, the most recently used first."""
         found = []
         for key in self._keys():
-            path = self._path(key, _VARIANT_SUFFIX)
+            path = self.path(key)
             with suppress(OSError):  # only its lock is there
                 status = os.stat(path)
-                last_used = max(status.st_mtime, self._lock_time(key))
+                last_used = max(status.st_mtime, locks.last_use(self._lock(key)))
                 found.append(Cached(key, path, status.st_size, last_used))
         return sorted(found, key=lambda cached: cached.last_used, reverse=True)
 
     def prune(self, limit: int) -> list[Cached]:
         """Remove debris, then the least recently used idle variants until `limit` bytes remain."""
-        remove_debris(self.folder)
+        remove_debris(self._usable_folder())
         contents = self.contents()
         for key in self._keys() - {cached.key for cached in contents}:
             self._remove_if_idle(key)
@@ -108,74 +120,41 @@ class Cache:
                 removed.append(cached)
         return removed
 
-    def _path(self, key: str, suffix: str) -> str:
-        return os.path.join(self.folder, key + suffix)
+    def _usable_folder(self) -> str:
+        if self.folder.partition(os.sep)[0] == "~":  # left unexpanded
+            raise OSError(errno.ENOENT, "this user has no home folder")
+        return self.folder
+
+    def _lock(self, key: str) -> str:
+        return os.path.join(self.folder, key + _LOCK_SUFFIX)
 
     def _keys(self) -> set[str]:
+        folder = self._usable_folder()
         try:
-            names = os.listdir(self.folder)
+            names = os.listdir(folder)
         except FileNotFoundError:
             return set()
         return {match[1] for name in names if (match := re.fullmatch(_OUR_NAME, name))}
 
-    def _lock_time(self, key: str) -> float:
-        try:
-            return os.stat(self._path(key, _LOCK_SUFFIX)).st_mtime
-        except OSError:
-            return 0
-
-    def _note_use(self, key: str) -> None:
-        if time.time() - self._lock_time(key) > _USE_RESOLUTION_SECONDS:
-            with suppress(OSError):  # a read-only cache still serves what it has
-                os.close(self._open_lock(key))
-                os.utime(self._path(key, _LOCK_SUFFIX))
-
-    def _open_lock(self, key: str) -> int:
-        path = self._path(key, _LOCK_SUFFIX)
-        try:
-            return system.open_write(path, create=True)
-        except FileExistsError:
-            return system.open_write(path, create=False)
-
-    @contextmanager
-    def _turn_to_build(self, key: str, size: int) -> Iterator[None]:
-        """Wait until nobody else is building this variant, and keep others waiting."""
-        path = self._path(key, _VARIANT_SUFFIX)
-        deadline = time.monotonic() + _PATIENCE_SECONDS + size / _SLOWEST_BYTES_A_SECOND
-        with ExitStack() as stack:
-            with suppress(OSError):  # another user's lock, perhaps: go on without
-                fd = self._open_lock(key)
-                stack.callback(os.close, fd)
-                # A child forked during the build keeps the lock, so watch for the result too.
-                before, published = _identity(path), False
-                while system.try_lock(fd) is False and not published:
-                    published = _identity(path) != before or time.monotonic() > deadline
-                    time.sleep(_POLL_SECONDS)
-            yield
-
     def _remove_if_idle(self, key: str) -> bool:
-        paths = [self._path(key, suffix) for suffix in (_VARIANT_SUFFIX, _LOCK_SUFFIX)]
-        present = list(filter(os.path.exists, paths))
+        present = list(filter(os.path.exists, (self.path(key), self._lock(key))))
         try:
-            with ExitStack() as stack:
-                for path in present:
-                    fd = system.open_write(path, create=False)
-                    stack.callback(os.close, fd)
-                    if system.try_lock(fd) is False:
-                        return False
-                for path in present:
-                    os.unlink(path)
-        except OSError:  # another user's, or another process was quicker
-            return not os.path.exists(paths[0])
+            if any(map(locks.is_in_use, present)):
+                return False
+            for path in present:
+                os.unlink(path)
+        except OSError:  # private to another user, or another process was quicker
+            return not os.path.exists(self.path(key))
         return True
 
 
-def _identity(path: str) -> tuple[int, int] | None:
+def _default_folder() -> str:
+    import platformdirs
+
     try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
+        return platformdirs.user_cache_dir("llama-convert", appauthor=False)
+    except (RuntimeError, KeyError):  # neither HOME nor the user database names a home folder
+        return os.path.join("~", ".cache", "llama-convert")
 
 
 def _open_if_sound(
@@ -186,6 +165,7 @@ def _open_if_sound(
         try:
             moved = variant.locate(image.container)
             system.try_lock(image.fd, shared=True)  # the mapping keeps a duplicate of `fd` open
+            _keep_private(image, variant)
             if verify:
                 image.fill(image.spans())
                 check_data(image.container)
@@ -194,3 +174,11 @@ def _open_if_sound(
             raise
         return image, moved
     return None
+
+
+def _keep_private(image: MappedFile, variant: Variant) -> None:
+    """Follow a model whose permissions were narrowed after its variant was built from it."""
+    allowed = variant._source.access.for_copy()
+    has_more_readers = image.access.mode & ~allowed.mode & _OTHER_READERS
+    if has_more_readers and image.container.metadata().get("source") == variant.label:
+        allowed.apply(image.fd)
