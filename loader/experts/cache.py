@@ -88,8 +88,8 @@ class ExpertCache:
     def acquire(self, layer: int, ids: npt.ArrayLike) -> Iterator[npt.NDArray[np.int64]]:
         """Give the slot of each id, in the shape of `ids`, and pin them until the block ends.
 
-        It waits while other threads pin too many slots, and raises RuntimeError where no wait
-        could help. More distinct ids than slots, or one out of range, raises ValueError.
+        It waits its turn while other threads pin too many slots, and raises RuntimeError where no
+        wait could help. More distinct ids than slots, or one out of range, raises ValueError.
         """
         slots = self._slots(layer)
         shape, flat, experts = _checked_ids(ids, layer, slots.store.experts)
@@ -98,7 +98,8 @@ class ExpertCache:
                 f"{len(experts)} distinct experts do not fit in the {slots.store.slots} slots of "
                 f"layer {layer}; split the batch (see max_batch) or give the cache more slots"
             )
-        lease, leases = Lease(experts), slots.leases
+        leases = slots.leases
+        lease = Lease(experts, leases)
         try:
             yield np.array(slots.hold(lease, flat), np.int64).reshape(shape)
         finally:

@@ -2,19 +2,35 @@
 
 import os
 import threading
+import time
 from collections.abc import Collection, Iterable
+
+# How long a lease queues behind a waiter before that is suspected of waiting, in turn, for it.
+_QUEUE_PATIENCE_SECONDS = 5
+
+
+class _ThreadsLeases(threading.local):
+    def __init__(self) -> None:
+        self.made: list[tuple[Lease, Leases]] = []  # in any layer of any cache
+
+
+_this_thread = _ThreadsLeases()
 
 
 class Lease:
     """One thread's claim on some experts. It pins them from when it is granted until it ends."""
 
-    __slots__ = ("experts", "granted", "misses", "thread")
+    __slots__ = ("asked_at", "experts", "granted", "is_nested", "misses", "thread")
 
-    def __init__(self, experts: Collection[int]) -> None:
+    def __init__(self, experts: Collection[int], layer: "Leases") -> None:
         self.experts = experts
         self.thread = threading.current_thread()
+        self.asked_at = time.monotonic()
         self.granted = False
         self.misses = 0
+        held = [(lease, among) for lease, among in _this_thread.made if lease in among]
+        self.is_nested = bool(held)  # its thread pins other experts already
+        _this_thread.made = [*held, (self, layer)]
 
 
 class Leases(dict[Lease, None]):
@@ -31,11 +47,23 @@ class Leases(dict[Lease, None]):
         return _experts_of(lease for lease in list(self) if lease.granted)
 
     def grant(self) -> None:
-        """Grant every lease that fits, oldest first. The caller holds the layer's lock."""
-        pinned = self.pinned()
+        """Grant the leases whose turn it is, if they fit. The caller holds the layer's lock.
+
+        Later leases queue behind the oldest that does not fit, or they could keep it out for ever.
+        A nested lease goes ahead, since the waiter may need the pins that its thread holds. So does
+        one that has queued long while a lease from before the waiter lasts: that one's thread may
+        be waiting for it, and the waiter cannot count on its turn until that one ends.
+        """
+        pinned, now = self.pinned(), time.monotonic()
+        has_waiter = has_older_pin = False
         for lease in list(self):
-            if not lease.granted and len(together := pinned.union(lease.experts)) <= self._slots:
-                lease.granted, pinned = True, together
+            is_overdue = has_older_pin and now - lease.asked_at > _QUEUE_PATIENCE_SECONDS
+            if not lease.granted and (not has_waiter or lease.is_nested or is_overdue):
+                together = pinned.union(lease.experts)
+                if len(together) <= self._slots:
+                    lease.granted, pinned = True, together
+            has_waiter |= not lease.granted
+            has_older_pin |= not has_waiter
 
     def fits_beside(self, lease: Lease, threads: Collection[threading.Thread]) -> bool:
         """Whether `lease` would fit if only `threads`, and those that have ended, kept theirs."""

@@ -1,7 +1,8 @@
 """Which expert is in which slot of one layer.
 
-Slots change hands only on worker threads, which Ctrl-C never interrupts. A caller just adds a
-lease, waits for a reply and removes the lease, so it can be stopped anywhere.
+Slots change hands on worker threads, which Ctrl-C never interrupts. A caller just adds a lease,
+waits for a reply and removes the lease, so it can be stopped anywhere. Only where the system allows
+no more threads does a caller do a worker's job.
 """
 
 import threading
@@ -116,7 +117,8 @@ class Slots:
 
     def _on_worker(self, job: Callable[[_Reply], None]) -> None:
         reply: _Reply = SimpleQueue()
-        self._workers.submit(partial(job, reply))
+        if not self._workers.try_start(partial(job, reply)):
+            job(reply)
         while not self._closed:  # once it is, the job may never run
             try:
                 error = reply.get(timeout=_POLL_SECONDS)
@@ -207,7 +209,7 @@ class Slots:
         readers = min(len(batch.waiting), self.store.readers)
         finishers = min(len(batch.waiting) - readers, native.usable_cores(), _MAX_FINISHERS)
         for job in [self._read_some] * (readers - 1) + [self._finish_some] * finishers:
-            self._workers.submit(partial(job, batch))
+            self._workers.try_start(partial(job, batch))  # this thread does what they leave
         self._read_some(batch)
 
     def _read_some(self, batch: _Batch) -> None:

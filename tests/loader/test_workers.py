@@ -13,7 +13,7 @@ import pytest
 
 from llama_convert.format import FormatError, validate
 from llama_convert.loader import load
-from llama_convert.loader.variants import locks
+from llama_convert.loader.variants import cache, locks
 from llama_convert.loader.variants.variant import Variant
 from llama_convert.native import system
 from support.packed_files import stored, write_model

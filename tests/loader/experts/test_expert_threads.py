@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from llama_convert.loader import ExpertCache
+from llama_convert.loader.experts import leases, workers
 from support.expert_files import EXPERTS, LAYERS, PATIENCE, assert_holds, use
 from support.forking import skip_unless_children_can_thread
 
@@ -107,6 +108,50 @@ def test_acquire_waits_for_another_threads_pins(cache, start):
     waiting.result(PATIENCE)
 
 
+def test_small_requests_queue_behind_a_large_one(cache, start):
+    def note(ids):
+        with cache.acquire(0, ids):
+            order.append(ids)
+
+    order = []
+    with cache.acquire(0, [0]):
+        large = start(note, [1, 2, 3])
+        assert is_blocked(large)
+        small = start(note, [0])
+        assert is_blocked(small)
+    small.result(PATIENCE)
+    assert order == [[1, 2, 3], [0]]
+
+
+def test_a_thread_that_pins_another_layer_does_not_queue(cache, start):
+    def nested():
+        with cache.acquire(2, [0]):
+            use(cache, 0, [4])
+
+    with cache.acquire(0, [0]):
+        large = start(use, cache, 0, [1, 2, 3])
+        assert is_blocked(large)
+        start(nested).result(leases._QUEUE_PATIENCE_SECONDS / 2)
+    large.result(PATIENCE)
+
+
+def test_a_holder_may_wait_for_a_thread_that_queues(cache, start, monkeypatch):
+    monkeypatch.setattr(leases, "_QUEUE_PATIENCE_SECONDS", 0.05)
+    with cache.acquire(0, [0]):
+        large = start(use, cache, 0, [1, 2, 3])
+        assert is_blocked(large)
+        start(use, cache, 0, [4]).result(PATIENCE)
+    large.result(PATIENCE)
+
+
+def test_it_works_where_no_thread_can_start(cache, monkeypatch):
+    monkeypatch.setattr(workers, "start_thread", lambda function: False)
+    cache.prefetch(0, [1])
+    use(cache, 0, [1, 2, 3])
+    use(cache, 0, [4, 5])
+    assert (cache.stats.hits, cache.stats.misses) == (1, 4)
+
+
 @pytest.mark.parametrize(
     "plans",
     [
@@ -159,21 +204,23 @@ def test_close_wakes_waiters_and_outlasts_reads(cache, disk, start):
 
 @pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
 def test_no_thread_or_file_outlives_a_cache(path, closed):
-    before = set(threading.enumerate())
+    def running():
+        return set(sys._current_frames())
+
+    before = running()
     cache = ExpertCache(path, slots=3)
     use(cache, 0, [1, 2, 3])
-    threads = set(threading.enumerate()) - before
+    threads = running() - before
     if closed:
         cache.close()
     else:
         del cache
-    # Not `join`: a worker may still be starting its spare, which cannot be joined yet.
     deadline = time.monotonic() + PATIENCE
-    while set(threading.enumerate()) - before and time.monotonic() < deadline:
+    while running() - before and time.monotonic() < deadline:
         time.sleep(0.01)
     gc.collect()
     assert threads
-    assert not set(threading.enumerate()) - before
+    assert not running() - before
     assert str(path) not in [file.path for file in psutil.Process().open_files()]
 
 
