@@ -48,10 +48,10 @@ def test_the_second_reader_notices_damage(name):
 
 
 def test_every_type_is_specified():
-    known = {*spec_reader.PLAIN_BYTES, *spec_reader.OPAQUE_BLOCKS, *spec_reader.PACKED}
+    known = {*spec_reader.PLAIN_BYTES, *spec_reader.EVERY_OPAQUE_BLOCK, *spec_reader.PACKED}
     assert set(DTYPES) == known
     assert [name for name in DTYPES if f"`{name}`" not in SPECIFICATION] == []
-    for name, (elements, size) in spec_reader.OPAQUE_BLOCKS.items():
+    for name, (elements, size) in spec_reader.EVERY_OPAQUE_BLOCK.items():
         assert (DTYPES[name].block_elements, DTYPES[name].block_bytes) == (elements, size)
         assert re.search(rf"`{name}` {size}\b.*\| {elements} elements", SPECIFICATION)
 
@@ -71,7 +71,7 @@ def check_readers_agree(data):
         if entry.dtype in spec_reader.PACKED:
             assert tensor.dequantize().tobytes() == entry.dequantize().tobytes()
         else:
-            stored = tensor.data if entry.dtype in spec_reader.OPAQUE_BLOCKS else tensor
+            stored = tensor.data if entry.dtype in spec_reader.EVERY_OPAQUE_BLOCK else tensor
             assert stored.tobytes() == entry.tobytes()
     return file
 
