@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from ....format.errors import FETCH_AGAIN, FormatError
+from ....format.filenames import stays_inside
 from ....models.jsonfiles import as_plain_utf8, parse_json_object
 from ...arrays.inputs import InputFile
 from ...tensors import Source
@@ -58,8 +59,7 @@ class Folder:
 
 
 def check_inside(name: str, where: object) -> None:
-    path = PureWindowsPath(name)  # it knows both separators, and drives
-    if path.anchor or ".." in path.parts or not name.isprintable():
+    if not stays_inside(name, to_read=True):
         raise FormatError(f"{where}: the name '{name:.200}' leads outside the model's folder")
 
 
