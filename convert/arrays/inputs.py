@@ -13,6 +13,8 @@ from ...format.dtypes import Array
 from ...format.errors import FETCH_AGAIN, FormatError
 from ...native import system
 
+_MOST_OPEN = 4  # files a job; a model may have more shards than a process has descriptors
+
 
 @dataclass(frozen=True)
 class InputFile:
@@ -119,6 +121,8 @@ class Reader:
         place = self._inflated[region] if region.compressed else region
         try:
             if place.file not in self._descriptors:
+                if len(self._descriptors) == _MOST_OPEN:
+                    os.close(self._descriptors.pop(next(iter(self._descriptors))))  # the oldest
                 place.file.check_unchanged()
                 self._descriptors[place.file] = system.open_read(place.file.path)
             yield place, self._descriptors[place.file]

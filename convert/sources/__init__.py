@@ -11,12 +11,15 @@ from . import container, safetensors, zipped
 from .bad_input import read_head, unrecognised
 from .folders import hub, huggingface
 from .folders import search as folders
+from .folders.given_config import apply_config
+from .folders.left_out import note_unused_config, note_unused_files
 from .folders.names import META_SHARD, SHARD
+from .folders.origin import add_hub_origin, add_model_card
 from .folders.partial import warn_if_partial
 from .gguf import ggml
 from .gguf import reader as gguf
 from .keys import within_key
-from .limits import check_source
+from .limits import check_source, limits_lifted
 from .marian import reader as marian
 from .numpy import npy
 from .pytorch import legacy as torch_legacy
@@ -36,40 +39,79 @@ _FORMATS = (
 _NESTED = (zipped, torch_legacy)  # their `read` also takes the key
 
 
-def open_source(path: str | Path, key: str | None = None) -> Source:
-    """Describe a file, a folder or an hf:// name, recognised by content. No tensor is read."""
-    if str(path).startswith(hub.PREFIX):
-        source = _read_model(hub.download(str(path)), key, is_whole_folder=True)
-    elif os.path.isdir(path):
-        folder = Path(path).absolute()
-        source = _read_model(folders.find_weights(folder, _format_of), key, is_whole_folder=True)
-        source.path = folder
-        folders.note_unused(source, folder)
-    else:
-        source = _read_model(Path(path), key, is_whole_folder=False)
-    check_source(source)
+def open_source(
+    path: str | Path,
+    key: str | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    no_limits: bool = False,
+    announce_download: bool = False,
+) -> Source:
+    """Describe a file, a folder or an hf:// name, recognised by content. No tensor is read.
+
+    `config` is a folder or an hf:// name whose configuration and tokenizer the model takes.
+    With `announce_download`, a warning comes before any weights are fetched from the hub.
+    """
+    with limits_lifted(no_limits):
+        if str(path).startswith(hub.PREFIX):
+            source = _read_repository(hub.Repository(str(path)), key, announce_download)
+        elif os.path.isdir(path):
+            source = _read_folder(Path(path).absolute(), key)
+        else:
+            source = _read_model(Path(path), key, takes_assets=False)
+            if config is None:
+                note_unused_config(source, Path(path))
+        if config is not None:
+            apply_config(source, os.fspath(config))
+        check_source(source)
     warn_if_partial(source)
     return source
 
 
-def _read_model(path: Path, key: str | None, *, is_whole_folder: bool) -> Source:
-    """Read the model that a file holds, indexes or is a shard of."""
+def _read_repository(repository: hub.Repository, key: str | None, announce: bool) -> Source:
+    weights = repository.download_model(announce=announce)
+    source = _read_model(weights, key, takes_assets=repository.takes_assets)
+    source.hub_name, source.hub_revision = repository.name, repository.revision
+    if not repository.given_file:
+        note_unused_files(source, weights.parent, repository.files)
+    return source
+
+
+def _read_folder(folder: Path, key: str | None) -> Source:
+    source = _read_model(folders.find_weights(folder, _format_of), key, takes_assets=True)
+    source.path = folder
+    note_unused_files(source, folder)
+    return source
+
+
+def _read_model(path: Path, key: str | None, *, takes_assets: bool) -> Source:
+    """Read the model that a file holds, indexes or is a shard of, and what belongs with it."""
     file = InputFile.at(path)
     if not path.is_file():
         raise OSError(errno.ESPIPE, "not a regular file; save it to disk first", str(path))
-    if META_SHARD.fullmatch(path.name):
-        source = meta.read(file.path, _read_file)
-    elif huggingface.is_index(path, read_head(file)):
-        source = huggingface.read_indexed(file, _read_file)
-    elif index := huggingface.index_of(file.path):
-        source = huggingface.read_indexed(InputFile.at(index), _read_file)
-    elif SHARD.fullmatch(path.name):
-        source = huggingface.read_numbered(file.path, _read_file)
+    if source := _read_shards(file):
+        source, takes_assets = within_key(source, key), True
     else:
         source = _read_file(file, key)
-        has_company = is_whole_folder or huggingface.has_standard_name(path)
-        return huggingface.with_assets(source, file.path) if has_company else source
-    return within_key(source, key)
+        takes_assets = takes_assets or huggingface.has_standard_name(path)
+        if takes_assets:
+            huggingface.with_assets(source, file.path)
+    if takes_assets:
+        add_model_card(source, file.path)
+    add_hub_origin(source, file.path.parent)
+    return source
+
+
+def _read_shards(file: InputFile) -> Source | None:
+    if META_SHARD.fullmatch(file.path.name):
+        return meta.read(file.path, _read_file)
+    if huggingface.is_index(file.path, read_head(file)):
+        return huggingface.read_indexed(file, _read_file)
+    if index := huggingface.index_of(file.path):
+        return huggingface.read_indexed(InputFile.at(index), _read_file)
+    if SHARD.fullmatch(file.path.name):
+        return huggingface.read_numbered(file.path, _read_file)
+    return None
 
 
 def _format_of(file: InputFile) -> ModuleType | None:

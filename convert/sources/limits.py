@@ -1,5 +1,8 @@
 """What an input may demand, set well above what real models need."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeGuard
 
 from ...format.errors import FormatError
@@ -14,10 +17,29 @@ MAX_TENSORS = 1 << 20
 MAX_NESTING = 64
 MAX_ASSET_BYTES = 256 << 20  # all of a model's together
 # Compression and expanded views make more bytes than an input holds.
-_FREE_BYTES = 256 << 20
+_FREE_BYTES = 2 << 30
 _FREE_PICKLE_BYTES = 1 << 20
 _MAX_EXPANSION = 64
 _MAX_NAMES_A_BYTE = 16  # further room for tied tensors, which some outputs store once a name
+
+LIFT = "if the file is sound, add --no-limits"
+_UNLIMITED = 1 << 62
+_lifted = ContextVar("lifted", default=False)
+
+
+@contextmanager
+def limits_lifted(lift: bool) -> Iterator[None]:
+    """Apply `--no-limits` to the readers that run in this block, on this thread."""
+    token = _lifted.set(lift)
+    try:
+        yield
+    finally:
+        _lifted.reset(token)
+
+
+def allowed(limit: int) -> int:
+    """Give the value in force of a limit that `--no-limits` lifts."""
+    return _UNLIMITED if _lifted.get() else limit
 
 
 def are_sizes(values: Any, count: int | None = None) -> TypeGuard[tuple[int, ...]]:
@@ -39,12 +61,12 @@ def checked_shape(file: InputFile, name: str, shape: Any) -> tuple[int, ...]:
 
 def pickle_limit(file: InputFile) -> int:
     """Give the bytes that this file's pickle may take in memory."""
-    return min(MAX_PICKLE_BYTES, _FREE_PICKLE_BYTES + _MAX_EXPANSION * file.size)
+    return allowed(min(MAX_PICKLE_BYTES, _FREE_PICKLE_BYTES + _MAX_EXPANSION * file.size))
 
 
 def read_whole(file: InputFile, limit: int) -> bytes:
-    if file.size > limit:
-        raise file.error(f"its {file.size} bytes are over the limit of {limit}")
+    if file.size > allowed(limit):
+        raise file.error(f"its {file.size} bytes are over the limit of {limit}; {LIFT}")
     return file.path.read_bytes()
 
 
@@ -55,10 +77,10 @@ def check_source(source: Source) -> None:
 
 
 def _tensor_problem(source: Source) -> str | None:
-    if not source.tensors:
+    if not source.tensors and source.format != "GGUF":  # which may hold only a vocabulary
         return "it holds no tensors; give the file that has the model's weights"
-    if len(source.tensors) > MAX_TENSORS:
-        return f"its {len(source.tensors)} tensors are over the limit of {MAX_TENSORS}"
+    if len(source.tensors) > allowed(MAX_TENSORS):
+        return f"its {len(source.tensors)} tensors are over the limit of {MAX_TENSORS}; {LIFT}"
     sound = set()
     for name, tensor in source.tensors.items():
         try:
@@ -75,10 +97,10 @@ def _tensor_problem(source: Source) -> str | None:
 
 def _size_problem(source: Source) -> str | None:
     assets = sum(map(len, source.assets.values()))
-    if assets > MAX_ASSET_BYTES:
-        return f"its {assets} bytes of assets are over the limit of {MAX_ASSET_BYTES}"
+    if assets > allowed(MAX_ASSET_BYTES):
+        return f"its {assets} bytes of assets are over the limit of {MAX_ASSET_BYTES}; {LIFT}"
     stored = sum(file.size for file in source.files)
-    limit = _FREE_BYTES + _MAX_EXPANSION * stored
+    limit = allowed(_FREE_BYTES + _MAX_EXPANSION * stored)
     tensors = source.tensors.values()
     size = named = sum(tensor.nbytes for tensor in tensors)
     if named > limit:
@@ -86,8 +108,5 @@ def _size_problem(source: Source) -> str | None:
     compressed = {r for tensor in tensors for r in tensor.array.regions() if r.compressed}
     size = max(size, sum(region.size for region in compressed))
     if size > limit:
-        return (
-            f"its {stored} bytes expand to {size}, over the limit of {limit}; if it is genuine, "
-            "save it again uncompressed and with contiguous tensors"
-        )
+        return f"its {stored} bytes expand to {size}, over the limit of {limit}; {LIFT}"
     return None

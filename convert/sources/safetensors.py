@@ -10,7 +10,7 @@ from ...models.jsonfiles import parse_json_object
 from ..arrays.inputs import InputFile
 from ..arrays.strided import strided
 from ..tensors import Source, Tensor
-from .limits import MAX_HEADER_BYTES, are_sizes, checked_shape
+from .limits import LIFT, MAX_HEADER_BYTES, allowed, are_sizes, checked_shape
 
 # safetensors' name: our type. An F4 shape counts single values where ours counts pairs.
 SAFETENSORS_DTYPES = {
@@ -42,9 +42,9 @@ def recognises(file: InputFile, head: bytes) -> bool:
 def read(file: InputFile) -> Source:
     with file.path.open("rb") as stream:
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
-        if length > MAX_HEADER_BYTES:
+        if length > allowed(MAX_HEADER_BYTES):
             raise file.error(
-                f"its header of {length} bytes is over the limit of {MAX_HEADER_BYTES}"
+                f"its header of {length} bytes is over the limit of {MAX_HEADER_BYTES}; {LIFT}"
             )
         data_start = _LENGTH_BYTES + file.region(_LENGTH_BYTES, length).size
         header = parse_json_object(stream.read(length), file.path, "the safetensors header")

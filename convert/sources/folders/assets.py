@@ -1,7 +1,7 @@
-"""The files beside a model's weights that make it whole: configuration, tokenizer, templates."""
+"""Embedding the files that make a model whole: configuration, tokenizer, templates, code."""
 
+import json
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,18 +12,13 @@ from ...arrays.inputs import InputFile
 from ...tensors import Source
 from ..bad_input import HEAD_BYTES, check_not_stand_in
 from ..limits import MAX_ASSET_BYTES, read_whole
+from .asset_names import MODULES, TEMPLATES_FOLDER, asset_names, is_asset_name, module_folders
 
-_HUGGING_FACE_ASSETS = re.compile(
-    r"((generation|tokenizer|adapter|quantize|quantization|(video_pre|pre)?processor)_)?config\.json"
-    r"|(tokenizer|special_tokens_map|added_tokens|chat_template|normalizer|tekken)\.json"
-    r"|(target_)?vocab(-src|-tgt)?\.(json|txt)|merges\.txt|bpe\.codes"
-    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model|[\w-]+\.(spm|tiktoken)"
-    r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
-)
-_META_ASSETS = re.compile(r"params\.json|tokenizer\.model(\.v\w+)?|tekken\.json")
-TEMPLATES_FOLDER = "additional_chat_templates"
+__all__ = ["TEMPLATES_FOLDER", "Folder", "add_assets", "check_inside", "embed", "is_asset_name"]
+
 _UNICODE_TEXT = (".json", ".jinja", "merges.txt", "vocab.txt")
 _PARSED_BYTES = 1 << 20  # a large tokenizer.json would take ten times its size in memory
+_MODULES_WITHOUT_FILES = ("Normalize",)  # git keeps no empty folder for them
 
 
 class Folder:
@@ -38,15 +33,26 @@ class Folder:
         self._homes = (Path(os.path.realpath(self.path)), Path(os.path.realpath(anchor)).parent)
 
     def names(self) -> list[str]:
-        names = os.listdir(self.path)
-        if (self.path / TEMPLATES_FOLDER).is_dir():
-            names += (f"{TEMPLATES_FOLDER}/{n}" for n in os.listdir(self.path / TEMPLATES_FOLDER))
-        return sorted(names)
+        return sorted(os.listdir(self.path))
+
+    def names_under(self, folder: str) -> list[str]:
+        check_inside(folder, self.path)
+        return sorted(
+            Path(parent, name).relative_to(self.path).as_posix()
+            for parent, _, names in os.walk(self.path / folder)
+            for name in names
+        )
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self.path / name)
+
+    def read(self, name: str) -> bytes:
+        return read_whole(self.file(name), MAX_ASSET_BYTES)
 
     def file(self, name: str) -> InputFile:
         check_inside(name, self.path)
         path = self.path / name
-        if not os.path.isfile(path):
+        if not self.has(name):
             raise FormatError(f"{path}: this part of the model is missing; {FETCH_AGAIN}")
         real = Path(os.path.realpath(path))
         in_cache = "blobs" in real.parts[-3:-1] or "/.git/annex/objects/" in real.as_posix()
@@ -63,14 +69,21 @@ def check_inside(name: str, where: object) -> None:
         raise FormatError(f"{where}: the name '{name:.200}' leads outside the model's folder")
 
 
-def assets_of(weights_name: str) -> re.Pattern[str]:
-    """Give the names that go with these weights: a folder may hold a model in both layouts."""
-    return _META_ASSETS if weights_name.startswith("consolidated") else _HUGGING_FACE_ASSETS
-
-
 def add_assets(source: Source, weights: Path) -> None:
-    folder, wanted = Folder(weights), assets_of(weights.name)
-    embed(source, ((name, folder.file(name)) for name in folder.names() if wanted.fullmatch(name)))
+    folder = Folder(weights)
+    embed(source, ((name, folder.file(name)) for name in asset_names(folder, weights.name)))
+    for path, kind in module_folders(json.loads(source.assets.get(MODULES, b"[]"))).items():
+        if not (folder.names_under(path) or kind.endswith(_MODULES_WITHOUT_FILES)):
+            source.warnings.append(
+                f"{folder.path / path} is missing, though {MODULES} lists it as a part of the "
+                "model; download that folder too"
+            )
+
+
+def drop_asset(source: Source, path: Path) -> None:
+    """Take back an embedded file, so that it counts as left out."""
+    source.assets.pop(path.name, None)
+    source.files = [file for file in source.files if file.path != path.absolute()]
 
 
 def embed(source: Source, files: Iterable[tuple[str, InputFile]]) -> None:
@@ -79,13 +92,22 @@ def embed(source: Source, files: Iterable[tuple[str, InputFile]]) -> None:
         check_not_stand_in(file, content[:HEAD_BYTES])
         if name.endswith(_UNICODE_TEXT):
             content = as_plain_utf8(content, file.path)
-        if name.endswith(".json"):
-            _check_json(file, content)
+        if name == MODULES or (name.endswith(".json") and "/" in name):  # these may be lists
+            _check_any_json(file, content)
+        elif name.endswith(".json"):
+            _check_json_object(file, content)
         source.assets[name] = content
         source.files.append(file)
 
 
-def _check_json(file: InputFile, content: bytes) -> None:
+def _check_any_json(file: InputFile, content: bytes) -> None:
+    try:
+        json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise file.error(f"it is not valid JSON ({error}); {FETCH_AGAIN}") from None
+
+
+def _check_json_object(file: InputFile, content: bytes) -> None:
     if len(content) <= _PARSED_BYTES:
         parse_json_object(content, file.path, "it")
     elif not content.rstrip().endswith(b"}"):

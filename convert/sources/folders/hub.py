@@ -1,61 +1,183 @@
 """Downloading only what a conversion needs from a model on the Hugging Face hub."""
 
+import posixpath
 import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
 
 from ....format.errors import FormatError, printable
 from ....format.extras import needs_extra
+from ....format.wording import counted, listed
 from ...arrays.inputs import InputFile
-from .assets import Folder, assets_of, check_inside
-from .huggingface import read_index
-from .names import INDEX, META_SHARD, WEIGHTS_SUFFIXES, choose_weights, sibling_shards
+from ..limits import MAX_ASSET_BYTES, read_whole
+from .asset_names import asset_names
+from .assets import Folder, check_inside
+from .huggingface import has_standard_name, read_index
+from .names import INDEX, META_SHARD, SHARD, WEIGHTS_SUFFIXES, choose_weights, sibling_shards
+from .origin import MODEL_CARD
 
 PREFIX = "hf:/"  # pathlib drops the second slash
-_ADDRESS = re.compile(r"hf://?(?P<repo>[\w.-]+(/[\w.-]+)?)/?(@(?P<revision>\S+))?")
+_GRAMMAR = "hf://org/name[@revision][/path]"
+# huggingface_hub's own parser is newer than the oldest release that is supported, and refuses
+# names without an owner, such as gpt2.
+_ADDRESS = re.compile(
+    r"hf://?((?P<type>model|dataset|space|kernel|bucket)s/(?=[^/]+/[^/]))?"
+    r"(?P<repo>[\w.-]+(/[\w.-]+)?)"
+    r"(/?@(?P<revision>refs/(pr/\d+|convert/[\w.-]+)|[^/\s]+))?"
+    r"(/(?P<path>.*))?"
+)
 
 
-def download(address: str) -> Path:
-    """Give the weights' main file in huggingface_hub's cache, with the rest beside it."""
-    parsed = _ADDRESS.fullmatch(address)
+class Address(NamedTuple):
+    repo: str
+    revision: str | None
+    path: str  # of a file or a folder in the repository
+
+
+def parse_address(text: str) -> Address:
+    parsed = _ADDRESS.fullmatch(text)
     if not parsed:
-        raise FormatError(f"{address}: not a model's address; write hf://org/name[@revision]")
-    with needs_extra("hub"):
-        import huggingface_hub as hub
-    repo, revision = parsed["repo"], parsed["revision"]
+        raise FormatError(f"{text}: not a model's address; write {_GRAMMAR}")
+    if parsed["type"] not in (None, "model"):
+        raise FormatError(f"{text}: a {parsed['type']}, not a model; download its files first")
+    revision = parsed["revision"] and unquote(parsed["revision"])
+    return Address(parsed["repo"], revision, (parsed["path"] or "").rstrip("/"))
 
-    with _explained(address):
-        try:
-            names = hub.list_repo_files(repo, revision=revision)
-        except Exception:
-            # Without the hub, what was downloaded before will do.
-            config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
-            if not isinstance(config, str):
-                raise
-            names = Folder(Path(config)).names()
 
-    def fetch(name: str, revision: str | None) -> Path:
-        check_inside(name, address)
+class Repository:
+    """The folder of a repository that an address leads to. Its files are fetched when read."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self.name, self.revision, path = parse_address(address)
+        with needs_extra("hub"):
+            import huggingface_hub
+        self._hub = huggingface_hub
         with _explained(address):
-            return Path(hub.hf_hub_download(repo, name, revision=revision))
+            names, path = self._list_files(path)
+        self.given_file = posixpath.basename(path) if path in names else None
+        self._prefix = posixpath.join(posixpath.dirname(path) if self.given_file else path, "")
+        self.files = {n.removeprefix(self._prefix) for n in names if n.startswith(self._prefix)}
+        if path and not self.files:
+            raise FormatError(
+                f"{address}: it has no file or folder '{path}', only {listed(sorted(names))}; "
+                f"write {_GRAMMAR}"
+            )
 
-    top = [name for name in names if "/" not in name]
-    main = choose_weights(address, top, lambda name: name.endswith(WEIGHTS_SUFFIXES))
-    if not main:
-        raise FormatError(f"{address}: it has no weights of a supported kind at its top level")
-    path = fetch(main, revision)
-    if INDEX.fullmatch(main):
-        shards = sorted(set(read_index(InputFile.at(path))[0].values()))
-    elif META_SHARD.fullmatch(main):
-        shards = list(filter(META_SHARD.fullmatch, top))
-    else:
-        shards = sibling_shards(main)
-    if missing := sorted(set(shards) - set(names)):
-        raise FormatError(f"{address}: the shard {missing[0]} is missing; try another revision")
-    for name in (*filter(assets_of(main).fullmatch, names), *shards):
-        fetch(name, path.parent.name)  # the same commit, even if the branch moves meanwhile
-    return path
+    def _list_files(self, path: str) -> tuple[list[str], str]:
+        try:
+            return self._hub.list_repo_files(self.name, revision=self.revision), path
+        except Exception:  # its errors share no base, and vary with its HTTP client
+            if cached := self._cached_files(self.revision):
+                return cached, path
+            if not (self.revision and path):
+                raise
+        # What looks like a path may be the rest of a branch's name, as in @feature/x.
+        self.revision = f"{self.revision}/{path}"
+        return self._list_files("")
+
+    def _cached_files(self, revision: str | None) -> list[str]:
+        """List what was downloaded before, which will do without the hub."""
+        cache = Path(self._hub.constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
+        commit = revision or "main"
+        check_inside(commit, self._address)
+        with suppress(OSError):
+            commit = (cache / "refs" / commit).read_text().strip()
+        return Folder(cache / "snapshots" / commit / "any").names_under(".")
+
+    def names(self) -> list[str]:
+        return sorted(name for name in self.files if "/" not in name)
+
+    def names_under(self, folder: str) -> list[str]:
+        return sorted(name for name in self.files if name.startswith(f"{folder}/"))
+
+    def has(self, name: str) -> bool:
+        return name in self.files
+
+    def read(self, name: str) -> bytes:
+        return read_whole(InputFile.at(self.fetch(name)), MAX_ASSET_BYTES)
+
+    def fetch(self, name: str) -> Path:
+        name = self._prefix + name
+        check_inside(name, self._address)
+        with _explained(self._address):
+            path = Path(self._hub.hf_hub_download(self.name, name, revision=self.revision))
+        # The rest comes from the same commit, even if the branch moves meanwhile.
+        self.revision = path.parents[name.count("/")].name
+        return path
+
+    def download_model(self, *, announce: bool) -> Path:
+        """Give the weights' main file in huggingface_hub's cache, with the rest beside it."""
+        main = self._main_file()
+        if INDEX.fullmatch(main):
+            shards = sorted(set(read_index(InputFile.at(self.fetch(main)))[0].values()))
+        elif META_SHARD.fullmatch(main):
+            shards = list(filter(META_SHARD.fullmatch, self.names()))
+        else:
+            shards = sibling_shards(main)
+        if missing := sorted(set(shards) - self.files):
+            raise FormatError(
+                f"{self._address}: the shard {missing[0]} is missing; try another revision"
+            )
+        if announce:
+            self._announce(shards)
+        paths = {name: self.fetch(name) for name in dict.fromkeys([main, *shards])}
+        if self.takes_assets:
+            self.download_assets(main)
+        return paths[main]
+
+    @property
+    def takes_assets(self) -> bool:
+        """As on disk, one file of no standard name is read alone."""
+        name = self.given_file
+        is_part = any(pattern.fullmatch(name or "") for pattern in (INDEX, SHARD, META_SHARD))
+        return not name or is_part or has_standard_name(Path(name))
+
+    def download_assets(self, weights_name: str) -> dict[str, Path]:
+        paths = {name: self.fetch(name) for name in asset_names(self, weights_name)}
+        if self.has(MODEL_CARD):
+            with suppress(OSError):  # a model is whole without it
+                self.fetch(MODEL_CARD)
+        return paths
+
+    def _main_file(self) -> str:
+        if self.given_file and not SHARD.fullmatch(self.given_file):
+            return self.given_file
+        if self.given_file:  # an index that lists it stands for the whole model
+            for index in filter(INDEX.fullmatch, self.names()):
+                if self.given_file in read_index(InputFile.at(self.fetch(index)))[0].values():
+                    return index
+            return self.given_file
+        main = choose_weights(self._address, self.names(), lambda n: n.endswith(WEIGHTS_SUFFIXES))
+        if not main:
+            below = {posixpath.dirname(n) for n in self.files if n.endswith(WEIGHTS_SUFFIXES)}
+            folders = listed(sorted(below - {""}))
+            remedy = f"; add one of its folders to the address: {folders}" if folders else ""
+            raise FormatError(
+                f"{self._address}: it has no weights of a supported kind at its top level{remedy}"
+            )
+        return main
+
+    def _announce(self, names: list[str]) -> None:
+        cached = self._cached_files(self.revision)
+        wanted = [path for name in names if (path := self._prefix + name) not in cached]
+        if not wanted:
+            return
+        size = ""
+        with suppress(Exception):  # the download explains any trouble with the hub
+            found = self._hub.get_paths_info(self.name, wanted, revision=self.revision)
+            size = f", {sum(getattr(file, 'size', 0) for file in found) / 1e6:,.0f} MB"
+        warnings.warn(
+            printable(
+                f"{self._address}: describing it needs its weights, so they are being downloaded "
+                f"into the hub's cache ({counted(len(wanted), 'file')}{size})"
+            ),
+            stacklevel=2,
+        )
 
 
 @contextmanager
@@ -63,7 +185,7 @@ def _explained(address: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its errors share no base, and vary with its HTTP client
-        if isinstance(error, OSError) and error.errno:
+        if isinstance(error, FormatError) or (isinstance(error, OSError) and error.errno):
             raise
         cause = " ".join(str(error).split())
         raise OSError(

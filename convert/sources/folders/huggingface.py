@@ -15,7 +15,7 @@ from ...tensors import Source
 from ..bad_input import HEAD_BYTES, check_not_stand_in
 from ..keys import EVERYTHING
 from ..limits import MAX_HEADER_BYTES, read_whole
-from .assets import Folder, add_assets, check_inside
+from .assets import Folder, add_assets, check_inside, drop_asset
 from .names import INDEX, MISTRAL_WEIGHTS, SHARD, STANDARD_WEIGHTS, sibling_shards
 
 ReadFile = Callable[[InputFile, str | None], Source]
@@ -154,6 +154,9 @@ def with_assets(source: Source, weights: Path) -> Source:
             f"{weights} is only an adapter; for a whole model, merge it into its base model first"
         )
     elif "adapter_config.json" in source.assets and "config.json" in source.assets:
-        del source.assets["adapter_config.json"]  # transformers would look for the adapter
-        source.warnings.append(f"the adapter in {weights.parent} is not applied; merge it first")
+        # With that file, transformers would look for the adapter.
+        drop_asset(source, weights.with_name("adapter_config.json"))
+        source.warnings.append(
+            f"the adapter in {weights.parent} is not applied; --adapter with that folder merges it"
+        )
     return source

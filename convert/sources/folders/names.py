@@ -8,7 +8,10 @@ from ....format.wording import listed
 
 _STEM = r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)"
 _VARIANT = r"(\.[\w-]+)?"  # such as .fp16
-STANDARD_WEIGHTS = re.compile(rf"{_STEM}{_VARIANT}\.safetensors|(?!model){_STEM}{_VARIANT}\.bin")
+# Not model.bin, which is what Marian, CTranslate2 and our own outputs are often called.
+STANDARD_WEIGHTS = re.compile(
+    rf"{_STEM}{_VARIANT}\.(safetensors|pth|pt|ckpt)|(?!model){_STEM}{_VARIANT}\.bin"
+)
 MISTRAL_WEIGHTS = re.compile(r"consolidated([.-].*)?\.safetensors(\.index\.json)?")
 INDEX = re.compile(rf".+\.(safetensors|bin){_VARIANT}\.index{_VARIANT}\.json")
 SHARD = re.compile(r"(.+-)([0-9]{5})(-of-([0-9]{5,6})(\.[\w-]+)?\.(safetensors|bin|pt|pth))")
@@ -38,6 +41,8 @@ _TRAINING_FILE = re.compile(
     r"|(rng_state|random_states|optimizer)_.*|.*_optim_states\.pt|\..*"
     r"|.*\.(part|partial|incomplete|crdownload|tmp)"
 )
+# llama.cpp's calibration statistics. A name that also states a type is a model made with them.
+_IMATRIX = re.compile(r"(?!(.*[._-])?i?q[0-9])(.*[._-])?imatrix.*", re.IGNORECASE)
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".gguf", ".npz", ".npy")
 
 
@@ -67,6 +72,7 @@ def choose_weights(
         matches = ([name for name in names if re.fullmatch(p, name)] for p in patterns)
         return next(filter(None, matches), [])
 
+    names = [name for name in names if not _IMATRIX.fullmatch(name)]
     found = (
         first_match(_PREFERRED)
         or [name for name in names if not _TRAINING_FILE.fullmatch(name) and is_model(name)]

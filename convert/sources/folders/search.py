@@ -8,8 +8,9 @@ from types import ModuleType
 from ....format.errors import FormatError
 from ....format.wording import listed
 from ...arrays.inputs import InputFile
-from ...tensors import Source
 from .. import container
+from ..bad_input import read_head
+from ..gguf.reader import is_imatrix
 from .assets import Folder
 from .names import WEIGHTS_SUFFIXES, choose_weights
 
@@ -21,6 +22,8 @@ def find_weights(folder: Path, format_of: Callable[[InputFile], ModuleType | Non
 
     def found_format(name: str) -> ModuleType | None:
         return format_of(InputFile.at(folder / name)) if (folder / name).is_file() else None
+
+    names = [n for n in names if not (n.endswith(".gguf") and _is_imatrix(folder / n))]
 
     name = (
         # One of our own files is more likely an earlier conversion's output than the model.
@@ -41,10 +44,5 @@ def find_weights(folder: Path, format_of: Callable[[InputFile], ModuleType | Non
     raise FormatError(f"{folder}: this folder holds no model weights; {remedy}")
 
 
-def note_unused(source: Source, folder: Path) -> None:
-    used = {file.path.name for file in source.files}
-    unused = [
-        n for n in sorted(os.listdir(folder)) if n.endswith(WEIGHTS_SUFFIXES) and n not in used
-    ]
-    if unused:
-        source.left_out.append(listed(unused))
+def _is_imatrix(path: Path) -> bool:
+    return path.is_file() and is_imatrix(read_head(InputFile.at(path)))

@@ -62,6 +62,8 @@ _TENSOR_TYPE_NAMES = {
     39: "mxfp4",
     40: "nvfp4",
     41: "q1_0",
+    42: "q2_0",
+    43: "f8_e4m3fn",
 }
 TENSOR_TYPES = {code: DTYPES[name] for code, name in _TENSOR_TYPE_NAMES.items()}
 _NOT_FOR_FILES = {

@@ -9,6 +9,7 @@ from ....format.errors import FETCH_AGAIN, FormatError
 from ....format.records import MAX_METADATA_BYTES, MAX_NAME_BYTES
 from ....format.specs import MAX_ELEMENTS, MAX_RANK
 from ...arrays.inputs import InputFile
+from ..limits import LIFT, allowed
 
 # Real models have a few thousand tensors, and about a million values with their vocabulary.
 MAX_TENSORS = 1 << 18
@@ -22,7 +23,7 @@ class Cursor:
         self.position = 0
         self._stream = stream
         self._bytes_allowed = MAX_METADATA_BYTES
-        self._values_allowed = MAX_VALUES
+        self._values_allowed = allowed(MAX_VALUES)
 
     def damaged(self, problem: str) -> FormatError:
         return self.file.error(f"{problem}; {FETCH_AGAIN}")
@@ -32,7 +33,7 @@ class Cursor:
         self._check_room(count * least_bytes)
         self._values_allowed -= count
         if self._values_allowed < 0:
-            raise self.damaged(f"its metadata is over the limit of {MAX_VALUES} values")
+            raise self.file.error(f"its metadata is over the limit of {MAX_VALUES} values; {LIFT}")
 
     def take(self, size: int) -> bytes:
         self._check_room(size)

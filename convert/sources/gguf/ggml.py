@@ -13,7 +13,7 @@ from ...arrays.inputs import InputFile, Reader
 from ...arrays.lazy import Concatenated, LazyArray
 from ...arrays.strided import strided
 from ...tensors import Source, Tensor
-from ..folders.assets import Folder, embed
+from ..folders.assets import Folder, drop_asset, embed
 from .codes import tensor_type
 from .cursor import MAX_TENSORS, Cursor, as_json_numbers
 from .ggml_blocks import has_scales_in_blocks, modernised, stored_element
@@ -228,4 +228,4 @@ def _embed_neighbours(source: Source, first: _Part) -> None:
     params = parse_json_object(source.assets.get("params.json", b"{}"), folder.path, "params.json")
     described = first.metadata["ggml.n_embd"], first.metadata["ggml.n_layer"]
     if (params.get("dim"), params.get("n_layers")) != described:
-        source.assets.pop("params.json", None)  # another model's
+        drop_asset(source, folder.path / "params.json")  # another model's

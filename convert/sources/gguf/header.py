@@ -9,6 +9,8 @@ from ....format.dtypes import DType
 from ....format.errors import UPGRADE
 from ....format.specs import round_up
 from ...arrays.inputs import InputFile
+from ..limits import LIFT, allowed
+from ..unread import gaps
 from .codes import (
     ALIGNMENT_KEY,
     ARRAY,
@@ -47,6 +49,7 @@ class Header:
     types: dict[str, ValueType]
     tensors: list[Placed]
     data_start: int
+    unread: list[range]  # bytes that are neither header, tensor nor padding
 
 
 def read_header(file: InputFile) -> Header:
@@ -89,13 +92,18 @@ class _Parser:
         if type(alignment) is not int or alignment < 1:
             raise cursor.damaged(f"{ALIGNMENT_KEY} is {alignment!r:.40}, not a positive integer")
         start = round_up(cursor.position, alignment)
-        self._check_places([tensor for tensor in tensors if tensor.size], start, alignment)
-        big_endian = cursor.order == ">"
-        return Header(cursor.file, self._version, big_endian, metadata, types, tensors, start)
+        stored = [tensor for tensor in tensors if tensor.size]
+        self._check_places(stored, start, alignment)
+        spans = [range(start + t.offset, start + t.offset + t.size) for t in stored]
+        unread = gaps([range(cursor.position), *spans], cursor.file.size, padding=alignment - 1)
+        file, big_endian = cursor.file, cursor.order == ">"
+        return Header(file, self._version, big_endian, metadata, types, tensors, start, unread)
 
     def _check_limit(self, count: int, limit: int, what: str) -> None:
-        if count > limit:
-            raise self._cursor.damaged(f"it claims {count} {what} and the limit is {limit}")
+        if count > allowed(limit):
+            raise self._cursor.file.error(
+                f"it claims {count} {what} and the limit is {limit}; {LIFT}"
+            )
 
     def _value(self, key: str) -> tuple[Any, ValueType]:
         code = self._cursor.integer()
@@ -107,7 +115,10 @@ class _Parser:
     def _array(self, key: str, depth: int) -> tuple[list[Any], ValueType]:
         self._arrays += 1
         self._check_limit(self._arrays, MAX_ARRAYS, "arrays")
-        self._check_limit(depth, MAX_NESTING, f"levels of arrays in '{key:.200}'")
+        if depth > MAX_NESTING:
+            raise self._cursor.damaged(
+                f"it claims {depth} levels of arrays in '{key:.200}' and the limit is {MAX_NESTING}"
+            )
         code, count = self._cursor.integer(), self._cursor.integer(self._count_letter)
         if code != ARRAY:
             values, name = self._scalars(key, code, count)

@@ -13,15 +13,19 @@ from ...arrays.inputs import InputFile, Reader
 from ...arrays.lazy import Constant, Derived
 from ...arrays.strided import strided
 from ...tensors import Source, Tensor, element_dtype
+from ..unread import note_unread
 from .codes import MAGIC, TYPES_ASSET
 from .header import Header, Placed, read_header
 
+FORMAT = "GGUF"
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 _PART_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+# The key, the code for a string and the string's length, then the string.
+_IMATRIX_TYPE = re.compile(rb"general\.type.{12}imatrix", re.DOTALL)
 # Where a block has its f16 fields, for the types in which all else is single bytes. The others
 # hold wider bit fields, whose big-endian form nothing defines.
 _HALF_OFFSETS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(["q1_0", "q4_0", "q8_0", "iq4_nl"], (0,)),
+    **dict.fromkeys(["q1_0", "q2_0", "q4_0", "q8_0", "iq4_nl"], (0,)),
     **dict.fromkeys(["q4_1", "q4_K", "q5_K"], (0, 2)),
     **dict.fromkeys(["mxfp4", "nvfp4"], ()),
     "q2_K": (80, 82),
@@ -34,6 +38,11 @@ _HALF_OFFSETS: dict[str, tuple[int, ...]] = {
 
 def recognises(file: InputFile, head: bytes) -> bool:
     return head.startswith(MAGIC)
+
+
+def is_imatrix(head: bytes) -> bool:
+    """Whether a file holds llama-imatrix's statistics, which it says in its first key."""
+    return head.startswith(MAGIC) and bool(_IMATRIX_TYPE.search(head))
 
 
 def read(file: InputFile) -> Source:
@@ -50,14 +59,21 @@ def read(file: InputFile) -> Source:
         "metadata": {key: first.types[key] for key in metadata},
         "tensors": {name: tensor.dtype.name for name, tensor in tensors.items()},
     }
-    return Source(
+    source = Source(
         file.path,
-        "GGUF",
+        FORMAT,
         [part.file for part in parts],
         tensors,
         metadata=metadata,
         assets={TYPES_ASSET: json.dumps(types).encode()},
     )
+    for part in parts:
+        note_unread(source, part.file, part.unread)
+    if metadata.get("general.type") == "imatrix":
+        source.warnings.append(
+            f"{file.path} is an importance matrix, not a model; give it to --imatrix"
+        )
+    return source
 
 
 def _all_parts(given: Header) -> list[Header]:

@@ -1,0 +1,45 @@
+"""Accounting for the bytes of a file that its format does not explain."""
+
+import re
+from collections.abc import Iterable
+
+from ...format.errors import FormatError
+from ...format.wording import counted
+from ..arrays.inputs import InputFile
+from ..tensors import Source
+from .bad_input import HEAD_BYTES
+
+# How a zip archive, a GGUF file, an .npy and the first pickle of a legacy checkpoint start.
+_ANOTHER_SAVE = re.compile(rb"PK\3\4|GGUF|\x93NUMPY|\x80[\2-\5](\x95.{8})?\x8a\n", re.DOTALL)
+
+
+def gaps(spans: Iterable[range], size: int, *, padding: int = 0) -> list[range]:
+    """Give the runs of more than `padding` bytes, up to `size`, that no span covers."""
+    found, end = [], 0
+    for span in (*sorted(spans, key=lambda span: span.start), range(size, size)):
+        if min(span.start, size) - end > padding:
+            found.append(range(end, min(span.start, size)))
+        end = max(end, span.stop)
+    return found
+
+
+def several_saves(file: InputFile) -> FormatError:
+    return file.error(
+        "it holds several saves, one after another, as when torch.save or np.savez is called twice "
+        "on one open file; save everything with one call, or each part to its own file"
+    )
+
+
+def note_unread(source: Source, file: InputFile, unread: list[range]) -> None:
+    """List unexplained bytes, and refuse the file if they are a second save."""
+    if not unread:
+        return
+    with file.path.open("rb") as stream:
+        for gap in unread:
+            stream.seek(gap.start)
+            if _ANOTHER_SAVE.match(stream.read(min(len(gap), HEAD_BYTES))):
+                raise several_saves(file)
+    count = counted(sum(map(len, unread)), "byte")
+    source.left_out.append(
+        f"{count} of {file.path.name} that are not part of any tensor (from byte {unread[0].start})"
+    )
