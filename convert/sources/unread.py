@@ -10,7 +10,7 @@ from ..tensors import Source
 from .bad_input import HEAD_BYTES
 
 # How a zip archive, a GGUF file, an .npy and the first pickle of a legacy checkpoint start.
-_ANOTHER_SAVE = re.compile(rb"PK\3\4|GGUF|\x93NUMPY|\x80[\2-\5](\x95.{8})?\x8a\n", re.DOTALL)
+_ANOTHER_SAVE = re.compile(rb"PK\x03\x04|GGUF|\x93NUMPY|\x80[\2-\5](\x95.{8})?\x8a\n", re.DOTALL)
 
 
 def gaps(spans: Iterable[range], size: int, *, padding: int = 0) -> list[range]:

@@ -19,13 +19,15 @@ def network():
     torch.manual_seed(0)
     model = torch.nn.Sequential(
         torch.nn.Linear(7, 11),
-        torch.nn.BatchNorm1d(11),
+        torch.nn.LayerNorm(11),
         torch.nn.Linear(11, 11),
         torch.nn.Linear(11, 11, bias=False),
         torch.nn.Linear(11, 5),
         torch.nn.Linear(5, 1),
     )
     model[3].weight = model[2].weight
+    model.register_buffer("counts", torch.arange(3))
+    model.register_buffer("table", torch.randn(2, 3))
     model[4].requires_grad_(False)
     return model
 

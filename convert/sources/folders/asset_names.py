@@ -53,13 +53,15 @@ def asset_names(files: Listing, weights_name: str) -> list[str]:
     if weights_name.startswith("consolidated"):
         return list(filter(_META_ASSETS.fullmatch, files.names()))
     names = set(filter(is_asset_name, files.names() + files.names_under(TEMPLATES_FOLDER)))
-    settings = {n: _parsed(files.read(n)) for n in names if n.endswith(("config.json", MODULES))}
+    settings = {
+        n: parsed_json(files.read(n)) for n in names if n.endswith(("config.json", MODULES))
+    }
     for folder in module_folders(settings.get(MODULES)):
         names.update(_module_files(files.names_under(folder)))
     return sorted(names | _python_files(files, list(_named_modules(list(settings.values())))))
 
 
-def _parsed(content: bytes) -> Any:
+def parsed_json(content: bytes) -> Any:
     try:
         return json.loads(content)
     except (ValueError, RecursionError):

@@ -22,4 +22,4 @@ def add_hub_origin(source: Source, folder: Path) -> None:
 
 def add_model_card(source: Source, weights: Path) -> None:
     with suppress(FormatError, OSError):  # a model is whole without it
-        source.model_card = Folder(weights).read(MODEL_CARD).decode("utf-8-sig", "replace")
+        source.model_card = Folder(weights).read(MODEL_CARD)

@@ -4,9 +4,12 @@ import glob
 import re
 from pathlib import Path
 
+from ....format.errors import FormatError
 from ....format.wording import A_FEW, listed
 from ....models.meta import FIRST_QUERY, has_meta_names
 from ...tensors import Source
+from .asset_names import MODULES, module_folders, parsed_json
+from .assets import Folder
 
 # Megatron's mp_rank_01/, DeepSpeed's mp_rank_01_… and layer_03-model_01-…, FSDP's …_rank_1.pt,
 # and metaseq's …-model_part-1.pt. "rank" alone before a number is as likely a LoRA's.
@@ -16,7 +19,12 @@ _RANK = re.compile(
 
 
 def warn_if_partial(source: Source) -> None:
-    signs = (_empty_weights(source), _other_ranks(source.path), _meta_slices(source))
+    signs = (
+        _empty_weights(source),
+        _other_ranks(source.path),
+        _other_stages(source.path),
+        _meta_slices(source),
+    )
     source.warnings += (f"{source.path}: {sign}" for sign in signs if sign)
 
 
@@ -27,7 +35,7 @@ def _empty_weights(source: Source) -> str | None:
         return None
     return (
         f"{empty} of {len(weights)} weights are empty, as in a DeepSpeed ZeRO-3 save that was not "
-        "gathered; if so, run the checkpoint's zero_to_fp32.py first"
+        "gathered; if so, give the DeepSpeed checkpoint's folder (global_step…)"
     )
 
 
@@ -42,6 +50,21 @@ def _other_ranks(path: Path) -> str | None:
                     "tensors may be only slices; merge the ranks with their framework's tool first"
                 )
     return None
+
+
+def _other_stages(path: Path) -> str | None:
+    """Early sentence-transformers models keep their main weights in a subfolder too."""
+    folder = path if path.is_dir() else path.parent
+    try:
+        stages = module_folders(parsed_json(Folder(folder).read(MODULES)))
+    except (FormatError, OSError):
+        return None
+    if stages.pop(folder.name, None) is None or not stages:
+        return None
+    return (
+        f"this is one stage of a sentence-transformers model, without {listed(stages)}; to carry "
+        f"those, move its files up beside {MODULES}, and make its path there empty"
+    )
 
 
 def _meta_slices(source: Source) -> str | None:

@@ -71,7 +71,10 @@ def test_training_folder(folder):
         (folder / name).write_text("?")
     result = assert_converts(folder, model)
     assert result.assets == ASSETS
-    assert result.left_out == [", ".join(others)]
+    assert result.left_out == [
+        ", ".join(others),
+        "README.md, checkpoint-500/, modeling.py, trainer_state.json",
+    ]
 
 
 @pytest.mark.filterwarnings("error")
@@ -93,7 +96,7 @@ def test_folder_index_or_any_shard_gives_the_whole_model(folder, shards, index):
 
 
 @pytest.mark.parametrize(
-    "name", ["model.safetensors", "pytorch_model.bin", "model.fp16.safetensors"]
+    "name", ["model.safetensors", "pytorch_model.bin", "model.fp16.safetensors", "model.pth"]
 )
 def test_standard_file_takes_the_assets_beside_it(folder, name):
     assert assert_converts(folder / name, write(folder / name)).assets == ASSETS
@@ -134,7 +137,9 @@ def test_adapters(folder):
         assert "adapter_config.json" in assert_converts(folder, adapter).assets
     model = write(folder / "model.safetensors")
     with pytest.warns(UserWarning, match="not applied"):
-        assert assert_converts(folder, model).assets == ASSETS
+        result = assert_converts(folder, model)
+    assert result.assets == ASSETS
+    assert result.left_out == ["adapter_model.safetensors", "adapter_config.json"]
 
 
 def test_folder_without_weights_points_to_those_below(folder):

@@ -139,7 +139,7 @@ CASES = {
     "huge length": (checkpoint(tensor(10**5000, 0)), "impossible shape"),
     "expanded view": (checkpoint(tensor(1 << 40, 0)), "expand to"),
     "many names": (checkpoint(b"(" + tensor(1 << 27, 0) + b"2" * 5000 + b"l"), "expand to"),
-    "deflate": (forged(8, deflated_zeros(1 << 30, 1024), 128 + (1 << 30)), "expand to"),
+    "deflate": (forged(8, deflated_zeros(3 << 30, 3072), 128 + (3 << 30)), "expand to"),
     "overlong deflate": (forged(8, deflated_zeros(5000, 1024), 5128), "more than the 5128"),
     "short deflate": (forged(8, deflated_zeros(2 << 20, 1), 128 + (2 << 20)), "truncated"),
     "overlong bzip2": (overlong_bzip2, "more than the 5128"),
