@@ -82,7 +82,9 @@ class Repository:
 
     def _cached_files(self, revision: str | None) -> list[str]:
         """List what was downloaded before, which will do without the hub."""
-        cache = Path(self._hub.constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
+        from huggingface_hub import constants
+
+        cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
         commit = revision or "main"
         check_inside(commit, self._address)
         with suppress(OSError):

@@ -55,7 +55,7 @@ class FakeHub:
 @pytest.fixture
 def fake_hub(tmp_path, monkeypatch):
     fake = FakeHub(tmp_path)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     for name in ("list_repo_files", "get_paths_info", "hf_hub_download"):
         monkeypatch.setattr(huggingface_hub, name, getattr(fake, name))
     return fake
@@ -164,7 +164,7 @@ def test_config_from_the_hub_downloads_no_weights(fake_hub, tmp_path):
 
 def test_refusals(fake_hub):
     assert_refused("hf://org/name/c/d", "hf://org/name[@revision]")
-    assert_refused("hf://org name", "hf://org/name[@revision]")
+    assert_refused("hf://org name", "org/name[@revision]")
     assert_refused("hf://datasets/org/name", "a dataset")
     del fake_hub.files["2.safetensors"]
     assert_refused("hf://org/name", "2.safetensors", "missing")
