@@ -9,7 +9,7 @@ from ..format.errors import FormatError
 _REMEDY = "mend it or download it again"
 
 
-def parse_json_object(content: bytes, path: Path, what: str) -> dict[str, Any]:
+def parse_json_object(content: bytes, path: object, what: str) -> dict[str, Any]:
     """Parse the part of `path` that messages call `what`, in any encoding that JSON allows."""
     if not content:
         raise FormatError(f"{path}: {what} is empty; {_REMEDY}")

@@ -9,26 +9,15 @@ import numpy as np
 import numpy.typing as npt
 
 from ..format.errors import FormatError
+from .families import LLAMA, MISTRAL
+from .jsonfiles import parse_json_object
+from .naming import META_NAMING, hugging_face_naming
+from .values import Values
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 FIRST_QUERY = "layers.0.attention.wq.weight"
-_OUTER_NAMES = {
-    "tok_embeddings.weight": "model.embed_tokens.weight",
-    "norm.weight": "model.norm.weight",
-    "output.weight": "lm_head.weight",
-}
-_LAYER_NAMES = {
-    "attention.wq": "self_attn.q_proj",
-    "attention.wk": "self_attn.k_proj",
-    "attention.wv": "self_attn.v_proj",
-    "attention.wo": "self_attn.o_proj",
-    "feed_forward.w1": "mlp.gate_proj",
-    "feed_forward.w2": "mlp.down_proj",
-    "feed_forward.w3": "mlp.up_proj",
-    "attention_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-}
+PARAMS = "params.json"
 _LAYER_TENSOR = re.compile(r"layers\.(?P<layer>0|[1-9][0-9]{0,5})\.(?P<module>.+)\.weight")
 _ROTARY_TABLE = re.compile(r"(.*\.)?rope\.freqs")
 _ROTATED = re.compile(r".*\.self_attn\.(?P<projection>[qk])_proj\.(weight|bias)")
@@ -37,7 +26,7 @@ _ROTATED = re.compile(r".*\.self_attn\.(?P<projection>[qk])_proj\.(weight|bias)"
 _KNOWN_PARAMS = frozenset(
     {"dim", "n_layers", "n_heads", "n_kv_heads", "norm_eps", "vocab_size", "rope_theta"}
     | {"use_scaled_rope", "rope_scaling_factor", "max_seq_len", "max_batch_size"}
-    | {"multiple_of", "ffn_dim_multiplier", "head_dim", "hidden_dim"}
+    | {"multiple_of", "ffn_dim_multiplier", "head_dim", "hidden_dim", "sliding_window"}
 )
 _DEFAULT_THETA = 10_000.0
 _CODE_LLAMA_THETA = 1_000_000.0
@@ -74,11 +63,8 @@ def hugging_face_names(names: Collection[str], where: object) -> dict[str, str]:
     """Map Meta's names to Hugging Face's, leaving out only the rotary table."""
     renamed = {}
     for name in names:
-        match = _LAYER_TENSOR.fullmatch(name)
-        if match and match["module"] in _LAYER_NAMES:
-            renamed[name] = f"model.layers.{match['layer']}.{_LAYER_NAMES[match['module']]}.weight"
-        elif name in _OUTER_NAMES:
-            renamed[name] = _OUTER_NAMES[name]
+        if (slot := META_NAMING.locate(name)) and not slot.bias:
+            renamed[name] = hugging_face_naming(LLAMA).name(slot)
         elif not is_rotary_table(name):
             raise FormatError(
                 f"{where}: tensor '{name}' is no part of Llama 1 to 3; "
@@ -109,11 +95,43 @@ def meta_row_order(rows: int, heads: int) -> npt.NDArray[np.intp]:
     return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
 
 
+def config_of(
+    shapes: Shapes, assets: Mapping[str, bytes], metadata: Mapping[str, Any], where: object
+) -> Translation | None:
+    """Translate the model's params.json or, failing that, the header of a legacy ggml file."""
+    params, notices = parse_json_object(assets.get(PARAMS, b"{}"), where, PARAMS), []
+    if not params and "ggml.n_embd" in metadata:
+        params = _legacy_params(Values(metadata, "the ggml header"), shapes)
+        notices.append(
+            "ggml files do not store the norms' epsilon or RoPE's base; using LLaMA 1's. "
+            "For a later model, put its params.json beside the file"
+        )
+    elif PARAMS not in assets:
+        return None
+    config, assumed = hugging_face_config(params, shapes, where)
+    return Translation(config, notices + assumed)
+
+
+def _legacy_params(header: Values, shapes: Shapes) -> dict[str, Any]:
+    width, heads = header.count("ggml.n_embd"), header.count("ggml.n_head")
+    key_rows = (shapes.get("layers.0.attention.wk.weight") or (width,))[0]
+    return {
+        "dim": width,
+        "n_layers": header.count("ggml.n_layer"),
+        "n_heads": heads,
+        "n_kv_heads": key_rows * heads // width,
+        "norm_eps": LLAMA.defaults["rms_norm_eps"],
+        "max_seq_len": LLAMA.defaults["max_position_embeddings"],
+    }
+
+
 def hugging_face_config(params: Mapping[str, Any], shapes: Shapes, where: object) -> Translation:
     """Translate params.json. `shapes` has Meta's names; `where` opens each error message."""
 
     def setting(key: str, default: float | None = None) -> float:
-        value: Any = default if params.get(key) is None else params[key]
+        value: Any = params.get(key)
+        if value is None and (key != "rope_theta" or key not in params):
+            value = default  # a null base does not say that it is the usual one
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise FormatError(
                 f"{where}: params.json needs a positive number as '{key}', found {value!r}; "
@@ -186,6 +204,12 @@ def hugging_face_config(params: Mapping[str, Any], shapes: Shapes, where: object
         "tie_word_embeddings": "output.weight" not in shapes,
         **_special_tokens(vocabulary, scaled=scaling is not None),
     }
+    if params.get("sliding_window") is not None:  # Mistral's own releases have Meta's names too
+        config |= {
+            "architectures": [MISTRAL.classes[0]],
+            "model_type": MISTRAL.model_type,
+            "sliding_window": int(setting("sliding_window")),
+        }
     return Translation(config, notices)
 
 

@@ -68,3 +68,54 @@ def tiny_mixtral(folder, *, fused=False, **settings):
     """8 experts, top 2; saved with a tensor for each expert unless `fused`."""
     settings = SHAPE | {"num_local_experts": 8, "num_experts_per_tok": 2} | settings
     return save_tiny(folder, "MixtralForCausalLM", settings, save_original_format=not fused)
+
+
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
+_MIXTURE = {"num_experts_per_tok": 2}
+_QWEN_MIXTURE = _MIXTURE | {"num_experts": 4, "moe_intermediate_size": 96}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 2.0,
+}
+_NO_KEY_HEADS = {key: value for key, value in SHAPE.items() if key != "num_key_value_heads"}
+# model_type: transformers' class, and settings that llama.cpp can run and that use every switch.
+FAMILY_ROWS = {
+    "llama": ("LlamaForCausalLM", SHAPE),
+    "mistral": ("MistralForCausalLM", SHAPE | {"head_dim": 32, "sliding_window": None}),
+    "mixtral": ("MixtralForCausalLM", SHAPE | _MIXTURE | {"num_local_experts": 4}),
+    "qwen2": ("Qwen2ForCausalLM", SHAPE | {"tie_word_embeddings": True}),
+    "qwen3": ("Qwen3ForCausalLM", SHAPE | {"head_dim": 32}),
+    "qwen2_moe": (
+        "Qwen2MoeForCausalLM",
+        SHAPE | _QWEN_MIXTURE | {"shared_expert_intermediate_size": 160},
+    ),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", SHAPE | _QWEN_MIXTURE | {"norm_topk_prob": True}),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        SHAPE | _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gemma3_text": ("Gemma3ForCausalLM", SHAPE | _GEMMA | {"num_hidden_layers": 6}),
+    "phi3": ("Phi3ForCausalLM", SHAPE | {"original_max_position_embeddings": 256}),
+    "olmo2": ("Olmo2ForCausalLM", SHAPE),
+    "smollm3": ("SmolLM3ForCausalLM", SHAPE | {"num_hidden_layers": 4}),
+    "granite": ("GraniteForCausalLM", SHAPE | _GRANITE),
+    "granitemoe": ("GraniteMoeForCausalLM", SHAPE | _GRANITE | _MIXTURE | {"num_local_experts": 4}),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        {key: value for key, value in _NO_KEY_HEADS.items() if key != "intermediate_size"},
+    ),
+    "bert": ("BertModel", _NO_KEY_HEADS),
+}
+DECODERS = [model_type for model_type in FAMILY_ROWS if model_type != "bert"]
+
+
+def tiny_family(folder, model_type, *, fused=False, dtype=None, seed=0, **settings):
+    """Save a model of any family. Experts have transformers 5's own names if `fused`.
+
+    Gemma 2 applies its attention cap only with `attn_implementation="eager"`.
+    """
+    architecture, row = FAMILY_ROWS[model_type]
+    options = {"seed": seed, "dtype": dtype, "save_original_format": not fused}
+    return save_tiny(folder, architecture, row | settings, **options)

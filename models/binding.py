@@ -1,0 +1,208 @@
+"""Recognising a model, and finding the tensor for each of its slots."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..format.errors import FormatError
+from . import meta
+from .config import CONFIG, family_of, settings_from_config
+from .errors import UnsupportedModelError
+from .gguf_metadata import (
+    ARCHITECTURE_KEY,
+    ROPE_TENSORS,
+    ReadVector,
+    gguf_family,
+    settings_from_gguf,
+)
+from .jsonfiles import parse_json_object
+from .naming import (
+    META_NAMING,
+    Naming,
+    base_name,
+    gguf_naming,
+    hugging_face_naming,
+    is_computed,
+    plain_name,
+)
+from .roles import AFTER_LAYERS, BEFORE_LAYERS, EXPERTS, FUSED, Role, Slot, unfused
+from .sentence import sentence_modules
+from .settings import Settings
+
+Shapes = Mapping[str, tuple[int, ...]]
+_MAX_SLOTS = 1 << 20
+_LISTED = 24  # names of each kind in a message
+
+
+@dataclass(frozen=True)
+class Binding:
+    settings: Settings
+    naming: Naming
+    names: Mapping[Slot, str]  # as the file has them, in the order of a forward pass
+    left_out: tuple[str, ...] = ()  # tensors of other parts, such as an image encoder
+    notices: tuple[str, ...] = ()  # what had to be assumed
+
+    def name(
+        self, role: Role, layer: int | None = None, expert: int | None = None, *, bias: bool = False
+    ) -> str | None:
+        """Give the tensor in a slot, if there is one. A tied head gives the embedding."""
+        if role is Role.HEAD and not bias and self.settings.tied_head:
+            return self.names.get(Slot(role)) or self.names[Slot(Role.EMBEDDING)]
+        return self.names.get(Slot(role, layer, expert, bias))
+
+
+def has_gguf_names(names: Collection[str], metadata: Mapping[str, Any]) -> bool:
+    return ARCHITECTURE_KEY in metadata and "token_embd.weight" in names
+
+
+def naming_of(
+    names: Collection[str], assets: Mapping[str, bytes], metadata: Mapping[str, Any]
+) -> Naming | None:
+    """Give the naming of a known family, whatever its settings and tensors. It never raises."""
+    if has_gguf_names(names, metadata):
+        family = gguf_family(metadata)
+        return gguf_naming(family) if family else None
+    if meta.has_meta_names(set(map(plain_name, names))):
+        return META_NAMING
+    try:
+        family = family_of(parse_json_object(assets.get(CONFIG, b"{}"), CONFIG, CONFIG))
+    except FormatError:
+        return None
+    return hugging_face_naming(family) if family else None
+
+
+def recognise(
+    shapes: Shapes,
+    assets: Mapping[str, bytes],
+    metadata: Mapping[str, Any],
+    where: object,
+    read: ReadVector,
+) -> Binding:
+    """Find a model's settings and check all of its tensors against them.
+
+    `shapes` are as the model's own code has them: (inputs, outputs) for GPT-2's Conv1D, even if
+    it is packed the other way. `where` opens each message. Raises UnsupportedModelError for an
+    unknown family or setting, and FormatError for tensors that do not fit.
+    """
+    try:
+        settings, naming, notices = _settings(shapes, assets, metadata, where, read)
+        return replace(bind(settings, naming, shapes), notices=tuple(notices))
+    except FormatError as error:
+        raise type(error)(f"{where}: {str(error).removeprefix(f'{where}: ')}") from None
+
+
+def _settings(
+    shapes: Shapes,
+    assets: Mapping[str, bytes],
+    metadata: Mapping[str, Any],
+    where: object,
+    read: ReadVector,
+) -> tuple[Settings, Naming, list[str]]:
+    if has_gguf_names(shapes, metadata):
+        settings = settings_from_gguf(metadata, shapes, read)
+        return settings, gguf_naming(settings.family), []
+    plain = {plain_name(name): shape for name, shape in shapes.items()}
+    is_meta = meta.has_meta_names(plain)
+    if is_meta and (translation := meta.config_of(plain, assets, metadata, where)):
+        return settings_from_config(translation.config), META_NAMING, translation.notices
+    if CONFIG not in assets:
+        raise UnsupportedModelError(
+            f"its architecture is unknown without {CONFIG} or params.json; "
+            "convert the model's whole folder"
+        )
+    config = parse_json_object(assets[CONFIG], where, CONFIG)
+    modules = sentence_modules(assets, where)
+    settings = settings_from_config(config, modules.pooling if modules else None)
+    return settings, META_NAMING if is_meta else hugging_face_naming(settings.family), []
+
+
+def slots(settings: Settings, roles: Collection[Role], *, numbered: bool) -> Iterator[Slot]:
+    """List a model's slots in the order of a forward pass. `numbered` gives each expert its own."""
+    in_layer = [role for role in Role if role not in (*BEFORE_LAYERS, *AFTER_LAYERS)]
+    stages: list[tuple[int | None, Collection[Role]]] = [(None, BEFORE_LAYERS)]
+    stages += [(layer, in_layer) for layer in range(settings.layers)]
+    for layer, stage in [*stages, (None, AFTER_LAYERS)]:
+        for role in filter(roles.__contains__, stage):
+            if numbered and role in EXPERTS:
+                yield from (Slot(role, layer, expert) for expert in range(settings.experts))
+                continue
+            yield Slot(role, layer)
+            if settings.has_bias(role):
+                yield Slot(role, layer, bias=True)
+
+
+def stored_shape(settings: Settings, naming: Naming, slot: Slot) -> tuple[int, ...]:
+    shape = settings.shape(slot.role)
+    if slot.bias:
+        return shape[:1]
+    if slot.role in EXPERTS and slot.expert is None:
+        return settings.experts, *shape
+    return shape[::-1] if naming.is_transposed(slot) else shape
+
+
+def bind(settings: Settings, naming: Naming, shapes: Shapes) -> Binding:
+    found: dict[Slot, str] = {}
+    extra, left_out = [], []
+    for name in shapes:
+        slot = naming.locate(name)
+        if slot and slot not in found:
+            found[slot] = name
+        elif _is_other_part(name, settings):
+            left_out.append(name)
+        elif not is_computed(name) and not (naming.kind == "gguf" and name in ROPE_TENSORS):
+            extra.append(name)
+    embedding, head = Slot(Role.EMBEDDING), Slot(Role.HEAD)
+    if settings.tied_head and embedding not in found and head in found:
+        found[embedding] = found.pop(head)  # a tie can be saved under either name
+
+    numbered = any(slot.expert is not None for slot in found)
+    if numbered and settings.layers * settings.experts > _MAX_SLOTS:
+        raise FormatError(f"{len(shapes)} tensors cannot make {settings.experts} experts a layer")
+    roles = _stored_roles(naming, {slot.role for slot in found})
+    names, missing, misshapen = {}, [], []
+    for slot in slots(settings, roles, numbered=numbered):
+        if slot in found:
+            name = names[slot] = found.pop(slot)
+            expected = stored_shape(settings, naming, slot)
+            is_flat_row = slot.role is Role.SHARED_ROUTER and shapes[name] == expected[1:]
+            if shapes[name] != expected and not is_flat_row:
+                misshapen.append(f"'{name}' has shape {shapes[name]}, not {expected}")
+        elif slot != head or not settings.tied_head:
+            missing.append(f"'{_expected_name(settings, naming, slot)}'")
+    extra = [f"'{name:.200}'" for name in (*extra, *found.values())]
+    if missing or extra or misshapen:
+        problems = {"missing": missing, "extra": extra, "misshapen": misshapen}
+        lists = [_listed(kind, items) for kind, items in problems.items() if items]
+        raise FormatError(
+            f"its tensors do not fit a {settings.family} of {settings.layers} layers: "
+            f"{'; '.join(lists)}; convert the whole language model, with its own config"
+        )
+    return Binding(settings, naming, names, tuple(left_out))
+
+
+def _is_other_part(name: str, settings: Settings) -> bool:
+    return base_name(name).partition(".")[0] in settings.family.other_parts
+
+
+def _stored_roles(naming: Naming, present: set[Role]) -> set[Role]:
+    """Expect each group of matrices fused or apart, as the file has it."""
+    roles = set(naming.names)
+    for fused, parts in FUSED.items():
+        if fused in present:
+            roles = roles - set(parts) | {fused}
+        elif fused in roles and present.intersection(parts):
+            roles = roles - {fused} | unfused([fused])
+    return roles
+
+
+def _expected_name(settings: Settings, naming: Naming, slot: Slot) -> str:
+    if naming.kind == "hf" and slot.role in EXPERTS and slot.expert is None:
+        naming = hugging_face_naming(settings.family, stacked=naming.numbers_experts())
+    if slot.role in naming.names:
+        return naming.name(slot)
+    return f"blk.{slot.layer}.{slot.role.value}.{'bias' if slot.bias else 'weight'}"
+
+
+def _listed(kind: str, items: list[str]) -> str:
+    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
+    return f"{len(items)} {kind} ({', '.join(items[:_LISTED])}{more})"

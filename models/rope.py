@@ -1,0 +1,153 @@
+"""Rotary position embeddings (RoPE), and the ways in which they are stretched for long texts.
+
+The arithmetic is decimal, since libm's pow and log differ in the last bit between machines.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from decimal import Context, Decimal, localcontext
+from typing import Any
+
+from .errors import UnsupportedModelError
+from .values import Values
+
+KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_TURN = Decimal("6.283185307179586476925286766559")
+
+
+@dataclass(frozen=True)
+class Rope:
+    """At position p, pair i of a head turns by p * frequencies()[i] and grows by `magnitude`."""
+
+    base: float
+    width: int  # how many of a head's values turn; any after them stay as they are
+    kind: str = "default"  # one of KINDS
+    factor: float = 1.0  # linear, llama3 and yarn: how much the slowest waves are stretched
+    original_context: int = 0  # llama3, yarn and longrope: the length before stretching
+    # llama3 and yarn: a wave with fewer turns in the original context than the first of these
+    # is stretched fully, one with more than the second not at all, and those between partly.
+    turns: tuple[float, float] = (0.0, 0.0)
+    truncate: bool = True  # yarn: the blend starts and ends at whole pairs
+    magnitude: float = 1.0
+    short_divisors: tuple[float, ...] = ()  # longrope: for texts within the original context
+    long_divisors: tuple[float, ...] = ()  # and for every position of longer ones
+
+    def frequencies(self, *, long: bool = False) -> list[float]:
+        """Give each pair's radians a position. `long` is for a text beyond `original_context`."""
+        with _precisely():
+            pairs = zip(self._unstretched(), self.divisors(long=long), strict=True)
+            return [float(frequency / Decimal(divisor)) for frequency, divisor in pairs]
+
+    def divisors(self, *, long: bool = False) -> tuple[float, ...]:
+        """Give what each pair's frequency is divided by."""
+        if self.kind == "longrope":
+            return self.long_divisors if long else self.short_divisors
+        if self.kind in ("default", "linear"):
+            return (self.factor,) * (self.width // 2)
+        with _precisely():
+            shares = self._kept_by_llama3() if self.kind == "llama3" else self._kept_by_yarn()
+            kept = [min(max(float(share), 0.0), 1.0) for share in shares]
+        return tuple(1 / ((1 - share) / self.factor + share) for share in kept)
+
+    def _unstretched(self) -> list[Decimal]:
+        ratio = (-2 * Decimal(self.base).ln() / self.width).exp()
+        return [ratio**pair for pair in range(self.width // 2)]
+
+    def _kept_by_llama3(self) -> Iterator[Decimal]:
+        few, many = map(Decimal, self.turns)
+        for frequency in self._unstretched():
+            yield (self.original_context * frequency / _TURN - few) / (many - few)
+
+    def _kept_by_yarn(self) -> Iterator[Decimal]:
+        per_pair = 2 * Decimal(self.base).ln() / self.width
+        last, first = (
+            (self.original_context / (Decimal(turns) * _TURN)).ln() / per_pair
+            for turns in self.turns
+        )
+        if self.truncate:
+            first, last = Decimal(math.floor(first)), Decimal(math.ceil(last))
+        first, last = max(first, Decimal(0)), min(last, Decimal(self.width - 1))
+        span = last - first or Decimal("0.001")  # transformers' stand-in for a blend of no width
+        return (1 - (pair - first) / span for pair in range(self.width // 2))
+
+
+def _precisely() -> AbstractContextManager[Context]:
+    return localcontext(Context(prec=30))
+
+
+def _log(value: float) -> float:
+    with _precisely():
+        return float(Decimal(value).ln())
+
+
+def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
+    return 0.1 * strength * _log(factor) + 1 if factor > 1 else 1.0
+
+
+def rope_from_config(stated: Values, width: int, context: int) -> Rope:
+    """Read a config's `rope_parameters`, with the keys that may stand outside it filled in."""
+    kind = stated.get("rope_type") or stated.get("type") or "default"
+    if kind not in KINDS:
+        raise UnsupportedModelError(
+            f"RoPE scaling of type '{kind!s:.40}' is not supported, only {', '.join(KINDS[1:])}"
+        )
+    rope = Rope(stated.number("rope_theta"), width, kind)
+    if rope.base <= 1:
+        raise stated.wrong("rope_theta", "a number above 1")
+    if kind == "default":
+        return rope
+    if kind == "linear":
+        return replace(rope, factor=stated.number("factor"))
+    original = stated.count(ORIGINAL_CONTEXT, context)
+    rope = replace(rope, original_context=original)
+    if kind == "llama3":
+        turns = stated.number("low_freq_factor"), stated.number("high_freq_factor")
+        if turns[0] >= turns[1]:
+            raise stated.wrong("low_freq_factor", "less than 'high_freq_factor'")
+        return replace(rope, factor=stated.number("factor"), turns=turns)
+    factor = stated.number("factor", context / original)
+    if kind == "longrope":
+        usual = math.sqrt(1 + _log(factor) / _log(max(original, 2))) if factor > 1 else 1.0
+        return replace(
+            rope,
+            magnitude=stated.number("attention_factor", usual),
+            short_divisors=stated.numbers("short_factor", width // 2),
+            long_divisors=stated.numbers("long_factor", width // 2),
+        )
+    usual = yarn_magnitude(factor)
+    if stated.get("mscale") and stated.get("mscale_all_dim"):
+        usual = yarn_magnitude(factor, stated.number("mscale"))
+        usual /= yarn_magnitude(factor, stated.number("mscale_all_dim"))
+    return replace(
+        rope,
+        factor=factor,
+        turns=(stated.number("beta_slow", 1), stated.number("beta_fast", 32)),
+        truncate=bool(stated.table.get("truncate", True)),
+        magnitude=stated.number("attention_factor", usual),
+    )
+
+
+def scaling_for_config(rope: Rope, context: int) -> dict[str, Any] | None:
+    """Give `rope_scaling`, the spelling that both transformers 4 and 5 read."""
+    if rope.kind == "default":
+        return None
+    scaling: dict[str, Any] = {"rope_type": rope.kind, "factor": rope.factor}
+    if rope.kind != "linear":
+        scaling[ORIGINAL_CONTEXT] = rope.original_context
+    if rope.kind == "llama3":
+        scaling["low_freq_factor"], scaling["high_freq_factor"] = rope.turns
+    elif rope.kind == "yarn":
+        scaling["beta_slow"], scaling["beta_fast"] = rope.turns
+        if rope.magnitude != yarn_magnitude(rope.factor):
+            scaling["attention_factor"] = rope.magnitude
+    elif rope.kind == "longrope":
+        scaling |= {
+            "factor": max(context / rope.original_context, 1.0),
+            "attention_factor": rope.magnitude,
+            "short_factor": list(rope.short_divisors),
+            "long_factor": list(rope.long_divisors),
+        }
+    return scaling

@@ -1,0 +1,64 @@
+"""Reading settings from a config or from metadata, where any value may be of the wrong kind."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..format.errors import FormatError
+
+_LARGEST = 1 << 63
+
+
+@dataclass(frozen=True)
+class Values:
+    table: Mapping[str, Any]
+    what: str  # for messages: "config.json"
+
+    def __contains__(self, key: str) -> bool:
+        return self.table.get(key) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.table[key] if key in self else default
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if not _is_positive(value):
+            raise self.wrong(key, "a positive number")
+        return float(value)
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.get(key) else None
+
+    def count(self, key: str, default: int | None = None, *, limit: int = _LARGEST) -> int:
+        value = self.number(key, default)
+        if not value.is_integer():
+            raise self.wrong(key, "a whole number")
+        if value > limit:
+            raise self.wrong(key, f"at most {limit}")
+        return int(value)
+
+    def numbers(self, key: str, length: int) -> tuple[float, ...]:
+        values = self.items(key, length)
+        if not all(map(_is_positive, values)):
+            raise self.wrong(key, "positive numbers")
+        return tuple(map(float, values))
+
+    def items(self, key: str, length: int) -> list[Any]:
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) != length:
+            raise self.wrong(key, f"a list of {length}")
+        return values
+
+    def section(self, key: str) -> "Values":
+        section = self.get(key) or {}
+        if not isinstance(section, dict):
+            raise self.wrong(key, "an object")
+        return Values(section, self.what)
+
+    def wrong(self, key: str, expected: str) -> FormatError:
+        found = "null" if self.table.get(key, 0) is None else repr(self.table.get(key))
+        return FormatError(f"{self.what} needs {expected} as '{key}', found {found:.40}; mend it")
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < _LARGEST
