@@ -112,7 +112,8 @@ _SCALE_PLANES = Scheme(in_planes=True, multipliable=True, producible=True)
 _INTGEMM = replace(_SCALE_PLANES, one_multiplier=True)
 _SHIFTED = replace(_INTGEMM, row_sums=True)
 _CARRIED = Scheme()
-_PRODUCED = Scheme(producible=True)
+_MULTIPLIED = Scheme(multipliable=True)
+_PRODUCED = replace(_MULTIPLIED, producible=True)
 # name: (scheme, elements of a block, bytes of a block)
 _GGUF_BLOCKS = {
     "q1_0": (_CARRIED, 128, 18),
@@ -137,7 +138,7 @@ _GGUF_BLOCKS = {
     "iq4_xs": (_PRODUCED, 256, 136),
     "tq1_0": (_CARRIED, 256, 54),
     "tq2_0": (_CARRIED, 256, 66),
-    "mxfp4": (_CARRIED, 32, 17),
+    "mxfp4": (_MULTIPLIED, 32, 17),
     "nvfp4": (_CARRIED, 64, 36),
 }
 # Byte strings, text, dates and durations: a family of types each, named as numpy names them.

@@ -16,6 +16,7 @@ from .dtypes import DType
 
 ROW_GROUP = 16  # every tile height divides this, so a tensor has one size in all layouts
 LAYOUT_VERSION = 1  # part of a cached variant's key: raise it when a layout's tiling changes
+KERNEL_FORM_VERSION = 1  # the same for the kernel form of GGUF's blocks
 
 
 class Tiling(NamedTuple):
@@ -44,6 +45,11 @@ def tiling_for(dtype: DType, layout: str) -> Tiling:
     if not dtype.in_planes:
         return ROW_MAJOR
     return _TILINGS[layout].integers if dtype.has_multiplier else _TILINGS[layout].blocks
+
+
+def kernel_form_tiling(layout: str) -> Tiling:
+    """Give the tiling in which the kernels read GGUF's blocks. No file's index names it."""
+    return _TILINGS[layout].blocks
 
 
 def resolve_layout(name: str) -> str:

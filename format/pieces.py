@@ -44,8 +44,13 @@ def retile(spec: TensorSpec, source: Planes, target: Planes, old: Tiling, new: T
         target.side[:] = source.side  # row sums are never tiled
 
 
+def retile_blocks(spec: TensorSpec, rows: Array, old: Tiling, new: Tiling) -> None:
+    """Reorder GGUF's blocks in place. Rows after the last whole group of 16 stay as they are."""
+    native.retile_gguf_blocks(spec.dtype.name, rows, spec.block_row_bytes, old.rows, new.rows)
+
+
 def tile_and_hash(spec: TensorSpec, planes: Planes) -> Digests:
-    """Put a row-major piece into its form's tiling, in place, hashing it before and after."""
+    """Put a row-major piece into its spec's tiling, in place, hashing it before and after."""
     canonical = checksum(planes)
     if spec.tiling == ROW_MAJOR:
         return Digests(canonical, canonical)

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from .dtypes import DType
-from .layouts import ROW_GROUP, ROW_MAJOR, Tiling, tiling_for
+from .layouts import ROW_GROUP, ROW_MAJOR, Tiling, kernel_form_tiling, tiling_for
 
 ALIGNMENT = 64  # a cache line, and the widest register
 PAGE = 4096  # what uncached reads need
@@ -49,6 +49,30 @@ class TensorSpec:
     def in_layout(self, layout: str) -> "TensorSpec":
         tiling = tiling_for(self.dtype, layout)
         return self if tiling == self.tiling else replace(self, tiling=tiling)
+
+    def for_kernels(self, layout: str) -> "TensorSpec":
+        """Do as `in_layout`, and also tile GGUF's blocks, which only a cache or memory may hold."""
+        if not self.has_kernel_form:
+            return self.in_layout(layout)
+        return replace(self, tiling=kernel_form_tiling(layout))
+
+    @cached_property
+    def has_kernel_form(self) -> bool:
+        """Whether these are GGUF's blocks that multiply faster with each ROW_GROUP interleaved."""
+        if not (self.dtype.stored_as_gguf and self.dtype.multipliable):
+            return False
+        matrix_axes = len(self.shape) - self.stacked  # of a slab
+        return (
+            matrix_axes >= 2
+            and self.outputs >= ROW_GROUP
+            and self.shape[-1] <= MAX_PACKED_INPUTS
+            and (matrix_axes == 2 or self.outputs % ROW_GROUP == 0)  # no group spans two matrices
+        )
+
+    @cached_property
+    def block_row_bytes(self) -> int:
+        """Bytes of one row as GGUF's blocks."""
+        return self.shape[-1] // self.dtype.block_elements * self.dtype.block_bytes
 
     def defect(self) -> str | None:
         """Say why a file cannot hold such a tensor, if it cannot."""

@@ -11,7 +11,7 @@ import numpy as np
 from ..format.container import StrPath
 from ..format.dtypes import Array
 from ..format.errors import FormatError, printable
-from ..format.layouts import resolve_layout
+from ..format.layouts import ROW_MAJOR, kernel_form_tiling, resolve_layout
 from ..format.records import UNSET
 from ..format.validation import check_data, check_records
 from ..native import system
@@ -35,7 +35,7 @@ _unusable_folders: set[str] = set()  # those already warned of
 
 
 class Options(NamedTuple):
-    """The arguments of `load`, and two more for the rest of this package."""
+    """The arguments of `load`, and a few more for the rest of this package."""
 
     layout: str = "auto"
     reorder: str = "cache"
@@ -50,6 +50,7 @@ class Options(NamedTuple):
     # cannot be mapped, their bytes are never read.
     skip_experts: bool = False
     require_cache: bool = False  # raise OSError rather than reorder in memory
+    kernel_forms: bool = True  # multiply GGUF's blocks from a reordered copy
 
 
 def load(
@@ -73,13 +74,14 @@ def load(
         only when it is all in; "none" leaves it to page faults.
     lock: keep the tensors in physical memory.
     writable: allow writes to tensors. Pages stay shared until written, and no file ever changes.
+        So that products see those writes, k-quants and the like then get no reordered copy.
     verify: check every checksum, the cached variant's too, rather than only the index's.
     cache_dir: the cache's folder, instead of LLAMA_CONVERT_CACHE or the user's cache folder.
 
     A damaged or foreign file raises FormatError.
     """
     options = Options(layout, reorder, io, prefetch, lock, writable, verify, cache_dir)
-    return open_model(source, options)
+    return open_model(source, options._replace(kernel_forms=not writable))
 
 
 def open_model(
@@ -111,9 +113,11 @@ def open_model(
 
         variant = moved = None
         wanted = None if skipped is None else ~skipped
-        if recipe := _recipe(image, layout, skipped):
+        if recipe := needed_variant(image, layout, skipped, kernel_forms=options.kernel_forms):
             variant, moved = _obtain(recipe, options)
             files.callback(variant.close)
+            if isinstance(image, MappedFile) and not image.mapped:
+                moved = moved._replace(source_is_readable=False)
             wanted = ~recipe.moved if wanted is None else wanted & ~recipe.moved
         needed = [(image, image.spans(wanted))]
         if variant:
@@ -163,13 +167,20 @@ def _verify(image: FileBytes, skipped: Array | None) -> None:
         check_records(image.container, owners[~skipped[owners]].tolist())
 
 
-def _recipe(image: FileBytes, layout: str, skipped: Array | None) -> Variant | None:
+def needed_variant(
+    image: FileBytes, layout: str, skipped: Array | None, *, kernel_forms: bool = True
+) -> Variant | None:
     """Describe the variant that `layout` needs, if any tensor changes."""
     index = image.container.index
-    packed = [spec.dtype.in_planes for spec in index.specs]
-    if layout == image.container.header.layout or not any(packed):
+    retiles = layout != image.container.header.layout
+    kernel_forms = kernel_forms and kernel_form_tiling(layout) != ROW_MAJOR
+    changes = [
+        retiles if spec.dtype.in_planes else kernel_forms and spec.has_kernel_form
+        for spec in index.specs
+    ]
+    if not any(changes):
         return None
-    every = np.array(packed)[index.records["spec"]]
+    every = np.array(changes)[index.records["spec"]]
     moved = every if skipped is None else every & ~skipped
     count = np.count_nonzero(moved)
     partial = bool(count < np.count_nonzero(every))

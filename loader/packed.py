@@ -12,6 +12,8 @@ from .. import native
 from ..format.dtypes import Array, DType
 from ..format.errors import FormatError
 from ..format.extras import needs_extra
+from ..format.layouts import ROW_MAJOR
+from ..format.pieces import retile_blocks
 from ..format.specs import TensorSpec
 
 Floats = npt.NDArray[np.float32]
@@ -22,6 +24,7 @@ class PackedTensor:
 
     __slots__ = (
         "_activation_multiplier",
+        "_blocks",
         "_buffer",
         "_layout",
         "_matrix",
@@ -39,7 +42,9 @@ class PackedTensor:
         offset: int,
         multiplier: float = 0.0,
         activation_multiplier: float = 0.0,
+        blocks: Array | None = None,
     ) -> None:
+        self._blocks = blocks  # the file's own bytes, if `buffer` holds a kernel form of them
         self._spec = spec
         self._layout = layout
         self._buffer = buffer
@@ -73,11 +78,14 @@ class PackedTensor:
 
     @property
     def data(self) -> Array:
-        """The stored integers: (…, padded rows, row elements), in the layout's order."""
+        """The stored integers: (…, padded rows, row elements), in the layout's order.
+
+        For GGUF's types other than q8_0 and q4_0 it is their blocks, as uint8 (…, row bytes).
+        """
         spec = self._spec
         if spec.dtype.in_planes:
             return self._plane(0, spec.unit_bytes, spec.dtype.array_dtype)
-        slabs = self._bytes().reshape(spec.slabs, spec.stride)[:, : spec.slab_bytes]
+        slabs = self._gguf_bytes().reshape(spec.slabs, spec.stride)[:, : spec.slab_bytes]
         return slabs.reshape(*spec.shape[:-1], -1)
 
     @property
@@ -111,10 +119,10 @@ class PackedTensor:
     def dequantize(self) -> Floats:
         """Give all the weights as a new float32 array."""
         spec = self._spec
-        if not spec.dtype.in_planes:
+        if spec.dtype.stored_as_gguf and spec.tiling == ROW_MAJOR:
             return dequantize_blocks(spec.dtype, self.data)
         out = np.empty(spec.shape, np.float32)
-        every_row = np.arange(spec.outputs, dtype=np.int64)
+        every_row = np.arange(self._slab_rows, dtype=np.int64)
         for slab, rows in enumerate(out.reshape(spec.slabs, -1)):
             native.dequantize_rows(self._slab_matrix(slab), every_row, rows)
         return out
@@ -129,7 +137,7 @@ class PackedTensor:
             raise TypeError(f"ids must be integers, not {wanted.dtype}")
         flat = np.ascontiguousarray(wanted, np.int64).reshape(-1)
         shape = (*wanted.shape, spec.shape[1])
-        if spec.dtype.in_planes:
+        if spec.dtype.multipliable:
             out = np.empty(shape, np.float32)
             if native.dequantize_rows(self._matrix or self._prepare(), flat, out):
                 return out
@@ -150,13 +158,15 @@ class PackedTensor:
         if self._parts is None:
             self._parts = {}
         if index not in self._parts:
+            size = spec.size // count
             self._parts[index] = PackedTensor(
                 replace(spec, shape=spec.shape[1:], stacked=False),
                 self._layout,
                 self._buffer,
-                self._offset + index * (spec.size // count),
+                self._offset + index * size,
                 self._multiplier,
                 self._activation_multiplier,
+                None if self._blocks is None else self._blocks[index * size :],
             )
         return self._parts[index]
 
@@ -181,18 +191,40 @@ class PackedTensor:
     def _bytes(self) -> Array:
         return self._buffer[self._offset : self._offset + self._spec.size]
 
+    def _gguf_bytes(self) -> Array:
+        """Give the bytes as a file has them. Those behind a kernel form are read-only."""
+        spec = self._spec
+        if spec.tiling == ROW_MAJOR:
+            return self._bytes()
+        if self._blocks is not None:
+            blocks = self._blocks[: spec.size]
+        else:
+            blocks = self._bytes().copy()
+            for slab in blocks.reshape(spec.slabs, spec.stride):
+                retile_blocks(spec, slab[: spec.slab_bytes], spec.tiling, ROW_MAJOR)
+        blocks.flags.writeable = False
+        return blocks
+
     def _plane(self, start: int, row_bytes: int, dtype: npt.DTypeLike) -> Array:
         spec = self._spec
         slabs = self._bytes().reshape(spec.slabs, spec.stride)
         plane = slabs[:, start : start + spec.units * row_bytes]
         return plane.reshape(*spec.shape[:-2], spec.units, row_bytes).view(dtype)
 
+    @property
+    def _slab_rows(self) -> int:
+        return math.prod(self.shape[:-1]) // self._spec.slabs
+
     def _slab_matrix(self, slab: int) -> native.Matrix:
         spec = self._spec
+        stored = self._bytes()[slab * spec.stride :][: spec.slab_bytes]
+        shape = self._slab_rows, spec.shape[-1]
+        if spec.dtype.stored_as_gguf:
+            return native.gguf_matrix(spec.dtype.name, stored, shape, spec.tiling.rows)
         return native.matrix(
             spec.dtype.name,
-            self._bytes()[slab * spec.stride : (slab + 1) * spec.stride],
-            (spec.outputs, spec.shape[-1]),
+            stored,
+            shape,
             spec.tiling,
             self._multiplier,
             self._activation_multiplier if spec.dtype.has_alpha else 0.0,
@@ -217,7 +249,7 @@ def dequantize_blocks(dtype: DType, blocks: Array) -> Floats:
     blocks = np.ascontiguousarray(blocks)
     if not math.prod(shape):
         return np.empty(shape, np.float32)
-    if dtype.has_scale_plane:
+    if dtype.multipliable:
         out = np.empty(shape, np.float32)
         native.dequantize_blocks(dtype.name, blocks, out)
         return out
@@ -226,7 +258,7 @@ def dequantize_blocks(dtype: DType, blocks: Array) -> Floats:
     try:
         with np.errstate(all="ignore"):  # an infinite scale is the file's business
             values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[dtype.name.upper()])
-    except NotImplementedError:
+    except (KeyError, NotImplementedError):
         raise FormatError(
             f"the gguf package cannot dequantise {dtype}; keep the tensor in that type, "
             "or start from another release of the model"

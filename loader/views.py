@@ -13,6 +13,7 @@ class VariantTensors(NamedTuple):
     variant: Container
     numbers: Array
     matches: Array
+    source_is_readable: bool = True  # not so where only the bytes that are needed were read
 
 
 class Views:
@@ -21,19 +22,22 @@ class Views:
     def __init__(self, source: Container, moved: VariantTensors | None) -> None:
         self.source = source
         records = source.index.records
-        specs, offsets, holders = records["spec"], records["offset"], [source]
-        if moved:
-            found = moved.variant.index.records
-            specs, offsets = specs.copy(), offsets.copy()
-            specs[moved.numbers] = found["spec"][moved.matches] + len(source.index.specs)
-            offsets[moved.numbers] = found["offset"][moved.matches]
-            offsets = offsets[records["owner"]]  # tied names share memory in any variant
-            holders.append(moved.variant)
+        specs, offsets = records["spec"], records["offset"]
         self._kinds = [
-            (spec, spec.dtype.is_plain, holder.header.layout, holder.bytes)
-            for holder in holders
-            for spec in holder.index.specs
+            (spec, spec.dtype.is_plain, source.header.layout, source.bytes)
+            for spec in source.index.specs
         ]
+        self._source_is_readable = bool(moved and moved.source_is_readable)
+        if moved:
+            specs, offsets = specs.copy(), offsets.copy()
+            specs[moved.numbers] += len(self._kinds)
+            offsets[moved.numbers] = moved.variant.index.records["offset"][moved.matches]
+            offsets = offsets[records["owner"]]  # tied names share memory in any variant
+            layout = moved.variant.header.layout
+            self._kinds += [
+                (spec.for_kernels(layout), False, layout, moved.variant.bytes)
+                for spec in source.index.specs
+            ]
         self._numbers = source.index.tensors
         self._kind_numbers: list[int] = specs.tolist()
         self._offsets: list[int] = offsets.tolist()
@@ -44,6 +48,9 @@ class Views:
         spec, is_plain, layout, buffer = self._kinds[kind]
         if is_plain:
             return plain_view(spec, buffer, offset)
+        if spec.has_kernel_form and self._source_is_readable:
+            blocks = self.source.bytes[self.source.index.offset(number) :]
+            return PackedTensor(spec, layout, buffer, offset, blocks=blocks)
         if not spec.dtype.has_multiplier:
             return PackedTensor(spec, layout, buffer, offset)
         entry = self.source.index.entry(number)

@@ -1,6 +1,16 @@
 """All that is not portable: C kernels, CPU detection and OS calls. Private."""
 
-from ._core import copy_uncached, dequantize_rows, matmul, rms_norm, share_threads, usable_cores
+from . import system
+from ._core import (
+    copy_uncached,
+    dequantize_rows,
+    limit_cores,
+    matmul,
+    rms_norm,
+    share_threads,
+    team_is_resting,
+    usable_cores,
+)
 from .cpu import ISAS, isa, native_layout, supported_isas, using_isa
 from .kernels import (
     NOT_FINITE,
@@ -10,12 +20,14 @@ from .kernels import (
     cast,
     dequantize_blocks,
     float_matrix,
+    gguf_matrix,
     is_float_matrix,
     matrix,
     max_abs,
     quantize_blocks,
     quantize_integers,
     reorder,
+    retile_gguf_blocks,
 )
 
 __all__ = [
@@ -29,8 +41,10 @@ __all__ = [
     "dequantize_blocks",
     "dequantize_rows",
     "float_matrix",
+    "gguf_matrix",
     "is_float_matrix",
     "isa",
+    "limit_cores",
     "matmul",
     "matrix",
     "max_abs",
@@ -38,9 +52,13 @@ __all__ = [
     "quantize_blocks",
     "quantize_integers",
     "reorder",
+    "retile_gguf_blocks",
     "rms_norm",
     "share_threads",
     "supported_isas",
+    "team_is_resting",
     "usable_cores",
     "using_isa",
 ]
+
+limit_cores(system.cpu_quota() or 0)  # a container's quota bounds every default count of threads

@@ -7,7 +7,15 @@ from contextlib import contextmanager
 from . import _core
 
 # One setting can serve a mixed fleet: a name from another processor family caps by rank.
-_RANKS = {"portable": 0, "ssse3": 1, "neon": 1, "avx2": 2, "avx512bw": 3, "avx512vnni": 4}
+_RANKS = {
+    "portable": 0,
+    "ssse3": 1,
+    "neon": 1,
+    "avx2": 2,
+    "avxvnni": 3,
+    "avx512bw": 4,
+    "avx512vnni": 5,
+}
 ISAS = tuple(_RANKS)
 _LAYOUTS = _core.supported_isas()
 _SUPPORTED = tuple(_LAYOUTS)

@@ -31,6 +31,7 @@ _INTEGER_TYPES: dict[np.dtype[Any], int] = {
     np.dtype(np.int16): _core.I16,
 }
 _BLOCK_TYPES = {"q8_0": _core.Q8_0, "q4_0": _core.Q4_0}
+_GGUF_FORMS = _core.gguf_forms()
 _WEIGHT_TYPES = _BLOCK_TYPES | {
     "intgemm16": _core.I16,
     **dict.fromkeys(("intgemm8", "intgemm8shifted", "intgemm8shiftedAlpha"), _core.I8),
@@ -65,8 +66,11 @@ def quantize_blocks(dtype_name: str, src: _Array, blocks: _Array) -> int:
 
 
 def dequantize_blocks(dtype_name: str, blocks: _Array, out: _Array) -> None:
-    """Turn GGUF's q8_0 or q4_0 blocks into float32."""
-    _core.dequantize_blocks(_code(_BLOCK_TYPES, dtype_name), blocks, *_floats(out))
+    """Turn GGUF's blocks of any type that `matmul` takes into float32."""
+    if dtype_name in _GGUF_FORMS:
+        _core.dequantize_gguf_blocks(_GGUF_FORMS[dtype_name], blocks, *_floats(out))
+    else:
+        _core.dequantize_blocks(_code(_BLOCK_TYPES, dtype_name), blocks, *_floats(out))
 
 
 def quantize_integers(src: _Array, multiplier: float, out: _Array) -> None:
@@ -92,6 +96,19 @@ def matrix(
     """Check one slab of a packed tensor once, for `matmul` and `dequantize_rows` to use often."""
     weight_type = _code(_WEIGHT_TYPES, dtype_name)
     return _core.matrix(weight_type, slab, *shape, *tiling, multiplier, activation_multiplier)
+
+
+def retile_gguf_blocks(
+    dtype_name: str, rows: _Array, row_bytes: int, from_height: int, to_height: int
+) -> None:
+    """Change the height of the tiles of GGUF's blocks in place, in each whole group of 16 rows."""
+    form = _code(_GGUF_FORMS, dtype_name)
+    _core.retile_gguf_blocks(form, rows, row_bytes, from_height, to_height)
+
+
+def gguf_matrix(dtype_name: str, blocks: _Array, shape: tuple[int, int], height: int) -> Matrix:
+    """Do as `matrix` does for GGUF's blocks, in tiles of `height` rows."""
+    return _core.gguf_matrix(_code(_GGUF_FORMS, dtype_name), blocks, *shape, height)
 
 
 def is_float_matrix(array: _Array) -> bool:

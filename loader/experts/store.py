@@ -10,7 +10,7 @@ import numpy as np
 
 from ...format.container import StrPath, plain_view
 from ...format.dtypes import Array
-from ...format.pieces import Planes, retile
+from ...format.pieces import Planes, retile, retile_blocks
 from ..memory.file_bytes import MappedFile
 from ..packed import PackedTensor
 from .table import ExpertLayer
@@ -59,7 +59,7 @@ class SlotStore:
     ) -> None:
         self._file, self._layout, self._verify = file, layout, verify
         self._roles = layer.roles
-        self._specs = [role.spec.in_layout(layout) for role in layer.roles]
+        self._specs = [role.spec.for_kernels(layout) for role in layer.roles]
         self._starts = [0, *accumulate(role.room for role in layer.roles)]
         self._memory = memory.reshape(-1, layer.slot_bytes)
         self.experts, self.slots = layer.experts, len(self._memory)
@@ -106,8 +106,10 @@ class SlotStore:
             planes = Planes(tensor[piece.data], tensor[piece.side])
             if self._verify:
                 container.check_piece(record, piece_number, planes)
-            if tiling != spec.tiling:
+            if tiling != spec.tiling and spec.dtype.in_planes:
                 retile(spec, planes, planes, spec.tiling, tiling)
+        if tiling != spec.tiling and spec.has_kernel_form:
+            retile_blocks(spec, tensor[: spec.size], spec.tiling, tiling)
         if spec.dtype.has_multiplier:  # each expert has multipliers of its own
             entry, packed = container.index.entry(record), self.weights[role.name][slot]
             packed._multiplier = entry.multiplier

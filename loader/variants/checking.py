@@ -11,7 +11,7 @@ from ...format.layouts import resolve_layout
 from ...format.records import UNSET
 from ...format.validation import check_data
 from ..memory.file_bytes import FileBytes
-from ..opening import _recipe
+from ..opening import needed_variant
 from .cache import Cache
 
 
@@ -20,7 +20,7 @@ def cached_variants(model: Container, layout: str, cache: Cache) -> Iterator[tup
     experts = model.index.records["expert_layer"] != UNSET
     seen = set()
     for skipped in (None, experts) if model.header.kind == MODEL else ():
-        if variant := _recipe(FileBytes(model), resolve_layout(layout), skipped):
+        if variant := needed_variant(FileBytes(model), resolve_layout(layout), skipped):
             with suppress(OSError):  # a cache that cannot be used holds nothing
                 path = cache.path(cache.own_key(variant.key))
                 if path not in seen and os.path.exists(path):

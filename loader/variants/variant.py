@@ -1,8 +1,9 @@
-"""A variant: a file of our format that holds a model's packed tensors in another layout."""
+"""A variant: a file of our format that holds a model's quantised tensors in a CPU's order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress, repeat
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,17 +12,32 @@ from ...format.container import Container, StrPath
 from ...format.dtypes import Array
 from ...format.errors import FormatError
 from ...format.header import VARIANT
-from ...format.layouts import LAYOUT_VERSION, ROW_MAJOR
+from ...format.layouts import KERNEL_FORM_VERSION, LAYOUT_VERSION, ROW_MAJOR
 from ...format.parallel import batched, run_jobs
 from ...format.pieces import Digests, Planes, retile
 from ...format.placement import FilePlan
 from ...format.sinks import BufferSink, FileSink, Sink, job_sink, write_piece
-from ...format.specs import PAGE, Piece, TensorSpec, round_up
+from ...format.specs import PAGE, TensorSpec, round_up
 from ...native import system
 from ..memory.file_bytes import FileBytes
 from ..views import VariantTensors
+from .kernel_form import kernel_form_pieces, spec_in_variant
 
-_Step = tuple[int, TensorSpec, int, int]  # a source record, its new spec and offset, a piece
+
+class _Step(NamedTuple):
+    """Some pieces of one tensor: a single one, or for a kernel form those of a whole slab."""
+
+    number: int  # of the source's record
+    spec: TensorSpec  # in the variant
+    offset: int
+    pieces: range
+
+    def piece_bytes(self) -> int:
+        """Give the size of a full piece's larger plane."""
+        return min(self.spec.units, self.spec.piece_units) * self.spec.unit_bytes
+
+    def size(self) -> int:
+        return len(self.pieces) * self.piece_bytes()
 
 
 class Variant:
@@ -30,9 +46,16 @@ class Variant:
     def __init__(self, source: FileBytes, moved: Array, layout: str, *, partial: bool) -> None:
         self._source, self.moved, self._layout = source, moved, layout
         self._parent_id = source.container.header.content_id
-        # The source's own layout is no part of this: every layout of a model shares the variant.
-        scope = "-dense" if partial else ""  # one without the experts
-        self.key = f"{self._parent_id.hex()}-{layout}-v{LAYOUT_VERSION}{scope}"
+        # The key names the contents, so copies of a model in different layouts share a variant.
+        index = source.container.index
+        specs = [index.specs[number] for number in set(index.records["spec"][moved].tolist())]
+        self.key = f"{self._parent_id.hex()}-{layout}-v{LAYOUT_VERSION}"
+        if any(spec.has_kernel_form for spec in specs):
+            scope = "all" if any(spec.dtype.in_planes for spec in specs) else "blocks"
+            self.key += f"-{scope}{KERNEL_FORM_VERSION}"
+        if partial:  # it lacks the experts
+            self.key += "-dense"
+        self.access = source.access.for_copy()
         self.label = source.container.label
 
     def locate(self, candidate: Container) -> VariantTensors:
@@ -49,7 +72,9 @@ class Variant:
             (header.kind, header.layout) != (VARIANT, self._layout)
             or header.parent_id != self._parent_id
             or np.count_nonzero(matches < 0)
-            or any(_untiled(ours.specs[a]) != _untiled(theirs.specs[b]) for a, b in pairs)
+            or any(
+                spec_in_variant(ours.specs[a], self._layout) != theirs.specs[b] for a, b in pairs
+            )
             or len(set(owned.tolist())) < len(owned)
         ):
             raise FormatError(f"{candidate.label}: not a variant of {self.label}")
@@ -57,7 +82,7 @@ class Variant:
 
     def plan(self) -> FilePlan:
         index = self._source.container.index
-        specs = {spec: spec.in_layout(self._layout) for spec in index.specs}
+        specs = {spec: spec_in_variant(spec, self._layout) for spec in index.specs}
         entries = map(index.entry, self.moved.nonzero()[0].tolist())
         return FilePlan(
             self.label,
@@ -69,7 +94,7 @@ class Variant:
         )
 
     def write(self, plan: FilePlan, path: StrPath) -> None:
-        with publishing(path, plan.size) as partial:
+        with publishing(path, plan.size, access=self.access) as partial:
             self._reorder(plan, lambda: job_sink(partial.fd))
             plan.finish(FileSink(partial.fd))
 
@@ -86,31 +111,41 @@ class Variant:
         self, plan: FilePlan, open_sink: Callable[[], AbstractContextManager[Sink]]
     ) -> None:
         def work(job: list[_Step]) -> list[Digests]:
-            room = round_up(max(map(_piece_bytes, job)), PAGE) + 2 * PAGE
+            room = round_up(max(step.piece_bytes() for step in job), PAGE) + 2 * PAGE
             # Not malloc's, which would keep the memory in this worker for good.
             scratch = np.frombuffer(system.allocate(2 * room), np.uint8)
             halves = Planes(scratch[:room], scratch[room:])
-            digests = []
             with open_sink() as sink:
-                for number, spec, offset, piece_number in job:
-                    piece = spec.piece(piece_number)
-                    planes = self._read_row_major(number, piece_number, piece, halves)
-                    digests.append(write_piece(sink, spec, offset, piece, planes))
-            return digests
+                return [
+                    write_piece(sink, step.spec, step.offset, step.spec.piece(number), planes)
+                    for step in job
+                    for number, planes in zip(step.pieces, self._read(step, halves), strict=True)
+                ]
 
-        numbers = self._source.container.index.tensors
-        steps = (
-            (numbers[entry.name], entry.spec, offset, piece_number)
-            for entry, offset in plan.owners()
-            for piece_number in range(entry.spec.piece_count)
-        )
-        run_jobs(work, batched(steps, _piece_bytes), plan.note)
+        run_jobs(work, batched(self._steps(plan), _Step.size), plan.note)
 
-    def _read_row_major(
-        self, number: int, piece_number: int, piece: Piece, scratch: Planes
-    ) -> Planes:
+    def _steps(self, plan: FilePlan) -> Iterator[_Step]:
+        index = self._source.container.index
+        for entry, offset in plan.owners():
+            number, spec = index.tensors[entry.name], entry.spec
+            count = spec.slab_pieces if index.spec(number).has_kernel_form else 1
+            for first in range(0, spec.piece_count, count):
+                yield _Step(number, spec, offset, range(first, first + count))
+
+    def _read(self, step: _Step, scratch: Planes) -> Iterator[Planes]:
+        """Give what `write_piece` takes for each of a step's pieces."""
+        spec = self._source.container.index.spec(step.number)
+        if not spec.has_kernel_form:
+            return (self._read_row_major(step.number, piece, scratch) for piece in step.pieces)
+        first = step.pieces.start // step.spec.slab_pieces * spec.slab_pieces
+        pieces = range(first, first + spec.slab_pieces)
+        blocks = (self._read_row_major(step.number, piece, scratch).data for piece in pieces)
+        return (Planes(data, data[:0]) for data in kernel_form_pieces(spec, self._layout, blocks))
+
+    def _read_row_major(self, number: int, piece_number: int, scratch: Planes) -> Planes:
         source, container = self._source, self._source.container
         spec, offset = container.index.spec(number), container.index.offset(number)
+        piece = spec.piece(piece_number)
         planes = Planes(
             source.copy_out(offset + piece.data.start, offset + piece.data.stop, scratch.data),
             source.copy_out(offset + piece.side.start, offset + piece.side.stop, scratch.side),
@@ -119,13 +154,3 @@ class Variant:
         if spec.tiling != ROW_MAJOR:
             retile(spec, planes, planes, spec.tiling, ROW_MAJOR)
         return planes
-
-
-def _untiled(spec: TensorSpec) -> tuple[object, ...]:
-    return spec.dtype.name, spec.shape, spec.transposed, spec.stacked
-
-
-def _piece_bytes(step: _Step) -> int:
-    """Give the size of a full piece's larger plane."""
-    spec = step[1]
-    return min(spec.units, spec.piece_units) * spec.unit_bytes

@@ -12,6 +12,25 @@ INLINE Ints load_ints(const uint8_t *from) { return _mm512_loadu_si512(from); }
 INLINE Ints splat_int(int32_t value) { return _mm512_set1_epi32(value); }
 INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
 INLINE Ints high_halves(Ints v) { return _mm512_srai_epi32(v, 16); }
+INLINE Ints top_bytes(Ints v) { return _mm512_srai_epi32(v, 24); }
+INLINE Ints and_ints(Ints a, Ints b) { return _mm512_and_si512(a, b); }
+INLINE Ints or_ints(Ints a, Ints b) { return _mm512_or_si512(a, b); }
+INLINE Ints shift_left(Ints v, unsigned count) { return _mm512_slli_epi32(v, count); }
+INLINE Ints shift_right(Ints v, unsigned count) { return _mm512_srli_epi32(v, count); }
+
+INLINE Ints load_bytes(const uint8_t *from) {
+    return _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from));
+}
+INLINE Ints load_shorts(const uint8_t *from) {
+    return _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from));
+}
+INLINE Ints look_up(const int8_t *table, Ints codes) {
+    __m128i entries = _mm_loadu_si128((const __m128i *)table);
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), codes);
+}
+
+INLINE Reals as_reals(Ints v) { return _mm512_castsi512_ps(v); }
+INLINE Ints as_ints(Reals v) { return _mm512_castps_si512(v); }
 
 INLINE Reals load_reals(const uint8_t *from) { return _mm512_loadu_ps(from); }
 INLINE void store_reals(uint8_t *to, Reals v) { _mm512_storeu_ps(to, v); }
@@ -34,8 +53,7 @@ INLINE Reals one_nan(Reals v) {
 }
 
 INLINE Reals load_bfloats(const uint8_t *from) {
-    Ints wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from));
-    return _mm512_castsi512_ps(_mm512_slli_epi32(wide, 16));
+    return as_reals(shift_left(load_shorts(from), 16));
 }
 
 #define HALF_INSTRUCTIONS
@@ -47,8 +65,6 @@ INLINE void store_halves(uint8_t *to, Reals v) {
 }
 
 INLINE Ints dot_int16(Ints weights, Ints x) { return _mm512_madd_epi16(weights, x); }
-INLINE Ints low_nibbles(Ints bytes) { return _mm512_and_si512(bytes, _mm512_set1_epi8(15)); }
-INLINE Ints high_nibbles(Ints bytes) { return low_nibbles(_mm512_srli_epi16(bytes, 4)); }
 
 INLINE void sum_four(const Ints *v, int32_t *totals) {
     Ints first = add_ints(_mm512_unpacklo_epi32(v[0], v[1]), _mm512_unpackhi_epi32(v[0], v[1]));

@@ -27,30 +27,15 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
     return settled(add_ints(sums, dot_int16(pairs, _mm512_set1_epi16(1))));
 }
 
-INLINE Ints begin_nibbles(int32_t offset) {
-    (void)offset;
-    return splat_int(0);
+#define PAIRED_SUMS true
+INLINE Ints dot_narrow(Ints sums, Ints weights, Ints x) {
+    return settled(_mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, x)));
 }
-INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) {
-    return settled(_mm512_add_epi16(sums, _mm512_maddubs_epi16(nibbles, x)));
-}
-INLINE Ints end_nibbles(Ints sums, int32_t offset) {
-    return add_ints(dot_int16(sums, _mm512_set1_epi16(1)), splat_int(offset));
-}
+INLINE Ints end_narrow(Ints sums) { return dot_int16(sums, _mm512_set1_epi16(1)); }
 
-#include "elementwise.h"
-#include "multiply_blocks.h"
-#include "multiply_floats.h"
-#include "multiply_integers.h"
+#include "simd_kernels.h"
 
 END_TARGET
 
-const Kernels avx512bw_kernels = {
-    .name = "avx512bw",
-    .layout = "avx512",
-    .block_tiling = {LANES, BLOCK_RUN},
-    .intgemm_tiling = {INTGEMM_ROWS, VECTOR_BYTES},
-    .elementwise = &elementwise,
-    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16, multiply_floats},
-};
+const Kernels avx512bw_kernels = SIMD_KERNELS("avx512bw", "avx512");
 #endif

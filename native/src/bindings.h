@@ -23,6 +23,7 @@
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL}
 
+#define OVERLAP "the input and the output overlap"
 #define MATRIX_CAPSULE "llama_convert.native.Matrix"
 
 /* A matrix that was checked once, and the buffer that keeps its bytes alive. */
@@ -43,6 +44,6 @@ static inline const HeldMatrix *read_matrix(Arguments *call) {
 /* The table of the ISA in use. Call this with the GIL held. */
 const Kernels *selected_kernels(void);
 
-extern PyMethodDef rounding_methods[], runtime_methods[];
+extern PyMethodDef matrix_methods[], rounding_methods[], runtime_methods[];
 
 #endif

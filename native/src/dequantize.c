@@ -19,6 +19,33 @@ void blocks_to_floats(WeightType type, const uint8_t *blocks, size_t count, uint
         block_to_floats(type, blocks + SCALE_BYTES, blocks, floats + b * BLOCK * sizeof(float));
 }
 
+void gguf_blocks_to_floats(FormId id, const uint8_t *blocks, size_t count, uint8_t *floats) {
+    const Form form = forms[id];
+    for (size_t b = 0; b < count; b++) {
+        DecodedBlock block;
+        decode_block(id, blocks + b * form.bytes, &block);
+        for (size_t first = 0; first < form.weights; first += LEAST_GROUP) {
+            size_t group = form.group == BLOCK ? first / BLOCK : first / LEAST_GROUP;
+            float scale = block.scales[group];
+            /* Adding -0 changes no float, not even the sign of a zero. */
+            float offset = has_offsets(&form) ? block.offsets[group] : -0.0f;
+            NO_UNROLL for (size_t i = 0; i < LEAST_GROUP; i++)
+                store_f32(floats + 4 * i, scale * block.values[first + i] + offset);
+            floats += LEAST_GROUP * sizeof(float);
+        }
+    }
+}
+
+static void gguf_row(const Matrix *matrix, size_t row, uint8_t *floats) {
+    BlockRows rows = {(uint8_t *)matrix->data, tile_height(matrix, row)};
+    size_t weights = forms[matrix->form].weights;
+    for (size_t b = 0; b < matrix->inputs / weights; b++) {
+        uint8_t block[MAX_BLOCK_BYTES];
+        untile_block(matrix->form, rows, matrix->row_bytes, row, b, block);
+        gguf_blocks_to_floats(matrix->form, block, 1, floats + b * weights * sizeof(float));
+    }
+}
+
 /* A row's runs start at `first` and lie a tile's height times their own length apart. */
 INLINE const uint8_t *first_run(const uint8_t *plane, size_t row_bytes, Tiling tiling, size_t row) {
     size_t within = row % tiling.rows;
@@ -65,6 +92,7 @@ static void float_row(const Matrix *matrix, size_t row, uint8_t *floats) {
 
 void dequantize_row(const Matrix *matrix, size_t row, uint8_t *floats) {
     if (matrix->type == FLOATS) float_row(matrix, row, floats);
+    else if (matrix->type == GGUF_BLOCKS) gguf_row(matrix, row, floats);
     else if (matrix->type == Q8_0) block_row(Q8_0, matrix, row, floats);
     else if (matrix->type == Q4_0) block_row(Q4_0, matrix, row, floats);
     else if (matrix->type == I8) integer_row(I8, matrix, row, floats);

@@ -22,19 +22,22 @@ enum { EAX, EBX, ECX, EDX };
 #define LEAF7_EBX_AVX512BW (1u << 30)
 #define LEAF7_EBX_AVX512VL (1u << 31)
 #define LEAF7_ECX_AVX512VNNI (1u << 11)
+#define LEAF7_1_EAX_AVXVNNI (1u << 4)
 #define XCR0_AVX 0x06u    /* xmm and ymm */
 #define XCR0_AVX512 0xe6u /* those, the masks, and both parts of zmm */
 
-static uint32_t cpuid(uint32_t leaf, int reg) {
+static uint32_t cpuid_subleaf(uint32_t leaf, uint32_t subleaf, int reg) {
 #ifdef _MSC_VER
     int values[4];
-    __cpuidex(values, (int)leaf, 0);
+    __cpuidex(values, (int)leaf, (int)subleaf);
 #else
     unsigned values[4];
-    __cpuid_count(leaf, 0, values[EAX], values[EBX], values[ECX], values[EDX]);
+    __cpuid_count(leaf, subleaf, values[EAX], values[EBX], values[ECX], values[EDX]);
 #endif
     return (uint32_t)values[reg];
 }
+
+static uint32_t cpuid(uint32_t leaf, int reg) { return cpuid_subleaf(leaf, 0, reg); }
 
 static uint32_t saved_registers(void) {
 #if defined(_MSC_VER) && !defined(__clang__)
@@ -70,11 +73,18 @@ size_t supported_kernels(const Kernels *tables[MAX_ISAS]) {
         !has(cpuid(7, EBX), LEAF7_EBX_AVX2))
         return count;
     tables[count++] = &avx2_kernels;
-    if (!saves_avx512() ||
-        !has(cpuid(7, EBX), LEAF7_EBX_AVX512F | LEAF7_EBX_AVX512BW | LEAF7_EBX_AVX512VL))
-        return count;
-    tables[count++] = &avx512bw_kernels;
-    if (has(cpuid(7, ECX), LEAF7_ECX_AVX512VNNI)) tables[count++] = &avx512vnni_kernels;
+
+    bool avx512 = saves_avx512() &&
+                  has(cpuid(7, EBX), LEAF7_EBX_AVX512F | LEAF7_EBX_AVX512BW | LEAF7_EBX_AVX512VL);
+    bool avx512vnni = avx512 && has(cpuid(7, ECX), LEAF7_ECX_AVX512VNNI);
+    const Kernels *vnni = avx512vnni ? &avxvnni_vl_kernels : NULL;
+#ifdef AVXVNNI_KERNELS
+    if (cpuid(7, EAX) >= 1 && has(cpuid_subleaf(7, 1, EAX), LEAF7_1_EAX_AVXVNNI))
+        vnni = &avxvnni_kernels;
+#endif
+    if (vnni) tables[count++] = vnni;
+    if (avx512) tables[count++] = &avx512bw_kernels;
+    if (avx512vnni) tables[count++] = &avx512vnni_kernels;
     return count;
 }
 

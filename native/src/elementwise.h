@@ -151,8 +151,40 @@ static void quantize_integers(WeightType type, const uint8_t *restrict floats, s
     }
 }
 
-static void quantize_activations(const uint8_t *restrict floats, size_t blocks, int32_t weight_zero,
+/* By how much this ISA's kernels take each value of a type for more than it is. */
+INLINE int32_t zero_of(const Form *form) {
+    return !form->wide ? form->zero : UNSIGNED_WEIGHTS ? I8_ZERO : 0;
+}
+
+/* Between these, a sum times any offset of weights is exact. Beyond, it is taken as 0 or infinite. */
+#define LEAST_SUM 0x1p-100f
+#define GREATEST_SUM 0x1p100f
+
+INLINE float bounded_sum(float sum) {
+    int32_t size = magnitude_bits(sum);
+    if (size < magnitude_bits(LEAST_SUM)) return 0;
+    return size > magnitude_bits(GREATEST_SUM) ? sum * float_of(F32_INFINITY) : short_float(sum);
+}
+
+/* Fill in what a kernel needs to know of the sum of each `group` of a block's values. */
+INLINE void sum_groups(const Form *form, size_t group, const int32_t *values,
+                       ActivationBlock *block) {
+    UNROLL for (size_t g = 0; g < BLOCK / group; g++) {
+        uint32_t columns[BLOCK_RUN] = {0}; /* unsigned, because NaN rounds to any integer at all */
+        for (size_t run = 0; run < group; run += BLOCK_RUN)
+            NO_UNROLL for (size_t i = 0; i < BLOCK_RUN; i++)
+                columns[i] += (uint32_t)values[g * group + run + i];
+        uint32_t low = columns[0] + columns[1], high = columns[2] + columns[3];
+        uint32_t factor = (uint32_t)-zero_of(form);
+        block->starts[g] = (int32_t)(PAIRED_SUMS ? (factor * low & 0xffff) | factor * high << 16
+                                                 : factor * (low + high));
+        if (has_offsets(form)) block->sums[g] = bounded_sum(block->scale * (int16_t)(low + high));
+    }
+}
+
+static void quantize_activations(const uint8_t *restrict floats, size_t blocks, FormId id,
                                  ActivationBlock *restrict to) {
+    const Form form = forms[id];
     for (size_t first = 0; first < blocks; first += STAGE_BLOCKS) {
         size_t count = min_size(STAGE_BLOCKS, blocks - first);
         float scales[STAGE_BLOCKS] = {0}, multipliers[STAGE_BLOCKS];
@@ -165,15 +197,14 @@ static void quantize_activations(const uint8_t *restrict floats, size_t blocks, 
         }
         for (size_t b = 0; b < count; b++) {
             ActivationBlock *block = &to[first + b];
-            uint32_t sum = 0; /* unsigned, because NaN rounds to any integer at all */
+            int32_t values[BLOCK];
             for (size_t i = 0; i < BLOCK; i++) {
-                int32_t value =
-                    round_even(float_at(floats, (first + b) * BLOCK + i) * multipliers[b]);
-                block->values[i] = (int8_t)value;
-                sum += (uint32_t)value;
+                values[i] = round_even(float_at(floats, (first + b) * BLOCK + i) * multipliers[b]);
+                block->values[i] = (int8_t)values[i];
             }
-            block->by.scale = scales[b];
-            block->by.offset = -weight_zero * (int16_t)sum;
+            block->scale = scales[b];
+            if (form.group < BLOCK) sum_groups(&form, LEAST_GROUP, values, block);
+            else if (zero_of(&form) || has_offsets(&form)) sum_groups(&form, BLOCK, values, block);
         }
     }
 }

@@ -2,12 +2,9 @@
 #ifndef LC_KERNELS_H
 #define LC_KERNELS_H
 
-#include "scalar.h"
+#include "forms.h"
 
-#define BLOCK 32             /* weights that share a scale in q8_0 and q4_0 */
-#define SCALE_BYTES 2        /* f16 */
 #define ROW_GROUP 16         /* matrices are padded to a multiple of this many rows */
-#define BLOCK_RUN 4          /* bytes of a run in every tiling of q8_0 and q4_0 */
 #define INTGEMM_ROWS 8       /* rows of a tile in every tiling of the intgemm types */
 #define MAX_INPUTS (1 << 17) /* the longest row whose int8 sum fits in 32 bits */
 #define SUM_LANES 16         /* partial sums of a float product, whatever the vectors' width */
@@ -15,7 +12,7 @@
 #define I8_ZERO 128 /* the same for an int8 that is made unsigned by flipping its top bit */
 
 typedef enum { F32, F16, BF16, FLOAT_TYPES } FloatType;
-typedef enum { Q8_0, Q4_0, I8, I16, FLOATS, WEIGHT_TYPES } WeightType;
+typedef enum { Q8_0, Q4_0, I8, I16, FLOATS, GGUF_BLOCKS, WEIGHT_TYPES } WeightType;
 #define PLANE_TYPES (I16 + 1) /* those that a layout tiles come first */
 typedef enum { QUANTIZED, NOT_FINITE, SCALE_OVERFLOW } QuantizeStatus;
 
@@ -42,7 +39,8 @@ typedef struct {
     size_t outputs, inputs;
     const uint8_t *data, *scales;
     size_t row_bytes, scale_row_bytes;
-    Tiling tiling;
+    Tiling tiling; /* GGUF_BLOCKS: of the whole ROW_GROUPs; any rows after them are row-major */
+    FormId form;   /* block types */
     float multiplier;            /* intgemm types */
     float activation_multiplier; /* Alpha types; 0 where each row gets its own */
     FloatType float_type;        /* this and the rest are for FLOATS */
@@ -50,21 +48,24 @@ typedef struct {
     bool fused;                  /* may use FMA, so that the bits depend on the ISA */
 } Matrix;
 
-/* What turns integer activations back into floats. A kernel that multiplies by unsigned weights
- * adds `offset`, which is -(the weights' zero) * (the sum of these activations). */
+/* A prepared row of activations for a block type is an array of these. The arrays have an entry
+ * for each of the type's groups. */
+typedef struct {
+    int8_t values[BLOCK];
+    float scale;
+    int32_t starts[BLOCK / LEAST_GROUP]; /* of a kernel's sums: -(the weights' zero) * their sum */
+    float sums[BLOCK / LEAST_GROUP];     /* scale * their sum, for the weights' offsets */
+} ActivationBlock;
+
+/* For the intgemm types it is `row_bytes` of integers, zeros in the padding, and then this. A
+ * kernel that multiplies by unsigned weights adds `offset`, which is -I8_ZERO * their sum. */
 typedef struct {
     float scale;
     int32_t offset;
 } ActivationScale;
 
-/* A row of activations is an array of these for q8_0 and q4_0. For the intgemm types it is
- * `row_bytes` of integers, zeros in the padding, and then one ActivationScale. For floats it is
- * f32, padded with zeros to a multiple of SUM_LANES. */
-typedef struct {
-    int8_t values[BLOCK];
-    ActivationScale by;
-} ActivationBlock;
-
+/* For floats it is f32, padded with zeros to a multiple of SUM_LANES. A kernel widens up to this
+ * many rows of weights in the same way. */
 #define MAX_FLOAT_OUTPUTS 6
 
 /* Whole row groups of weights in the kernel's own tiling, times some rows of activations. */
@@ -91,7 +92,7 @@ typedef struct {
                                       uint8_t *to);
     void (*quantize_integers)(WeightType, const uint8_t *floats, size_t count, float multiplier,
                               uint8_t *to);
-    void (*quantize_activations)(const uint8_t *floats, size_t blocks, int32_t weight_zero,
+    void (*quantize_activations)(const uint8_t *floats, size_t blocks, FormId,
                                  ActivationBlock *to);
 } Elementwise;
 
@@ -99,7 +100,8 @@ typedef struct {
     const char *name, *layout;
     Tiling block_tiling, intgemm_tiling;
     const Elementwise *elementwise;
-    void (*multiply[WEIGHT_TYPES])(const Panel *);
+    void (*multiply_blocks)(const Panel *), (*multiply_floats)(const Panel *);
+    void (*multiply_int8)(const Panel *), (*multiply_int16)(const Panel *);
 } Kernels;
 
 /* Add the bias and store one result. Processors disagree on the bits of a NaN that they make. */
@@ -137,10 +139,15 @@ INLINE const ActivationScale *row_scale(const Panel *panel, size_t row) {
 #define NEON_KERNELS 1
 #endif
 
-extern const Kernels portable_kernels, ssse3_kernels, avx2_kernels, avx512bw_kernels,
-    avx512vnni_kernels, neon_kernels;
+/* Compilers have known AVX-VNNI's own encoding since 2021. */
+#if defined(X86_64) && (__clang_major__ >= 13 || __GNUC__ >= 11 || _MSC_VER >= 1930)
+#define AVXVNNI_KERNELS 1
+#endif
 
-#define MAX_ISAS 5
+extern const Kernels portable_kernels, ssse3_kernels, avx2_kernels, avxvnni_kernels,
+    avxvnni_vl_kernels, avx512bw_kernels, avx512vnni_kernels, neon_kernels;
+
+#define MAX_ISAS 6
 
 /* List the tables that this processor and OS can run, slowest first, and count them. */
 size_t supported_kernels(const Kernels *tables[MAX_ISAS]);

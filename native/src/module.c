@@ -2,8 +2,6 @@
 #include "bindings.h"
 #include "file_io.h"
 
-#define OVERLAP "the input and the output overlap"
-
 static const Kernels *supported[MAX_ISAS], *selected;
 static size_t supported_count;
 
@@ -37,6 +35,19 @@ BINDING(isa) {
 BINDING(usable_cores) {
     BEGIN(0);
     return call.failed ? NULL : PyLong_FromSize_t(usable_cores());
+}
+
+BINDING(limit_cores) {
+    BEGIN(1);
+    size_t cores = read_size(&call);
+    if (call.failed) return NULL;
+    limit_cores(cores);
+    return Py_NewRef(Py_None);
+}
+
+BINDING(team_is_resting) {
+    BEGIN(0);
+    return call.failed ? NULL : PyBool_FromLong(team_is_resting());
 }
 
 BINDING(share_threads) {
@@ -148,120 +159,6 @@ BINDING(copy_uncached) {
     return finish(&call, Py_NewRef(Py_None));
 }
 
-static void release_matrix(PyObject *capsule) {
-    HeldMatrix *held = PyCapsule_GetPointer(capsule, MATRIX_CAPSULE);
-    PyBuffer_Release(&held->view);
-    PyMem_Free(held);
-}
-
-/* Wrap a matrix whose bytes are the call's one buffer, which the result then owns. */
-static PyObject *hold_matrix(Arguments *call, Matrix matrix, Bytes slab) {
-    HeldMatrix *held = PyMem_Malloc(sizeof *held);
-    if (!held) return finish(call, PyErr_NoMemory());
-    *held = (HeldMatrix){matrix, slab, call->views[0]};
-    PyObject *capsule = PyCapsule_New(held, MATRIX_CAPSULE, release_matrix);
-    if (capsule) return capsule;
-    PyMem_Free(held);
-    return finish(call, NULL);
-}
-
-BINDING(matrix) {
-    BEGIN(8);
-    Matrix m = {0};
-    m.type = (WeightType)read_choice(&call, PLANE_TYPES);
-    Bytes slab = read_bytes(&call, PyBUF_SIMPLE);
-    m.outputs = read_size(&call);
-    m.inputs = read_size(&call);
-    m.tiling = read_tiling(&call);
-    m.multiplier = read_float(&call);
-    m.activation_multiplier = read_float(&call);
-    bool blocks = has_blocks(m.type);
-    require(&call,
-            m.tiling.rows == 1 || (blocks ? m.tiling.run == BLOCK_RUN : m.tiling.run > BLOCK_RUN),
-            "the tiling belongs to another type");
-    if (!require(&call,
-                 m.outputs && m.inputs && m.inputs <= MAX_INPUTS && !(blocks && m.inputs % BLOCK),
-                 "the type cannot hold this shape"))
-        return finish(&call, NULL);
-    m.row_bytes = round_up(m.inputs * block_bytes(m.type) / BLOCK, blocks ? 1 : CACHE_LINE);
-    m.scale_row_bytes = blocks ? m.inputs / BLOCK * SCALE_BYTES : 0;
-    size_t rows_held = slab.size / (m.row_bytes + m.scale_row_bytes) / ROW_GROUP * ROW_GROUP;
-    if (!require(&call, m.outputs <= rows_held, "the buffer is too short for the matrix"))
-        return finish(&call, NULL);
-    m.data = slab.bytes;
-    m.scales = slab.bytes + round_up(m.outputs, ROW_GROUP) * m.row_bytes;
-    return hold_matrix(&call, m, slab);
-}
-
-BINDING(float_matrix) {
-    BEGIN(6);
-    Floats floats = read_floats(&call, PyBUF_SIMPLE);
-    Matrix m = {.type = FLOATS, .float_type = floats.type, .data = floats.bytes};
-    m.outputs = read_size(&call);
-    m.inputs = read_size(&call);
-    m.column_major = read_choice(&call, 2);
-    m.fused = read_choice(&call, 2);
-    if (!require(&call, m.outputs && m.inputs && holds(floats.count, m.outputs, m.inputs),
-                 "the buffer does not hold a matrix of this shape"))
-        return finish(&call, NULL);
-    m.row_bytes = (m.column_major ? m.outputs : m.inputs) * float_bytes(floats.type);
-    return hold_matrix(&call, m, bytes_of(floats));
-}
-
-/* False at the first id that is out of range. Checking each as it is used is safe even if
- * another thread changes them. */
-static bool gather_rows(const Matrix *matrix, Bytes ids, uint8_t *out) {
-    for (size_t i = 0; i < ids.size / sizeof(uint64_t); i++) {
-        uint64_t row;
-        memcpy(&row, ids.bytes + i * sizeof row, sizeof row);
-        if (row >= matrix->outputs) return false;
-        dequantize_row(matrix, (size_t)row, out + i * matrix->inputs * sizeof(float));
-    }
-    return true;
-}
-
-BINDING(dequantize_rows) {
-    BEGIN(3);
-    const HeldMatrix *held = read_matrix(&call);
-    Bytes ids = read_bytes(&call, PyBUF_SIMPLE), out = read_bytes(&call, PyBUF_WRITABLE);
-    if (call.failed) return finish(&call, NULL);
-    const Matrix *matrix = &held->matrix;
-    require(&call,
-            ids.size % sizeof(uint64_t) == 0 &&
-                holds(out.size, ids.size / sizeof(uint64_t), matrix->inputs * sizeof(float)),
-            "the ids and the output differ in length");
-    if (!require(&call, apart(held->slab, out), OVERLAP)) return finish(&call, NULL);
-    bool in_range;
-    WITHOUT_GIL(in_range = gather_rows(matrix, ids, out.bytes));
-    return finish(&call, PyBool_FromLong(in_range));
-}
-
-BINDING(matmul) {
-    BEGIN(5);
-    Bytes x = read_bytes(&call, PyBUF_SIMPLE), bias = {NULL, 0};
-    const HeldMatrix *held = read_matrix(&call);
-    bool biased = !skip_none(&call);
-    if (biased) bias = read_bytes(&call, PyBUF_SIMPLE);
-    Bytes out = read_bytes(&call, PyBUF_WRITABLE);
-    size_t threads = read_size(&call);
-    if (call.failed) return finish(&call, NULL);
-    const Matrix *matrix = &held->matrix;
-    size_t batch = x.size / (matrix->inputs * sizeof(float));
-    require(&call, holds(x.size, batch, matrix->inputs * sizeof(float)),
-            "x does not hold whole rows");
-    require(&call, holds(out.size, batch, matrix->outputs * sizeof(float)),
-            "out has the wrong size");
-    require(&call, !biased || holds(bias.size, matrix->outputs, sizeof(float)),
-            "bias has the wrong size");
-    if (!require(&call, apart(out, x) && apart(out, bias) && apart(out, held->slab),
-                 "out overlaps x, w or bias; give it memory of its own"))
-        return finish(&call, NULL);
-    const Kernels *kernels = selected;
-    bool done;
-    WITHOUT_GIL(done = matmul(kernels, matrix, x.bytes, batch, bias.bytes, out.bytes, threads));
-    return finish(&call, done ? Py_NewRef(Py_None) : PyErr_NoMemory());
-}
-
 BINDING(rms_norm) {
     BEGIN(5);
     Bytes x = read_bytes(&call, PyBUF_SIMPLE), weight = read_bytes(&call, PyBUF_SIMPLE);
@@ -283,6 +180,8 @@ static PyMethodDef methods[] = {
     METHOD(select_isa),
     METHOD(isa),
     METHOD(usable_cores),
+    METHOD(limit_cores),
+    METHOD(team_is_resting),
     METHOD(share_threads),
     METHOD(cast),
     METHOD(max_abs),
@@ -291,10 +190,6 @@ static PyMethodDef methods[] = {
     METHOD(quantize_integers),
     METHOD(reorder),
     METHOD(copy_uncached),
-    METHOD(matrix),
-    METHOD(float_matrix),
-    METHOD(dequantize_rows),
-    METHOD(matmul),
     METHOD(rms_norm),
     {NULL, NULL, 0, NULL},
 };
@@ -316,6 +211,7 @@ PyMODINIT_FUNC PyInit__core(void) {
 #define ADD(constant) (PyModule_AddIntMacro(module, constant) == 0)
     if (module && !(ADD(F32) && ADD(F16) && ADD(BF16) && ADD(Q8_0) && ADD(Q4_0) && ADD(I8) &&
                     ADD(I16) && ADD(QUANTIZED) && ADD(NOT_FINITE) && ADD(SCALE_OVERFLOW) &&
+                    PyModule_AddFunctions(module, matrix_methods) == 0 &&
                     PyModule_AddFunctions(module, rounding_methods) == 0 &&
                     PyModule_AddFunctions(module, runtime_methods) == 0))
         Py_CLEAR(module);

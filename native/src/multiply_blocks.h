@@ -1,4 +1,5 @@
-/* The q8_0 and q4_0 product, for any ISA that defines the vector operations which ssse3.c lists.
+/* The product of every block type, for any ISA that defines the vector operations which ssse3.c
+ * lists.
  *
  * A tile is LANES rows of weights, and a vector holds one run of each:
  *
@@ -7,15 +8,15 @@
  * So each lane sums one output, and nothing is added across lanes. */
 
 #include "fetch.h"
+#include "unpack_blocks.h"
 
-/* Rows that fit in registers beside one tile. */
-#define ONE_TILE_BATCH (BLOCK_BATCH * BLOCK_TILES)
+/* Rows of activations that share one unpacking. Their totals and current blocks stay in L1. */
+#define PASS_ROWS 64
 
 /* A single row waits for memory, which some cores read faster at several places at once. */
 #ifndef ROW_STREAMS
 #define ROW_STREAMS 1
 #endif
-#define MAX_TILES (ROW_STREAMS > BLOCK_TILES ? ROW_STREAMS : BLOCK_TILES)
 
 INLINE void store_lanes(const Panel *panel, size_t row, size_t first, Reals values) {
     if (first + LANES <= panel->outputs) {
@@ -33,140 +34,158 @@ INLINE Ints splat_run(const ActivationBlock *x, size_t run) {
     return splat_int((int32_t)load_u32(x->values + run * BLOCK_RUN));
 }
 
-typedef Ints BlockSums[ONE_TILE_BATCH][MAX_TILES];
-
-INLINE void sum_q8_0(size_t rows, size_t tiles, const uint8_t *const *data,
-                     const ActivationBlock *const *x, BlockSums sums) {
+/* Add BLOCK inputs' terms to the totals of `rows` of activations, `stride` bytes apart, by `tiles`
+ * of weights. */
+INLINE void add_terms(const Form *form, size_t rows, size_t tiles, const Unpacked *weights,
+                      const uint8_t *activations, size_t stride, Reals *totals) {
+    const size_t runs = form->group / BLOCK_RUN;
+    const ActivationBlock *x[BLOCK_BATCH];
     UNROLL for (size_t r = 0; r < rows; r++)
-        UNROLL for (size_t t = 0; t < tiles; t++)
-            sums[r][t] = splat_int(UNSIGNED_WEIGHTS ? x[r]->by.offset : 0);
-    UNROLL for (size_t run = 0; run < BLOCK / BLOCK_RUN; run++) {
-        Int8Weights weights[MAX_TILES];
-        UNROLL for (size_t t = 0; t < tiles; t++)
-            weights[t] = prepare_int8(load_ints(data[t] + run * VECTOR_BYTES));
-        UNROLL for (size_t r = 0; r < rows; r++) {
-            Ints values = splat_run(x[r], run);
+        x[r] = (const ActivationBlock *)(activations + r * stride);
+    UNROLL for (size_t g = 0; g < BLOCK / form->group; g++) {
+        Ints sums[BLOCK_BATCH][BLOCK_TILES];
+        UNROLL for (size_t r = 0; r < rows; r++)
             UNROLL for (size_t t = 0; t < tiles; t++)
-                sums[r][t] = dot_int8(sums[r][t], weights[t], values);
-        }
-    }
-}
-
-/* Byte i of a block holds weight i in its low nibble and weight i + 16 in its high one. */
-INLINE void sum_q4_0(size_t rows, size_t tiles, const uint8_t *const *data,
-                     const ActivationBlock *const *x, BlockSums sums) {
-    const size_t runs = BLOCK / 2 / BLOCK_RUN;
-    UNROLL for (size_t r = 0; r < rows; r++)
-        UNROLL for (size_t t = 0; t < tiles; t++) sums[r][t] = begin_nibbles(x[r]->by.offset);
-    UNROLL for (size_t step = 0; step < 2 * runs; step++) {
-        size_t run = step / 2, high = step % 2;
-        Ints nibbles[MAX_TILES];
-        UNROLL for (size_t t = 0; t < tiles; t++) {
-            Ints bytes = load_ints(data[t] + run * VECTOR_BYTES);
-            nibbles[t] = high ? high_nibbles(bytes) : low_nibbles(bytes);
-        }
-        UNROLL for (size_t r = 0; r < rows; r++) {
-            Ints values = splat_run(x[r], run + high * runs);
-            UNROLL for (size_t t = 0; t < tiles; t++)
-                sums[r][t] = dot_nibbles(sums[r][t], nibbles[t], values);
-        }
-    }
-    UNROLL for (size_t r = 0; r < rows; r++)
-        UNROLL for (size_t t = 0; t < tiles; t++)
-            sums[r][t] = end_nibbles(sums[r][t], x[r]->by.offset);
-}
-
-/* `rows` of activations from `row`, by `tiles` of weights that start `apart` outputs from each
- * other at output `first`, all in registers. `fetchers` follow the data and the scales of a batch,
- * and are NULL for a single row. */
-INLINE void multiply_block_tiles(WeightType type, size_t rows, size_t tiles, const Panel *panel,
-                                 size_t row, size_t first, size_t apart, Fetcher *fetchers) {
-    const size_t step = LANES * block_bytes(type);
-    const size_t ahead = tiles > 1 ? SHARED_STREAM_AHEAD : STREAM_AHEAD;
-    const uint8_t *data[MAX_TILES], *scales[MAX_TILES];
-    const ActivationBlock *x[ONE_TILE_BATCH];
-    Reals totals[ONE_TILE_BATCH][MAX_TILES];
-    UNROLL for (size_t t = 0; t < tiles; t++) {
-        data[t] = panel->data + (first + t * apart) * panel->row_bytes;
-        scales[t] = panel->scales + (first + t * apart) * panel->scale_row_bytes;
-    }
-    UNROLL for (size_t r = 0; r < rows; r++) {
-        x[r] = (const ActivationBlock *)(panel->activations + (row + r) * panel->activation_stride);
-        UNROLL for (size_t t = 0; t < tiles; t++) totals[r][t] = splat_real(0);
-    }
-    for (size_t left = panel->scale_row_bytes / SCALE_BYTES; left; left--) {
-        BlockSums sums;
-        if (type == Q8_0) sum_q8_0(rows, tiles, data, x, sums);
-        else sum_q4_0(rows, tiles, data, x, sums);
-        UNROLL for (size_t t = 0; t < tiles; t++) {
-            Reals weight_scales = load_halves(scales[t]);
+                sums[r][t] = splat_int(zero_of(form) ? x[r]->starts[g] : 0);
+        UNROLL for (size_t i = 0; i < runs; i++) {
+            size_t run = g * runs + i;
             UNROLL for (size_t r = 0; r < rows; r++) {
-                Reals scale = multiply_reals(weight_scales, splat_real(x[r]->by.scale));
-                totals[r][t] = add_reals(totals[r][t], multiply_reals(to_reals(sums[r][t]), scale));
+                Ints values = splat_run(x[r], run);
+                UNROLL for (size_t t = 0; t < tiles; t++) {
+                    Ints w = weights[t].values[run];
+                    sums[r][t] = form->wide ? dot_int8(sums[r][t], prepare_int8(w), values)
+                                            : dot_narrow(sums[r][t], w, values);
+                }
             }
-            if (!fetchers) {
-                fetch_stream(data[t], step, ahead);
-                fetch_stream(scales[t], LANES * SCALE_BYTES, ahead);
+        }
+        UNROLL for (size_t r = 0; r < rows; r++) {
+            UNROLL for (size_t t = 0; t < tiles; t++) {
+                Reals sum = to_reals(form->wide ? sums[r][t] : end_narrow(sums[r][t]));
+                Reals scale = multiply_reals(weights[t].scales[g], splat_real(x[r]->scale));
+                Reals total = add_reals(totals[r * tiles + t], multiply_reals(sum, scale));
+                if (has_offsets(form))
+                    total = multiply_add(weights[t].offsets[g], splat_real(x[r]->sums[g]), total);
+                totals[r * tiles + t] = total;
             }
-            data[t] += step;
-            scales[t] += LANES * SCALE_BYTES;
-        }
-        UNROLL for (size_t r = 0; r < rows; r++) x[r]++;
-        if (fetchers) {
-            fetch_step(&fetchers[0]);
-            fetch_step(&fetchers[1]);
         }
     }
-    UNROLL for (size_t r = 0; r < rows; r++)
-        UNROLL for (size_t t = 0; t < tiles; t++)
-            store_lanes(panel, row + r, first + t * apart, totals[r][t]);
 }
 
-INLINE void multiply_block_batch(WeightType type, size_t rows, size_t tiles, const Panel *panel,
-                                 size_t first) {
-    size_t row = 0, passes = divide_up(panel->batch, rows), height = tiles * LANES;
-    Fetcher fetchers[] = {
-        fetch_following(panel->data + first * panel->row_bytes, height, panel->row_bytes,
-                        block_bytes(type), passes),
-        fetch_following(panel->scales + first * panel->scale_row_bytes, height,
-                        panel->scale_row_bytes, SCALE_BYTES, passes),
-    };
-    for (; row + rows <= panel->batch; row += rows)
-        multiply_block_tiles(type, rows, tiles, panel, row, first, LANES, fetchers);
-    for (; rows > 4 && row + 4 <= panel->batch; row += 4)
-        multiply_block_tiles(type, 4, tiles, panel, row, first, LANES, fetchers);
-    for (; rows > 2 && row + 2 <= panel->batch; row += 2)
-        multiply_block_tiles(type, 2, tiles, panel, row, first, LANES, fetchers);
-    if (row < panel->batch)
-        multiply_block_tiles(type, 1, tiles, panel, row, first, LANES, fetchers);
+/* Where one tile's blocks lie. */
+typedef struct {
+    const uint8_t *data, *scales;
+} Tile;
+
+INLINE Tile tile_at(const Panel *panel, size_t first) {
+    return (Tile){panel->data + first * panel->row_bytes,
+                  panel->scales + first * panel->scale_row_bytes};
 }
 
-INLINE void multiply_blocks(WeightType type, const Panel *panel) {
-    size_t first = 0;
-    if (panel->batch == 1) {
-#if ROW_STREAMS > 1
-        size_t apart = panel->outputs / (ROW_STREAMS * LANES) * LANES;
-        for (; first < apart; first += LANES)
-            multiply_block_tiles(type, 1, ROW_STREAMS, panel, 0, first, apart, NULL);
-        first *= ROW_STREAMS;
-#endif
-        for (; first < panel->outputs; first += LANES)
-            multiply_block_tiles(type, 1, 1, panel, 0, first, LANES, NULL);
-        return;
+INLINE Tile block_of(const Form *form, Tile tile, size_t block) {
+    return (Tile){tile.data + block * form->bytes * LANES,
+                  tile.scales + (form->scale_plane ? block * SCALE_BYTES * LANES : 0)};
+}
+
+/* One row of activations by `count` tiles, `apart` outputs from each other from output `first`. */
+INLINE void multiply_streams(const Form *form, const Panel *panel, size_t first, size_t count,
+                             size_t apart) {
+    const size_t ahead = count > 1 ? SHARED_STREAM_AHEAD : STREAM_AHEAD;
+    const size_t parts = form->weights / BLOCK, blocks = panel->matrix->inputs / form->weights;
+    Tile tiles[ROW_STREAMS];
+    Reals totals[ROW_STREAMS];
+    for (size_t t = 0; t < count; t++) {
+        tiles[t] = tile_at(panel, first + t * apart);
+        totals[t] = splat_real(0);
     }
-#ifdef SMALL_BATCH_IN_ONE_PASS
-    if (type == Q8_0 && panel->batch <= ONE_TILE_BATCH) {
-        for (; first < panel->outputs; first += LANES)
-            multiply_block_batch(type, ONE_TILE_BATCH, 1, panel, first);
-        return;
+    for (size_t block = 0; block < blocks; block++) {
+        const uint8_t *x = panel->activations + block * parts * sizeof(ActivationBlock);
+        NO_UNROLL for (size_t t = 0; t < count; t++) {
+            Tile at = block_of(form, tiles[t], block);
+            BlockScales by = read_block_scales(form, at.data, at.scales);
+            Reals total = totals[t];
+            if (form->scale_plane) fetch_stream(at.scales, LANES * SCALE_BYTES, ahead);
+            UNROLL for (unsigned part = 0; part < parts; part++) {
+                size_t share = divide_up(form->bytes * LANES, parts);
+                fetch_stream(at.data, share, (parts > 1 ? form->bytes * LANES : 0) + ahead + part * share);
+                Unpacked weights;
+                unpack(form, at.data, by, part * BLOCK, &weights);
+                add_terms(form, 1, 1, &weights, x + part * sizeof(ActivationBlock), 0, &total);
+            }
+            totals[t] = total;
+        }
     }
-#endif
-    for (; first + BLOCK_TILES * LANES <= round_up(panel->outputs, ROW_GROUP);
-         first += BLOCK_TILES * LANES)
-        multiply_block_batch(type, BLOCK_BATCH, BLOCK_TILES, panel, first);
-    if (BLOCK_TILES * LANES > ROW_GROUP && first < panel->outputs)
-        multiply_block_batch(type, BLOCK_BATCH, ROW_GROUP / LANES, panel, first);
+    for (size_t t = 0; t < count; t++) store_lanes(panel, 0, first + t * apart, totals[t]);
 }
 
-static void multiply_q8_0(const Panel *panel) { multiply_blocks(Q8_0, panel); }
-static void multiply_q4_0(const Panel *panel) { multiply_blocks(Q4_0, panel); }
+INLINE void multiply_one_row(const Form *form, const Panel *panel) {
+    size_t apart = panel->outputs / (ROW_STREAMS * LANES) * LANES;
+    for (size_t first = 0; first < panel->outputs;) {
+        multiply_streams(form, panel, first, first < apart ? ROW_STREAMS : 1, apart);
+        first += LANES;
+        if (first == apart) first *= ROW_STREAMS;
+    }
+}
+
+/* `rows` of activations from `row`, by BLOCK_TILES tiles from output `first`. Each BLOCK of weights
+ * is unpacked once and meets all the rows. `fetchers` follow the data and the plane of scales. */
+INLINE void multiply_pass(const Form *form, const Panel *panel, size_t row, size_t rows,
+                          size_t first, Fetcher *fetchers) {
+    const size_t stride = panel->activation_stride, parts = form->weights / BLOCK;
+    Tile tiles[BLOCK_TILES];
+    Reals totals[PASS_ROWS * BLOCK_TILES];
+    /* A tile that lies beyond the panel repeats the first, and is not stored. */
+    UNROLL for (size_t t = 0; t < BLOCK_TILES; t++)
+        tiles[t] = tile_at(panel, first + t * LANES < panel->outputs ? first + t * LANES : first);
+    for (size_t i = 0; i < rows * BLOCK_TILES; i++) totals[i] = splat_real(0);
+
+    for (size_t step = 0, steps = panel->matrix->inputs / BLOCK; step < steps; step++) {
+        Unpacked weights[BLOCK_TILES];
+        UNROLL for (size_t t = 0; t < BLOCK_TILES; t++) {
+            Tile at = block_of(form, tiles[t], step / parts);
+            unpack(form, at.data, read_block_scales(form, at.data, at.scales),
+                   (unsigned)(step % parts) * BLOCK, &weights[t]);
+        }
+        fetch_step(&fetchers[0]);
+        if (form->scale_plane) fetch_step(&fetchers[1]);
+        const uint8_t *x = panel->activations + row * stride + step * sizeof(ActivationBlock);
+        size_t r = 0;
+        NO_UNROLL for (; r + BLOCK_BATCH <= rows; r += BLOCK_BATCH, x += BLOCK_BATCH * stride) {
+            UNROLL for (size_t i = 0; i < BLOCK_BATCH; i++) prefetch(x, i * stride + 2 * CACHE_LINE);
+            add_terms(form, BLOCK_BATCH, BLOCK_TILES, weights, x, stride, totals + r * BLOCK_TILES);
+        }
+        NO_UNROLL for (; BLOCK_BATCH > 1 && r < rows; r++, x += stride)
+            add_terms(form, 1, BLOCK_TILES, weights, x, stride, totals + r * BLOCK_TILES);
+    }
+    for (size_t r = 0; r < rows; r++)
+        for (size_t t = 0; t < BLOCK_TILES; t++)
+            store_lanes(panel, row + r, first + t * LANES, totals[r * BLOCK_TILES + t]);
+}
+
+INLINE void multiply_batch(const Form *form, const Panel *panel) {
+    const size_t height = BLOCK_TILES * LANES, passes = divide_up(panel->batch, PASS_ROWS);
+    const size_t pass_rows = round_up(divide_up(panel->batch, passes), BLOCK_BATCH);
+    for (size_t first = 0; first < panel->outputs; first += height) {
+        Tile tile = tile_at(panel, first);
+        Fetcher fetchers[] = {
+            fetch_following(tile.data, height, panel->row_bytes,
+                            divide_up(form->bytes, form->weights / BLOCK), passes),
+            fetch_following(tile.scales, height, panel->scale_row_bytes, SCALE_BYTES, passes),
+        };
+        for (size_t row = 0; row < panel->batch; row += pass_rows)
+            multiply_pass(form, panel, row, min_size(pass_rows, panel->batch - row), first,
+                          fetchers);
+    }
+}
+
+#define DEFINE_PRODUCT(name, ...)                                                                  \
+    static void multiply_##name(const Panel *panel) {                                              \
+        if (panel->batch == 1) multiply_one_row(&forms[FORM_##name], panel);                       \
+        else multiply_batch(&forms[FORM_##name], panel);                                           \
+    }
+EACH_FORM(DEFINE_PRODUCT)
+
+static void multiply_blocks(const Panel *panel) {
+#define PRODUCT_ENTRY(name, ...) multiply_##name,
+    static void (*const products[FORMS])(const Panel *) = {EACH_FORM(PRODUCT_ENTRY)};
+    products[panel->matrix->form](panel);
+}

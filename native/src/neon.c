@@ -32,6 +32,26 @@ INLINE Ints add_ints(Ints a, Ints b) { /* as unsigned, since it must wrap */
     return vreinterpretq_s32_u32(vaddq_u32(vreinterpretq_u32_s32(a), vreinterpretq_u32_s32(b)));
 }
 INLINE Ints high_halves(Ints v) { return vshrq_n_s32(v, 16); }
+INLINE Ints top_bytes(Ints v) { return vshrq_n_s32(v, 24); }
+INLINE Ints and_ints(Ints a, Ints b) { return vandq_s32(a, b); }
+INLINE Ints or_ints(Ints a, Ints b) { return vorrq_s32(a, b); }
+INLINE Ints shift_left(Ints v, unsigned count) { return vshlq_s32(v, splat_int((int32_t)count)); }
+INLINE Ints shift_right(Ints v, unsigned count) {
+    return vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(v), splat_int(-(int32_t)count)));
+}
+
+INLINE Ints load_bytes(const uint8_t *from) {
+    return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load_u32(from))))));
+}
+INLINE Ints load_shorts(const uint8_t *from) {
+    return vreinterpretq_s32_u32(vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))));
+}
+INLINE Ints look_up(const int8_t *table, Ints codes) {
+    return vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_s32(codes)));
+}
+
+INLINE Reals as_reals(Ints v) { return vreinterpretq_f32_s32(v); }
+INLINE Ints as_ints(Reals v) { return vreinterpretq_s32_f32(v); }
 
 INLINE Reals load_reals(const uint8_t *from) { return vreinterpretq_f32_u8(vld1q_u8(from)); }
 INLINE void store_reals(uint8_t *to, Reals v) { vst1q_u8(to, vreinterpretq_u8_f32(v)); }
@@ -71,34 +91,17 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
     return vdotq_s32(sums, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(x));
 }
 
-INLINE Ints low_nibbles(Ints bytes) { return vandq_s32(bytes, splat_int(0x0f0f0f0f)); }
-INLINE Ints high_nibbles(Ints bytes) {
-    return vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(bytes), 4));
-}
-INLINE Ints begin_nibbles(int32_t offset) { return splat_int(offset); }
-INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) { return dot_int8(sums, nibbles, x); }
-INLINE Ints end_nibbles(Ints sums, int32_t offset) {
-    (void)offset;
-    return sums;
-}
+#define PAIRED_SUMS false
+INLINE Ints dot_narrow(Ints sums, Ints weights, Ints x) { return dot_int8(sums, weights, x); }
+INLINE Ints end_narrow(Ints sums) { return sums; }
 
 INLINE void sum_four(const Ints *v, int32_t *totals) {
     vst1q_s32(totals, vpaddq_s32(vpaddq_s32(v[0], v[1]), vpaddq_s32(v[2], v[3])));
 }
 
-#include "elementwise.h"
-#include "multiply_blocks.h"
-#include "multiply_floats.h"
-#include "multiply_integers.h"
+#include "simd_kernels.h"
 
 END_TARGET
 
-const Kernels neon_kernels = {
-    .name = "neon",
-    .layout = "ssse3",
-    .block_tiling = {LANES, BLOCK_RUN},
-    .intgemm_tiling = {INTGEMM_ROWS, VECTOR_BYTES},
-    .elementwise = &elementwise,
-    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16, multiply_floats},
-};
+const Kernels neon_kernels = SIMD_KERNELS("neon", "ssse3");
 #endif

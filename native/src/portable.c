@@ -6,6 +6,8 @@
 #define FLOAT_BATCH 1
 #define FLOAT_OUTPUTS 1
 #define HAS_FMA false
+#define UNSIGNED_WEIGHTS false
+#define PAIRED_SUMS false
 
 typedef float Reals;
 
@@ -33,10 +35,10 @@ INLINE int32_t dot_q4_0(const uint8_t *nibbles, const ActivationBlock *block) {
         weights[i] = nibbles[i] & 15;
         weights[i + BLOCK / 2] = nibbles[i] >> 4;
     }
-    return dot_int8(weights, block->values, BLOCK) + block->by.offset;
+    return dot_int8(weights, block->values, BLOCK) + block->starts[0];
 }
 
-INLINE void multiply_blocks(WeightType type, const Panel *panel) {
+INLINE void multiply_planes(WeightType type, const Panel *panel) {
     size_t blocks = panel->scale_row_bytes / SCALE_BYTES;
     for (size_t output = 0; output < panel->outputs; output++) {
         const uint8_t *data = panel->data + output * panel->row_bytes;
@@ -49,12 +51,47 @@ INLINE void multiply_blocks(WeightType type, const Panel *panel) {
                 const uint8_t *weights = data + b * block_bytes(type);
                 int32_t sum = type == Q8_0 ? dot_int8((const int8_t *)weights, x[b].values, BLOCK)
                                            : dot_q4_0(weights, &x[b]);
-                float scale = f16_to_f32(load_u16(scales + b * SCALE_BYTES)) * x[b].by.scale;
+                float scale = f16_to_f32(load_u16(scales + b * SCALE_BYTES)) * x[b].scale;
                 total += (float)sum * scale;
             }
             store_output(panel, row, output, total);
         }
     }
+}
+
+#define PASS_ROWS 32 /* of activations, that share one decoding of a block */
+
+INLINE float add_terms(const Form *form, size_t size, const DecodedBlock *weights,
+                       const ActivationBlock *blocks, float total) {
+    for (size_t first = 0, group = 0; first < form->weights; first += size, group++) {
+        const ActivationBlock *x = &blocks[first / BLOCK];
+        size_t within = first % BLOCK / size;
+        int32_t sum = dot_int8(weights->values + first, x->values + first % BLOCK, size);
+        float scale = weights->scales[group], offset = has_offsets(form) ? weights->offsets[group] : 0;
+        total += (float)(has_offsets(form) ? sum + x->starts[within] : sum) * (scale * x->scale);
+        if (has_offsets(form))
+            total += short_float(form->zero ? scale * form->zero + offset : offset) * x->sums[within];
+    }
+    return total;
+}
+
+/* One row of GGUF's blocks by up to PASS_ROWS of activations, from `row`. */
+static void multiply_gguf_row(const Panel *panel, size_t output, size_t row) {
+    const Form *form = &forms[panel->matrix->form];
+    size_t rows = min_size(PASS_ROWS, panel->batch - row);
+    const uint8_t *block = panel->data + output * panel->row_bytes;
+    float totals[PASS_ROWS] = {0};
+    for (size_t k = 0; k < panel->matrix->inputs; k += form->weights, block += form->bytes) {
+        DecodedBlock weights;
+        decode_block(panel->matrix->form, block, &weights);
+        for (size_t r = 0; r < rows; r++) {
+            const uint8_t *prepared = panel->activations + (row + r) * panel->activation_stride;
+            const ActivationBlock *x = (const ActivationBlock *)prepared + k / BLOCK;
+            totals[r] = form->group == BLOCK ? add_terms(form, BLOCK, &weights, x, totals[r])
+                                             : add_terms(form, LEAST_GROUP, &weights, x, totals[r]);
+        }
+    }
+    for (size_t r = 0; r < rows; r++) store_output(panel, row + r, output, totals[r]);
 }
 
 INLINE int64_t dot_int16(const uint8_t *weights, const uint8_t *activations, size_t bytes) {
@@ -78,8 +115,14 @@ INLINE void multiply_integers(WeightType type, const Panel *panel) {
     }
 }
 
-static void multiply_q8_0(const Panel *panel) { multiply_blocks(Q8_0, panel); }
-static void multiply_q4_0(const Panel *panel) { multiply_blocks(Q4_0, panel); }
+static void multiply_blocks(const Panel *panel) {
+    if (panel->matrix->type == Q8_0) multiply_planes(Q8_0, panel);
+    else if (panel->matrix->type == Q4_0) multiply_planes(Q4_0, panel);
+    else
+        for (size_t output = 0; output < panel->outputs; output++)
+            for (size_t row = 0; row < panel->batch; row += PASS_ROWS)
+                multiply_gguf_row(panel, output, row);
+}
 static void multiply_int8(const Panel *panel) { multiply_integers(I8, panel); }
 static void multiply_int16(const Panel *panel) { multiply_integers(I16, panel); }
 
@@ -89,5 +132,8 @@ const Kernels portable_kernels = {
     .block_tiling = {1, 0},
     .intgemm_tiling = {1, 0},
     .elementwise = &elementwise,
-    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16, multiply_floats},
+    .multiply_blocks = multiply_blocks,
+    .multiply_floats = multiply_floats,
+    .multiply_int8 = multiply_int8,
+    .multiply_int16 = multiply_int16,
 };

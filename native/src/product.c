@@ -6,18 +6,25 @@
 #define MULTIPLIER_BITS 6        /* significant bits of an int8 row's multiplier */
 #define MAX_MULTIPLIER 0x1p120f  /* for rows of zeros, or nearly */
 
+static bool has_form(const Matrix *matrix) {
+    return has_blocks(matrix->type) || matrix->type == GGUF_BLOCKS;
+}
+
 bool same_preparation(const Matrix *a, const Matrix *b) {
-    return a->type == b->type && a->inputs == b->inputs &&
-           a->activation_multiplier == b->activation_multiplier;
+    if (a->inputs != b->inputs) return false;
+    if (!has_form(a) || !has_form(b))
+        return a->type == b->type && a->activation_multiplier == b->activation_multiplier;
+    const Form *first = &forms[a->form], *second = &forms[b->form];
+    return first->group == second->group && first->zero == second->zero &&
+           first->wide == second->wide && has_offsets(first) == has_offsets(second);
 }
 
 size_t prepared_bytes(const Matrix *matrix) {
-    if (has_blocks(matrix->type))
-        return round_up(matrix->inputs / BLOCK * sizeof(ActivationBlock), CACHE_LINE);
-    /* The extra line keeps rows whose length is a power of two from evicting each other. */
-    if (matrix->type == FLOATS)
-        return round_up(matrix->inputs, SUM_LANES) * sizeof(float) + CACHE_LINE;
-    return matrix->row_bytes + CACHE_LINE;
+    size_t size = matrix->row_bytes + sizeof(ActivationScale);
+    if (has_form(matrix)) size = matrix->inputs / BLOCK * sizeof(ActivationBlock);
+    if (matrix->type == FLOATS) size = (matrix->inputs + SUM_LANES) * sizeof(float);
+    /* An odd number of lines spreads the same place of many rows over all of a cache's sets. */
+    return (divide_up(size, CACHE_LINE) | 1) * CACHE_LINE;
 }
 
 static float row_multiplier(const Matrix *matrix, float peak) {
@@ -46,9 +53,8 @@ static void prepare_integers(const Elementwise *kernels, const Matrix *matrix, c
 
 void prepare_row(const Kernels *kernels, const Matrix *matrix, const uint8_t *x,
                  uint8_t *prepared) {
-    if (has_blocks(matrix->type)) {
-        kernels->elementwise->quantize_activations(x, matrix->inputs / BLOCK,
-                                                   matrix->type == Q4_0 ? Q4_ZERO : I8_ZERO,
+    if (has_form(matrix)) {
+        kernels->elementwise->quantize_activations(x, matrix->inputs / BLOCK, matrix->form,
                                                    (ActivationBlock *)prepared);
     } else if (matrix->type == FLOATS) {
         size_t size = matrix->inputs * sizeof(float);
@@ -70,6 +76,14 @@ static Panel part_of(const Panel *whole, size_t first, size_t count) {
     return part;
 }
 
+static void run_kernel(const Kernels *kernels, const Panel *panel) {
+    WeightType type = panel->matrix->type;
+    if (type == FLOATS) kernels->multiply_floats(panel);
+    else if (type == I8) kernels->multiply_int8(panel);
+    else if (type == I16) kernels->multiply_int16(panel);
+    else kernels->multiply_blocks(panel);
+}
+
 /* Weights in another ISA's tiling are put into this one's, a few rows at a time. */
 static bool multiply_reordering(const Kernels *kernels, const Panel *whole, Tiling own) {
     const Matrix *matrix = whole->matrix;
@@ -86,7 +100,29 @@ static bool multiply_reordering(const Kernels *kernels, const Panel *whole, Tili
                          scale_tiling(matrix->tiling), scale_tiling(own));
         panel.data = data;
         panel.scales = scales;
-        kernels->multiply[matrix->type](&panel);
+        run_kernel(kernels, &panel);
+    }
+    return true;
+}
+
+/* The same for GGUF's blocks, whose last rows are never tiled unless they fill a group. */
+static bool multiply_gguf_blocks(const Kernels *kernels, const Panel *whole, size_t first) {
+    const Matrix *matrix = whole->matrix;
+    size_t own = kernels->block_tiling.rows, done = 0, room = ROW_GROUP * matrix->row_bytes;
+    if (matrix->tiling.rows == own) {
+        Panel ready = part_of(whole, 0, own == 1 ? whole->outputs : tiled_rows(matrix) - first);
+        run_kernel(kernels, &ready);
+        done = ready.outputs;
+    }
+    for (; done < whole->outputs; done += ROW_GROUP) {
+        Panel panel = part_of(whole, done, ROW_GROUP);
+        BlockRows from = {(uint8_t *)panel.data, tile_height(matrix, first + done)};
+        BlockRows to = {thread_scratch(WEIGHT_SCRATCH, room), own};
+        if (!to.bytes) return false;
+        if (panel.outputs < ROW_GROUP) memset(to.bytes, 0, room);
+        retile_blocks(matrix->form, from, to, panel.outputs, matrix->row_bytes);
+        panel.data = to.bytes;
+        run_kernel(kernels, &panel);
     }
     return true;
 }
@@ -99,6 +135,7 @@ bool multiply_outputs(const Kernels *kernels, const Matrix *matrix, size_t first
     Panel panel = {
         .matrix = matrix,
         .data = matrix->data + first * output_bytes,
+        .scales = matrix->scales + first * matrix->scale_row_bytes,
         .row_bytes = matrix->row_bytes,
         .scale_row_bytes = matrix->scale_row_bytes,
         .outputs = count,
@@ -109,15 +146,15 @@ bool multiply_outputs(const Kernels *kernels, const Matrix *matrix, size_t first
         .out = operands.out,
         .out_stride = operands.out_stride,
     };
+    if (matrix->type == GGUF_BLOCKS) return multiply_gguf_blocks(kernels, &panel, first);
     if (matrix->type == FLOATS) {
         panel.scratch = thread_scratch(WEIGHT_SCRATCH, MAX_FLOAT_OUTPUTS * panel.activation_stride);
         if (!panel.scratch) return false;
     } else {
-        panel.scales = matrix->scales + first * matrix->scale_row_bytes;
         panel.weight_scale = has_blocks(matrix->type) ? 0 : 1 / matrix->multiplier;
         Tiling own = has_blocks(matrix->type) ? kernels->block_tiling : kernels->intgemm_tiling;
         if (!same_tiling(matrix->tiling, own)) return multiply_reordering(kernels, &panel, own);
     }
-    kernels->multiply[matrix->type](&panel);
+    run_kernel(kernels, &panel);
     return true;
 }

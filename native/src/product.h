@@ -11,6 +11,12 @@
 #define OUTPUT_STEP 32 /* ranges of outputs are fastest in multiples of this */
 #define BATCH_STEP 12  /* and ranges of rows in multiples of this */
 
+/* Of a matrix of GGUF_BLOCKS. */
+INLINE size_t tiled_rows(const Matrix *matrix) { return matrix->outputs / ROW_GROUP * ROW_GROUP; }
+INLINE size_t tile_height(const Matrix *matrix, size_t row) {
+    return row < tiled_rows(matrix) ? matrix->tiling.rows : 1;
+}
+
 /* product.c: all on the calling thread. */
 
 /* Whether rows that were prepared for one matrix serve the other too. */

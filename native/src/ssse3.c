@@ -23,6 +23,30 @@ INLINE Ints load_ints(const uint8_t *from) { return _mm_loadu_si128((const Ints 
 INLINE Ints splat_int(int32_t value) { return _mm_set1_epi32(value); }
 INLINE Ints add_ints(Ints a, Ints b) { return _mm_add_epi32(a, b); }
 INLINE Ints high_halves(Ints v) { return _mm_srai_epi32(v, 16); }
+INLINE Ints top_bytes(Ints v) { return _mm_srai_epi32(v, 24); }
+INLINE Ints and_ints(Ints a, Ints b) { return _mm_and_si128(a, b); }
+INLINE Ints or_ints(Ints a, Ints b) { return _mm_or_si128(a, b); }
+INLINE Ints shift_left(Ints v, unsigned count) { return _mm_slli_epi32(v, (int)count); }
+INLINE Ints shift_right(Ints v, unsigned count) { return _mm_srli_epi32(v, (int)count); }
+
+/* LANES unsigned integers of 8 or 16 bits. */
+INLINE Ints load_bytes(const uint8_t *from) {
+    Ints bytes = _mm_cvtsi32_si128((int32_t)load_u32(from)), zeros = _mm_setzero_si128();
+    return _mm_unpacklo_epi16(_mm_unpacklo_epi8(bytes, zeros), zeros);
+}
+INLINE Ints load_shorts(const uint8_t *from) {
+    return _mm_unpacklo_epi16(_mm_cvtsi64_si128((int64_t)load_u64(from)), _mm_setzero_si128());
+}
+
+/* Replace each byte, which is below 16, by that entry of the table. */
+INLINE Ints look_up(const int8_t *table, Ints codes) {
+    __m128i entries = _mm_loadu_si128((const __m128i *)table);
+    return _mm_shuffle_epi8(entries, codes);
+}
+
+/* These two keep the bits. */
+INLINE Reals as_reals(Ints v) { return _mm_castsi128_ps(v); }
+INLINE Ints as_ints(Reals v) { return _mm_castps_si128(v); }
 
 INLINE Reals load_reals(const uint8_t *from) { return _mm_castsi128_ps(load_ints(from)); }
 INLINE void store_reals(uint8_t *to, Reals v) { _mm_storeu_si128((Ints *)to, _mm_castps_si128(v)); }
@@ -87,20 +111,14 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
     return settled(add_ints(sums, dot_int16(pairs, _mm_set1_epi16(1))));
 }
 
-/* The same for unsigned nibbles; either begin_nibbles or end_nibbles adds the offset. Here a block
- * is summed in 16 bits, where it reaches at most 16 * 15 * 127. */
-INLINE Ints low_nibbles(Ints bytes) { return _mm_and_si128(bytes, _mm_set1_epi8(15)); }
-INLINE Ints high_nibbles(Ints bytes) { return low_nibbles(_mm_srli_epi16(bytes, 4)); }
-INLINE Ints begin_nibbles(int32_t offset) {
-    (void)offset;
-    return splat_int(0);
+/* The same for unsigned weights below 64; end_narrow gives the sums as int32. Where PAIRED_SUMS is
+ * set, a lane is two int16 sums until then. They may wrap on the way, but each starts with its share
+ * of the weights' zero taken off, and so ends within 16 * 16 * 127 of 0. */
+#define PAIRED_SUMS true
+INLINE Ints dot_narrow(Ints sums, Ints weights, Ints x) {
+    return settled(_mm_add_epi16(sums, _mm_maddubs_epi16(weights, x)));
 }
-INLINE Ints dot_nibbles(Ints sums, Ints nibbles, Ints x) {
-    return settled(_mm_add_epi16(sums, _mm_maddubs_epi16(nibbles, x)));
-}
-INLINE Ints end_nibbles(Ints sums, int32_t offset) {
-    return add_ints(dot_int16(sums, _mm_set1_epi16(1)), splat_int(offset));
-}
+INLINE Ints end_narrow(Ints sums) { return dot_int16(sums, _mm_set1_epi16(1)); }
 
 /* Add up the lanes of each of four vectors, wrapping. */
 INLINE void sum_four(const Ints *v, int32_t *totals) {
@@ -108,19 +126,9 @@ INLINE void sum_four(const Ints *v, int32_t *totals) {
                      _mm_hadd_epi32(_mm_hadd_epi32(v[0], v[1]), _mm_hadd_epi32(v[2], v[3])));
 }
 
-#include "elementwise.h"
-#include "multiply_blocks.h"
-#include "multiply_floats.h"
-#include "multiply_integers.h"
+#include "simd_kernels.h"
 
 END_TARGET
 
-const Kernels ssse3_kernels = {
-    .name = "ssse3",
-    .layout = "ssse3",
-    .block_tiling = {LANES, BLOCK_RUN},
-    .intgemm_tiling = {INTGEMM_ROWS, VECTOR_BYTES},
-    .elementwise = &elementwise,
-    .multiply = {multiply_q8_0, multiply_q4_0, multiply_int8, multiply_int16, multiply_floats},
-};
+const Kernels ssse3_kernels = SIMD_KERNELS("ssse3", "ssse3");
 #endif

@@ -81,15 +81,20 @@ def random_weights(dtype, outputs, inputs, seed=0):
     return Weights(dtype, integers, None, 93.7, 51.3 if DTYPES[dtype].has_alpha else 0.0)
 
 
-def _block_product(x, w):
+def quantize_activations(x):
+    """Give integers (rows, blocks, BLOCK) and scales (rows, blocks)."""
     x = x.reshape(len(x), -1, BLOCK)
     peak = np.abs(x).max(axis=2)
     multiplier = f32(127) / peak
     multiplier[~np.isfinite(multiplier)] = 0
-    integers = np.nan_to_num(np.rint(x * multiplier[..., None])).astype(np.int32)
+    return np.nan_to_num(np.rint(x * multiplier[..., None])).astype(np.int32), peak / f32(127)
+
+
+def _block_product(x, w):
+    integers, x_scales = quantize_activations(x)
     weights = w.integers.reshape(len(w.integers), -1, BLOCK).astype(np.int32)
     sums = np.einsum("rbk,obk->bro", integers, weights).astype(f32)
-    x_scales, w_scales = peak / f32(127), w.scales.astype(f32)
+    w_scales = w.scales.astype(f32)
     total = np.zeros(sums.shape[1:], f32)
     for block, block_sums in enumerate(sums):
         total += block_sums * (w_scales[:, block] * x_scales[:, block, None])
@@ -114,8 +119,12 @@ def matmul(x, w, bias=None):
     """Multiply float32 (rows, inputs) by Weights."""
     with np.errstate(all="ignore"):
         y = _intgemm_product(x, w) if w.scales is None else _block_product(x, w)
-        if bias is not None:
-            y += bias
+    return finish_product(x, y, bias)
+
+
+def finish_product(x, y, bias):
+    if bias is not None:
+        y += bias
     y[np.isnan(y) | ~np.isfinite(x).all(axis=1, keepdims=True)] = np.nan
     return y
 

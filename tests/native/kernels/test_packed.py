@@ -10,6 +10,7 @@ from llama_convert.format.specs import TensorSpec
 from llama_convert.loader.multiply import matmul
 from llama_convert.loader.packed import PackedTensor, dequantize_blocks
 from support import reference
+from support.gguf_blocks import Blocks
 from support.reference import PACKED_DTYPES, assert_same_bits, random_weights
 
 
@@ -120,11 +121,24 @@ def test_ggufs_other_types(stacked):
     assert w[2].rows([]).shape == (0, 64)
     with pytest.raises(IndexError, match="row -1"):
         w[2].rows([-1])
+    assert_same_bits(matmul(values[0], w[1]), Blocks("q5_1", blocks[1]).matmul(values[0]))
+
+
+def test_a_type_without_kernels_is_only_dequantised():
+    gguf = pytest.importorskip("gguf")
+    values = np.random.default_rng(0).standard_normal((3, 256), np.float32)
+    blocks = gguf.quants.quantize(values, gguf.GGMLQuantizationType.TQ2_0)
+    expected = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType.TQ2_0)
+    w = PackedTensor(TensorSpec(DTYPES["tq2_0"], values.shape), "portable", blocks.ravel(), 0)
+    assert_same_bits(w.rows([2, 0]), expected[[2, 0]])
+    with pytest.raises(IndexError, match="row -1"):
+        w.rows([-1])
     with pytest.raises(TypeError, match="--dtype q8_0"):
-        matmul(values, w[0])
+        matmul(values, w)
 
 
-def test_a_type_that_gguf_cannot_dequantise_is_named():
+@pytest.mark.parametrize("dtype", ["q8_K", "q2_0"])
+def test_a_type_that_gguf_cannot_dequantise_is_named(dtype):
     pytest.importorskip("gguf")
-    with pytest.raises(FormatError, match="cannot dequantise q8_K"):
-        dequantize_blocks(DTYPES["q8_K"], np.zeros((1, 292), np.uint8))
+    with pytest.raises(FormatError, match=f"cannot dequantise {dtype}"):
+        dequantize_blocks(DTYPES[dtype], np.zeros((1, DTYPES[dtype].block_bytes), np.uint8))

@@ -1,0 +1,136 @@
+"""Products with the k-quants and GGUF's other blocks, and their kernel form."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from llama_convert import native
+from llama_convert.format.dtypes import DTYPES
+from llama_convert.format.layouts import LAYOUTS
+from llama_convert.loader import PackedTensor, matmul
+from support.gguf_blocks import GGUF_DTYPES, HALVES_AT, Blocks, random_blocks
+from support.reference import assert_same_bits, unaligned
+
+each_type = pytest.mark.parametrize("dtype", GGUF_DTYPES)
+
+
+def normal(*shape, seed=1):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def check(x, blocks):
+    """Hold the kernels for a batch and for one row against the reference."""
+    w, expected = blocks.packed(native.native_layout()), blocks.matmul(x)
+    assert_same_bits(matmul(x, w), expected)
+    assert_same_bits(np.stack([matmul(row, w) for row in x]), expected)
+    return expected
+
+
+def any_bytes(dtype, rows):
+    shape = rows, DTYPES[dtype].block_bytes
+    return Blocks(dtype, np.random.default_rng(2).integers(256, size=shape, dtype=np.uint8))
+
+
+def test_the_table_of_types_and_the_kernels_agree():
+    assert set(GGUF_DTYPES) == set(native._core.gguf_forms())
+    assert len(GGUF_DTYPES) == 11
+
+
+@each_type
+def test_the_reference_reads_blocks_as_the_gguf_package_does(dtype):
+    gguf = pytest.importorskip("gguf")
+    blocks = random_blocks(dtype, 9, 512)
+    expected = gguf.quants.dequantize(blocks.data, gguf.GGMLQuantizationType[dtype.upper()])
+    assert_same_bits(blocks.dequantize(), expected)
+
+
+@each_type
+def test_the_reference_is_close_to_float_arithmetic(dtype):
+    blocks, x = random_blocks(dtype, 40, 1024), normal(8, 1024)
+    exact = x.astype(np.float64) @ blocks.dequantize().T
+    assert np.linalg.norm(blocks.matmul(x) - exact) < 0.007 * np.linalg.norm(exact)
+
+
+@each_type
+def test_every_layout_and_batch_gives_the_reference_bits(isa, dtype):
+    for outputs, count, most in [(1, 1, 5), (85, 3, 7), (16, 1, 70)]:
+        inputs = count * DTYPES[dtype].block_elements
+        blocks, x, bias = (
+            random_blocks(dtype, outputs, inputs),
+            normal(most, inputs),
+            normal(outputs),
+        )
+        expected = blocks.matmul(x, bias)
+        for layout in LAYOUTS:
+            w = blocks.packed(layout)
+            for batch in (1, 2, most) if layout == native.native_layout() else (1,):
+                assert_same_bits(matmul(x[-batch:], w, bias), expected[-batch:])
+
+
+@pytest.mark.parametrize("dtype", ["q5_1", "q6_K"])
+def test_every_thread_count_gives_the_reference_bits(isa, dtype):
+    blocks, x = random_blocks(dtype, 541, 1024), normal(3, 1024)
+    expected = blocks.matmul(x)
+    for layout in (native.native_layout(), "portable" if isa != "portable" else "avx2"):
+        w = blocks.packed(layout)
+        for threads in (1, 3):
+            assert_same_bits(matmul(x, w, threads=threads), expected)
+            assert_same_bits(matmul(x[0], w, threads=threads), expected[0])
+
+
+@each_type
+def test_the_largest_sums_neither_saturate_nor_wrap(isa, dtype):
+    inputs = DTYPES[dtype].block_elements
+    blocks = random_blocks(dtype, 16, inputs)
+    scales = [at + i for at in HALVES_AT.get(dtype, [0]) for i in (0, 1)] or [0]
+    others = np.setdiff1d(np.arange(blocks.data.shape[1]), scales)
+    blocks.data[:, others] = np.arange(16, dtype=np.uint8)[:, None] * 0x11
+    x = np.float32([[127] * 4, [-127] * 4, [127, 127, -127, -127]])
+    check(np.tile(x, inputs // 4), blocks)
+
+
+@each_type
+def test_any_bytes_and_extreme_activations_give_the_reference_bits(isa, dtype):
+    """Among the scales are subnormals, infinities and NaNs."""
+    x = normal(11, DTYPES[dtype].block_elements)
+    x[0, 5], x[1, 31], x[2, 0], x[3, 20], x[4] = np.nan, np.inf, -np.inf, 3e38, 0
+    x[5:10] *= np.float32([[1e-44], [1e-37], [1e-30], [1e29], [1e32]])
+    blocks = any_bytes(dtype, 512)
+    if dtype == "mxfp4":
+        blocks.data[:, 0] = np.arange(512) % 256
+    result = check(x, blocks)
+    assert (result[:3].view(np.uint32) == 0x7FC00000).all()
+    assert np.isfinite(result[10]).mean() > 0.9
+
+
+@each_type
+def test_nothing_needs_alignment(isa, dtype):
+    blocks, x = random_blocks(dtype, 21, 256), normal(2, 256)
+    w = blocks.packed(native.native_layout())
+    w = PackedTensor(w._spec, w.layout, unaligned(w._buffer), 0)
+    assert_same_bits(matmul(unaligned(x), w), blocks.matmul(x))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@each_type
+def test_the_kernel_form_loses_nothing_and_has_the_size_of_the_blocks(dtype, layout):
+    blocks = any_bytes(dtype, 74 * 2)
+    blocks.data = blocks.data.reshape(74, -1)
+    w, expected = blocks.packed(layout), blocks.dequantize()
+    assert w.nbytes == w._buffer.size == blocks.data.size
+    assert (w._buffer.tobytes() == blocks.data.tobytes()) == (layout == "portable")
+    for tensor in (w, pickle.loads(pickle.dumps(w))):
+        assert_same_bits(tensor.data, blocks.data)
+        np.testing.assert_array_equal(tensor.dequantize(), expected, strict=True)
+        np.testing.assert_array_equal(
+            tensor.rows([[73, 0], [17, 64]]), expected[[[73, 0], [17, 64]]]
+        )
+    with pytest.raises(IndexError, match="row 74"):
+        w.rows([74])
+
+
+@each_type
+def test_dequantising_keeps_the_signs_of_zeros(dtype):
+    blocks = random_blocks(dtype, 16, 512)
+    assert_same_bits(blocks.packed("avx2").dequantize(), blocks.dequantize())
