@@ -1,1 +1,26 @@
 # The part of _core that src/runtime/bindings.c defines.
+
+from collections.abc import Callable
+from typing import Any, final
+
+@final
+class _Block: ...
+
+@final
+class _Expert: ...
+
+def check_block(block: tuple[Any, ...], /) -> _Block: ...
+def check_expert(feed_forward: tuple[Any, ...], /) -> _Expert: ...
+def run_blocks(
+    blocks: tuple[_Block, ...],
+    hidden: Any,
+    sequences: tuple[tuple[int, int, tuple[Any, ...] | None], ...],
+    kept: int,
+    threads: int,
+    tap: Callable[[Any, bytearray, bytes | None], object] | None,
+    fetch_experts: Callable[[Any, list[int]], tuple[_Expert, ...]] | None,
+    /,
+) -> None: ...
+def project_rows(projection: tuple[Any, ...], x: Any, out: Any, threads: int, /) -> None: ...
+def soft_cap(x: Any, cap: float, /) -> None: ...
+def normalize_rows(norm: tuple[Any, ...], x: Any, threads: int, /) -> None: ...

@@ -1,1 +1,7 @@
-"""Running models on the mapping, without torch."""
+"""Running models where they are mapped, without torch."""
+
+from ..models.errors import UnsupportedModelError
+from .context import Context
+from .decoder import Decoder
+
+__all__ = ["Context", "Decoder", "UnsupportedModelError"]

@@ -1,0 +1,69 @@
+/* The arithmetic of the forward pass, apart from its products. docs/runtime.md defines it.
+ *
+ * It is written once, in row_kernels.h and attention_kernels.h, and compiled for each ISA. */
+#ifndef LC_RUNTIME_ARITHMETIC_H
+#define LC_RUNTIME_ARITHMETIC_H
+
+#include "functions.h"
+
+#define PARTIAL_SUMS 16     /* partial sums of a long sum, whatever the width of a register */
+#define SPAN 256         /* positions that share a softmax peak, and a page of the cache */
+#define KEY_GROUP 32     /* positions whose keys are stored side by side */
+#define HEAD_STEP 8      /* cached heads are padded with zeros to a multiple of this size */
+#define MAX_HEAD_SIZE 512
+
+typedef struct {
+    const float *weight, *bias; /* no weight means no norm; the bias is optional */
+    size_t width;
+    float epsilon;
+    bool centered; /* LayerNorm, not RMS */
+} Norm;
+
+typedef enum { SILU, GELU_TANH, GELU_ERF, ACTIVATIONS } Activation;
+
+/* RoPE at one position. */
+typedef struct {
+    const float *cosines, *sines;
+    size_t pairs;
+    bool neighbours; /* a pair is (2i, 2i + 1), not (i, i + pairs) */
+} Rotation;
+
+/* One head's f16 keys and values for up to SPAN positions. */
+typedef struct {
+    uint16_t *keys;   /* [position / KEY_GROUP][padded size][position % KEY_GROUP] */
+    uint16_t *values; /* [position][padded size] */
+    size_t size, padded_size;
+} Span;
+
+/* A softmax over some of the positions: its weights are exp(score - peak). */
+typedef struct {
+    float peak, total; /* the total is 0 until there is a position */
+    float sums[];      /* of the weighted values */
+} Softmax;
+
+typedef struct {
+    const float *values; /* from `round_query` */
+    size_t first, end;   /* the positions in the span that it attends to: at least one */
+    Softmax *softmax;
+} Query;
+
+typedef struct {
+    /* `out` may be `x`. */
+    void (*normalize)(const Norm *, const float *x, float *out);
+    /* Activate `width` values. If `gated`, multiply them by the `width` that follow. */
+    void (*activate)(Activation, bool gated, const float *x, size_t width, float *out);
+    void (*add_scaled)(float *sums, const float *x, size_t count, float scale);
+    /* Give cap * tanh(x / cap). */
+    void (*soft_cap)(float *x, size_t count, float cap);
+    void (*rotate)(const Rotation *, float *head);
+    /* These two give false for a number that is too large, or NaN. */
+    bool (*round_query)(float *head, size_t size, float scale);
+    bool (*store)(const Span *, size_t position, const float *key, const float *value);
+    /* Add a span to each query's softmax. `cap` is that of the scores, or 0. */
+    void (*attend)(const Span *, const Query *, size_t count, float cap);
+    void (*merge)(Softmax *, float peak, float total, const float *sums, size_t size);
+} Arithmetic;
+
+extern const Arithmetic baseline_arithmetic, avx2_arithmetic;
+
+#endif

@@ -1,0 +1,120 @@
+#include "host.h"
+
+#include "../sync.h"
+
+#define INTERRUPT_SECONDS 0.1 /* seldom, because taking the GIL may mean waiting for it */
+
+static void leave_python(PythonHost *host) {
+    host->thread = PyEval_SaveThread();
+    host->float_mode = enter_default_floats();
+}
+
+static PythonHost *enter_python(Host *base) {
+    PythonHost *host = (PythonHost *)base;
+    leave_default_floats(host->float_mode);
+    PyEval_RestoreThread(host->thread);
+    return host;
+}
+
+static bool check_interrupt(Host *base) {
+    if (seconds() < ((PythonHost *)base)->checked_at + INTERRUPT_SECONDS) return true;
+    PythonHost *host = enter_python(base);
+    bool go_on = PyErr_CheckSignals() == 0;
+    host->checked_at = seconds();
+    leave_python(host);
+    return go_on;
+}
+
+static bool call_tap(Host *base, const Projection *projection, const float *const *inputs,
+                     size_t rows, const uint32_t *picks) {
+    PythonHost *host = enter_python(base);
+    size_t row_bytes = projection->inputs * sizeof(float);
+    PyObject *x = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(rows * row_bytes));
+    PyObject *result = NULL;
+    if (x) {
+        for (size_t row = 0; row < rows; row++)
+            memcpy(PyByteArray_AsString(x) + row * row_bytes, inputs[row], row_bytes);
+        PyObject *picked =
+            picks ? PyBytes_FromStringAndSize((const char *)picks, (Py_ssize_t)(rows * sizeof *picks))
+                  : Py_NewRef(Py_None);
+        if (picked) result = PyObject_CallFunctionObjArgs(host->tap, projection->tag, x, picked, NULL);
+        Py_XDECREF(picked);
+    }
+    Py_XDECREF(x);
+    Py_XDECREF(result);
+    leave_python(host);
+    return result != NULL;
+}
+
+static PyObject *list_of(const uint32_t *numbers, size_t count) {
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *number = PyLong_FromSize_t(numbers[i]);
+        if (!number || PyList_SetItem(list, (Py_ssize_t)i, number) < 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
+/* Count the experts in a tuple of capsules, or give 0 if they don't fit the mixture. */
+static size_t read_experts(PyObject *tuple, const Mixture *mixture, size_t most,
+                           const FeedForward **found) {
+    size_t count = PyTuple_Check(tuple) ? (size_t)PyTuple_Size(tuple) : 0;
+    if (!check(count && count <= most, "expected a tuple of some of the wanted experts")) return 0;
+    for (size_t i = 0; i < count; i++) {
+        found[i] = PyCapsule_GetPointer(PyTuple_GetItem(tuple, (Py_ssize_t)i), EXPERT_CAPSULE);
+        if (!found[i] || !check(found[i]->in.inputs == mixture->router.inputs &&
+                                    found[i]->in.outputs == found[0]->in.outputs &&
+                                    found[i]->out.inputs == found[0]->out.inputs,
+                                "an expert has the wrong shape"))
+            return 0;
+    }
+    return count;
+}
+
+static size_t fetch_experts(Host *base, const Mixture *mixture, const uint32_t *wanted, size_t count,
+                            const FeedForward **found) {
+    PythonHost *host = enter_python(base);
+    Py_CLEAR(host->experts);
+    PyObject *numbers = list_of(wanted, count);
+    if (numbers)
+        host->experts = PyObject_CallFunctionObjArgs(host->fetch, mixture->tag, numbers, NULL);
+    Py_XDECREF(numbers);
+    count = host->experts ? read_experts(host->experts, mixture, count, found) : 0;
+    leave_python(host);
+    return count;
+}
+
+static const Arithmetic *arithmetic_for(const Kernels *kernels) {
+#ifdef X86_64
+    if (strncmp(kernels->name, "avx", 3) == 0) return &avx2_arithmetic;
+#endif
+    (void)kernels;
+    return &baseline_arithmetic;
+}
+
+Step begin_step(PythonHost *host, PyObject *tap, PyObject *fetch, size_t threads) {
+    *host = (PythonHost){
+        .host = {check_interrupt, tap == Py_None ? NULL : call_tap, fetch_experts},
+        .tap = tap,
+        .fetch = fetch,
+        .checked_at = seconds(),
+    };
+    Step step = {
+        .kernels = selected_kernels(),
+        .arithmetic = arithmetic_for(selected_kernels()),
+        .host = &host->host,
+        .threads = threads ? threads : usable_cores(),
+    };
+    leave_python(host);
+    return step;
+}
+
+PyObject *end_step(Step *step) {
+    release_buffers(step);
+    PythonHost *host = enter_python(step->host);
+    Py_CLEAR(host->experts);
+    if (step->status == OUT_OF_MEMORY) PyErr_NoMemory();
+    if (step->status == OUT_OF_RANGE)
+        PyErr_SetString(PyExc_FloatingPointError, "a key or value is NaN or too large for f16");
+    return step->status == RUNNING ? Py_NewRef(Py_None) : NULL;
+}

@@ -1,0 +1,73 @@
+/* Norms, activations and RoPE, in plain C that compilers vectorise. Each ISA includes this once. */
+
+INLINE float add_lanes(float lanes[PARTIAL_SUMS]) {
+    UNROLL for (size_t half = PARTIAL_SUMS / 2; half; half /= 2)
+        UNROLL for (size_t lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
+    return lanes[0];
+}
+
+/* The mean of x - center, or of its square. */
+INLINE float moment(const float *x, size_t width, float center, bool squared) {
+    float lanes[PARTIAL_SUMS] = {0};
+    size_t i = 0;
+    for (; i + PARTIAL_SUMS <= width; i += PARTIAL_SUMS)
+        NO_UNROLL for (size_t lane = 0; lane < PARTIAL_SUMS; lane++)
+            lanes[lane] += (x[i + lane] - center) * (squared ? x[i + lane] - center : 1);
+    for (size_t lane = 0; i < width; i++, lane++)
+        lanes[lane] += (x[i] - center) * (squared ? x[i] - center : 1);
+    return add_lanes(lanes) / (float)width;
+}
+
+static void normalize(const Norm *norm, const float *x, float *out) {
+    const float *weight = norm->weight, *bias = norm->bias;
+    size_t width = norm->width;
+    float center = norm->centered ? moment(x, width, 0, false) : 0;
+    float scale = 1 / sqrtf(moment(x, width, center, true) + norm->epsilon);
+    for (size_t i = 0; i < width; i++) out[i] = (x[i] - center) * scale * weight[i];
+    if (bias)
+        for (size_t i = 0; i < width; i++) out[i] += bias[i];
+}
+
+static void activate(Activation activation, bool gated, const float *restrict x, size_t width,
+                     float *restrict out) {
+    if (activation == SILU)
+        for (size_t i = 0; i < width; i++) out[i] = times_sigmoid(x[i], x[i]);
+    else if (activation == GELU_TANH)
+        for (size_t i = 0; i < width; i++) out[i] = gelu_tanh(x[i]);
+    else
+        for (size_t i = 0; i < width; i++) out[i] = gelu_erf(x[i]);
+    if (gated)
+        for (size_t i = 0; i < width; i++) out[i] *= x[width + i];
+}
+
+static void add_scaled(float *restrict sums, const float *restrict x, size_t count, float scale) {
+    for (size_t i = 0; i < count; i++) sums[i] += x[i] * scale;
+}
+
+static void soft_cap(float *x, size_t count, float cap) {
+    float inverse = 1 / cap;
+    for (size_t i = 0; i < count; i++) x[i] = cap * portable_tanh(x[i] * inverse);
+}
+
+/* Compilers may fuse a product into "subtract one, add the other" even when told not to fuse, as
+ * it looks like a complex product. So the products are made in a loop of their own. */
+INLINE void rotate_pairs(const Rotation *rotation, float *a, float *b, size_t step) {
+    float terms[4][MAX_HEAD_SIZE / 2];
+    const float *cosines = rotation->cosines, *sines = rotation->sines;
+    size_t pairs = rotation->pairs;
+    for (size_t i = 0; i < pairs; i++) {
+        terms[0][i] = a[i * step] * cosines[i];
+        terms[1][i] = b[i * step] * sines[i];
+        terms[2][i] = b[i * step] * cosines[i];
+        terms[3][i] = a[i * step] * sines[i];
+    }
+    for (size_t i = 0; i < pairs; i++) {
+        a[i * step] = terms[0][i] - terms[1][i];
+        b[i * step] = terms[2][i] + terms[3][i];
+    }
+}
+
+static void rotate(const Rotation *rotation, float *head) {
+    if (rotation->neighbours) rotate_pairs(rotation, head, head + 1, 2);
+    else rotate_pairs(rotation, head, head + rotation->pairs, 1);
+}

@@ -1,0 +1,101 @@
+/* The order of a step, and its working memory. */
+#include <stdlib.h>
+
+#include "step.h"
+
+#define FLOATS_PER_ITEM (8 << 10) /* fewer are done before another thread could help */
+
+bool fail(Step *step, Status status) {
+    step->status = status;
+    return false;
+}
+
+void *reserve(Step *step, Buffer buffer, size_t count, size_t item_bytes) {
+    bool fits = count < SIZE_MAX / 2 / max_size(1, item_bytes);
+    uint8_t **memory = &step->buffers[buffer];
+    if (fits && (!*memory || step->capacities[buffer] < count * item_bytes)) {
+        free(*memory);
+        step->capacities[buffer] = count * item_bytes;
+        *memory = malloc(count * item_bytes + CACHE_LINE);
+    }
+    if (fits && *memory) return *memory + (0 - (uintptr_t)*memory) % CACHE_LINE;
+    fail(step, OUT_OF_MEMORY);
+    return NULL;
+}
+
+void release_buffers(Step *step) {
+    for (size_t buffer = 0; buffer < BUFFERS; buffer++) free(step->buffers[buffer]);
+}
+
+typedef struct {
+    Task task;
+    void *context;
+    size_t rows, rows_per_item;
+} RowLoop;
+
+static void run_rows(void *context, size_t item) {
+    const RowLoop *loop = context;
+    size_t first = item * loop->rows_per_item;
+    for (size_t row = first; row < min_size(first + loop->rows_per_item, loop->rows); row++)
+        loop->task(loop->context, row);
+}
+
+void for_each_row(Step *step, Task task, void *context, size_t rows, size_t floats_per_row) {
+    RowLoop loop = {task, context, rows, divide_up(FLOATS_PER_ITEM, floats_per_row)};
+    if (rows <= loop.rows_per_item) run_rows(&loop, 0);
+    else run_parallel(run_rows, &loop, divide_up(rows, loop.rows_per_item), step->threads);
+}
+
+const float *normalized_row(void *normalizing, size_t row) {
+    const Normalizing *job = normalizing;
+    const float *x = job->x + row * job->width;
+    if (!job->norm->weight) return x;
+    job->arithmetic->normalize(job->norm, x, job->out + row * job->width);
+    return job->out + row * job->width;
+}
+
+float *project_hidden(Step *step, const Norm *norm, const Projection *projection, float *out) {
+    size_t width = projection->inputs;
+    float *inputs = reserve(step, INPUTS, step->rows, width * sizeof(float));
+    if (!out) out = reserve(step, INNER, step->rows, projection->outputs * sizeof(float));
+    Normalizing source = {step->arithmetic, norm, step->hidden, inputs, width};
+    Job job = {projection, 0, step->rows, NULL, out, projection->outputs};
+    return inputs && out && project(step, &job, 1, normalized_row, &source) ? out : NULL;
+}
+
+typedef struct {
+    const Step *step;
+    const Block *block;
+    float *outputs;
+} Residual;
+
+static void add_to_hidden(void *context, size_t row) {
+    const Residual *job = context;
+    const Arithmetic *arithmetic = job->step->arithmetic;
+    const Block *block = job->block;
+    float *output = job->outputs + row * block->width;
+    float *hidden = job->step->hidden + row * block->width;
+    if (block->output_norm.weight) arithmetic->normalize(&block->output_norm, output, output);
+    arithmetic->add_scaled(hidden, output, block->width, block->residual_scale);
+    if (block->sum_norm.weight) arithmetic->normalize(&block->sum_norm, hidden, hidden);
+}
+
+static float *transform(Step *step, const Block *block) {
+    if (block->attention) return run_attention(step, &block->input_norm, block->attention);
+    if (block->mixture) return run_mixture(step, &block->input_norm, block->mixture);
+    return run_feed_forward(step, &block->input_norm, block->feed_forward);
+}
+
+bool run_blocks(Step *step, const Block *const *blocks, size_t count, size_t kept) {
+    size_t last_attention = count;
+    for (size_t i = 0; i < count; i++)
+        if (blocks[i]->attention) last_attention = i;
+    for (size_t i = 0; i < count && step->rows; i++) {
+        if (!step->host->check_interrupt(step->host)) return fail(step, HOST_FAILED);
+        step->rows_to_drop = i == last_attention ? step->rows - kept : 0;
+        Residual residual = {step, blocks[i], transform(step, blocks[i])};
+        if (!residual.outputs) return false;
+        for_each_row(step, add_to_hidden, &residual, step->rows, blocks[i]->width);
+    }
+    return true;
+}

@@ -1,0 +1,173 @@
+"""One text's progress through a Decoder."""
+
+import operator
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ..format.dtypes import Array
+from ..loader.packed import Floats
+from ..loader.state import save_state, state_size
+from .cache import KeyValueCache
+from .network import Rows
+from .saving import describe_context, resume_context
+
+if TYPE_CHECKING:
+    from ..loader.state import Place
+    from .decoder import Decoder
+    from .sampling import Sampler
+
+
+class Context:
+    """The tokens read so far, with their keys and values. `Decoder.context` makes one.
+
+    It serves one thread at a time. A `feed` that raises, even for Ctrl-C, leaves it as it was.
+    """
+
+    def __init__(self, decoder: "Decoder", state: "Place | None" = None) -> None:
+        self._decoder, self._network = decoder, decoder._network
+        self._busy = threading.Lock()
+        # The cache may lack the last token that was generated, which the next call then reads.
+        self._tokens: list[int] = []
+        self._cache = self._network.new_cache()
+        if state is not None:
+            self._tokens = resume_context(state, decoder._model, self._network, self._cache)
+
+    @property
+    def tokens(self) -> list[int]:
+        """A copy of every id that was fed or generated."""
+        return self._tokens.copy()
+
+    def feed(self, ids: npt.ArrayLike, *, all_logits: bool = False) -> Floats:
+        """Read tokens, and give the logits that follow the last: (vocabulary,).
+
+        With `all_logits`, give those that follow each: (len(ids), vocabulary).
+        """
+        with self._alone():
+            new = self._checked(ids)
+            logits = self._read(new, len(new) if all_logits else 1)
+            return logits if all_logits else logits[0]
+
+    def generate(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Iterator[str]:
+        """Continue plain text, or answer chat messages, and yield the text as it comes.
+
+        It ends at a stop token, after `max_tokens`, or when the context is full. Temperature 0
+        takes the likeliest token, after the model's own repetition penalty.
+        """
+        from .sampling import Sampler
+
+        if operator.index(max_tokens) < 0:
+            raise ValueError(f"max_tokens must be at least 0, not {max_tokens}")
+        text = self._decoder.text
+        ids = self._checked(text.prompt_tokens(prompt, before=self._tokens))
+        sampler = Sampler(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            repetition_penalty=text.repetition_penalty,
+            history=self._tokens + ids,
+        )
+        return self._stream(ids, sampler, max_tokens)
+
+    def state_size(self) -> int:
+        """Give the exact number of bytes that `save` would write, without reading the cache."""
+        with self._alone():
+            arrays, metadata = describe_context(self._tokens, self._cache, self._network)
+            return state_size(arrays, metadata=metadata)
+
+    def save(self, target: "Place") -> int:
+        """Write the context to the front of a buffer, or atomically to a path; give its size."""
+        with self._alone():
+            arrays, metadata = describe_context(self._tokens, self._cache, self._network)
+            return save_state(arrays, target, model=self._decoder._model, metadata=metadata)
+
+    def __repr__(self) -> str:
+        return f"<Context of {len(self._tokens)} tokens>"
+
+    def _stream(self, prompt: list[int], sampler: "Sampler", max_tokens: int) -> Iterator[str]:
+        logits = self.feed(prompt)
+        text = self._decoder.text
+        stream = text.stream(self._tokens)
+        for count in range(min(max_tokens, self._network.context_length - len(self._tokens))):
+            with self._alone():
+                token = sampler.pick(self._read([], 1)[0] if count else logits)
+                self._tokens.append(token)
+            if token in text.stop_tokens:
+                break
+            if piece := stream.add(token):
+                yield piece
+        if rest := stream.finish():
+            yield rest
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        if self._busy.locked():
+            raise RuntimeError("this context is in use; give each thread a context of its own")
+        with self._busy:
+            yield
+
+    def _checked(self, ids: npt.ArrayLike) -> list[int]:
+        array, network = np.asarray(ids), self._network
+        if array.ndim != 1:
+            raise ValueError(f"ids must be a sequence of token ids, not of shape {array.shape}")
+        if not len(array):
+            raise ValueError("there are no tokens to feed; give at least one")
+        values: list[int] = array.tolist()
+        if array.dtype.kind not in "iu" and any(type(value) is not int for value in values):
+            raise TypeError(f"ids must be integers, not {array.dtype}")
+        size = network.settings.vocabulary
+        if not 0 <= min(values) <= max(values) < size:
+            stray = next(value for value in values if not 0 <= value < size)
+            raise ValueError(f"token id {stray} is out of range: the vocabulary has {size}")
+        if len(self._tokens) + len(values) > network.context_length:
+            raise ValueError(
+                f"{len(values)} tokens after {len(self._tokens)} exceed the model's context length "
+                f"of {network.context_length}; shorten the text or start a new context"
+            )
+        return values
+
+    def _read(self, new: list[int], wanted: int) -> Floats:
+        """Add tokens, bring the cache up to date, and give the last `wanted` rows of logits."""
+        network, cache = self._network, self._cache
+        cached, known = cache.length, len(self._tokens)
+        long = known + len(new) > network.short_length
+        try:
+            if long and cached <= network.short_length:  # all the keys so far turned too fast
+                self._cache = network.new_cache()
+            unread = np.array(self._tokens[self._cache.length :] + new, np.int64)
+            logits = self._forward(unread, self._cache, wanted, long)
+            self._tokens += new
+        except BaseException:
+            del self._tokens[known:]
+            self._cache = cache
+            cache.truncate(cached)
+            raise
+        return logits
+
+    def _forward(self, ids: Array, cache: KeyValueCache, wanted: int, long: bool) -> Floats:
+        network = self._network
+        logits = np.empty((wanted, network.settings.vocabulary), np.float32)
+        steps = -(-len(ids) // network.step_rows)
+        for step in range(steps):
+            first, end = len(ids) * step // steps, len(ids) * (step + 1) // steps
+            done = max(end - (len(ids) - wanted), 0)  # rows of logits, after this step
+            kept, texts = min(done, end - first), [Rows(end - first, cache)]
+            hidden = network.embed(ids[first:end], texts)
+            network.run(hidden, texts, kept=kept, long=long)
+            if kept:
+                network.logits(hidden[-kept:], logits[done - kept : done])
+        return logits

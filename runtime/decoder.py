@@ -1,0 +1,107 @@
+"""A language model, ready to run."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from ..format.container import StrPath
+from ..format.errors import FormatError
+from ..format.records import UNSET
+from ..loader.experts.cache import ExpertCache
+from ..loader.opening import Options
+from ..models.errors import UnsupportedModelError
+from .context import Context
+from .experts import unmarked_experts
+from .network import Network
+from .opening import checked_threads, label_of, open_bound
+
+if TYPE_CHECKING:
+    from ..loader.state import Place
+    from .text import Text
+
+
+class Decoder:
+    """Runs one of our files where it is mapped. One Decoder serves all threads and forks.
+
+    threads: the most that one call uses; by default, the cores this process may use.
+    expert_budget: memory for a mixture's experts, as bytes or text such as "2G". They are then read
+        on demand into `expert_cache`, which is otherwise None.
+    layout: the order for packed tensors; "auto" is this CPU's.
+
+    A family, setting or type that the runtime lacks raises UnsupportedModelError, and a missing
+    or misshapen tensor FormatError.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        *,
+        threads: int | None = None,
+        expert_budget: int | str | None = None,
+        layout: str = "auto",
+    ) -> None:
+        label, threads = label_of(path), checked_threads(threads)
+        with ExitStack() as opened:
+            model, binding = open_bound(
+                path, Options(layout, skip_experts=expert_budget is not None)
+            )
+            self._model = opened.enter_context(model)
+            settings = binding.settings
+            if not settings.family.causal:
+                raise UnsupportedModelError(
+                    f"{label}: a {settings.family} model does not generate text; use Encoder"
+                )
+            self.expert_cache: ExpertCache | None = None
+            if expert_budget is not None:
+                self._check_pageable(label, settings.experts)
+                cache = ExpertCache(path, budget=expert_budget, layout=layout)
+                self.expert_cache = opened.enter_context(cache)
+                if cache.content_id != model.content_id:
+                    raise FormatError(f"{label}: it was replaced while being opened; try again")
+            self._network = Network(
+                binding, model, label, threads=threads, expert_cache=self.expert_cache
+            )
+            self._network.check()
+            opened.pop_all()
+        self.vocabulary_size: int = settings.vocabulary
+        self.context_length: int = self._network.context_length
+
+    def context(self, state: "Place | None" = None) -> Context:
+        """Start an empty context, or resume one from the path or buffer that it was saved to."""
+        return Context(self, state)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.text.tokenize(text)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self.text.detokenize(ids)
+
+    @cached_property
+    def text(self) -> "Text":
+        """The tokenizer, chat template and stop tokens, each loaded when it is first used."""
+        from .text import Text
+
+        return Text(self._model.assets, self._model.metadata, self._network.label)
+
+    def close(self) -> None:
+        """Stop reading ahead and release the expert cache. Don't use the contexts afterwards."""
+        self._model.close()
+        if self.expert_cache:
+            self.expert_cache.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        network = self._network
+        return f"<Decoder '{network.label}': {network.settings.family}, {self._model.dtype}>"
+
+    def _check_pageable(self, label: str, experts: int) -> None:
+        if not experts:
+            raise FormatError(f"{label}: the model has no experts; run it without an expert budget")
+        if (self._model._container.index.records["expert_layer"] == UNSET).all():
+            raise unmarked_experts(label)
