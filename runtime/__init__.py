@@ -3,5 +3,6 @@
 from ..models.errors import UnsupportedModelError
 from .context import Context
 from .decoder import Decoder
+from .encoder import Encoder
 
-__all__ = ["Context", "Decoder", "UnsupportedModelError"]
+__all__ = ["Context", "Decoder", "Encoder", "UnsupportedModelError"]

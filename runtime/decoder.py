@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from ..format.container import StrPath
@@ -15,10 +14,10 @@ from .context import Context
 from .experts import unmarked_experts
 from .network import Network
 from .opening import checked_threads, label_of, open_bound
+from .text import Text
 
 if TYPE_CHECKING:
     from ..loader.state import Place
-    from .text import Text
 
 
 class Decoder:
@@ -64,6 +63,7 @@ class Decoder:
             )
             self._network.check()
             opened.pop_all()
+        self.text = Text(model.assets, model.metadata, label)  # it loads nothing until it is used
         self.vocabulary_size: int = settings.vocabulary
         self.context_length: int = self._network.context_length
 
@@ -76,13 +76,6 @@ class Decoder:
 
     def detokenize(self, ids: Sequence[int]) -> str:
         return self.text.detokenize(ids)
-
-    @cached_property
-    def text(self) -> "Text":
-        """The tokenizer, chat template and stop tokens, each loaded when it is first used."""
-        from .text import Text
-
-        return Text(self._model.assets, self._model.metadata, self._network.label)
 
     def close(self) -> None:
         """Stop reading ahead and release the expert cache. Don't use the contexts afterwards."""
