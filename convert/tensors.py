@@ -56,6 +56,7 @@ class Source:
     left_out: list[str] = field(default_factory=list)  # e.g. "optimizer (12 tensors)"
     warnings: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)  # what a step did, for the summary
+    model_card: bytes = b""  # README.md, from which the name and licence are taken
     hub_name: str | None = None  # "org/name", if it came from the hub
     hub_revision: str | None = None  # the commit that was downloaded
     dtype: str | None = None  # the type that the file announces, if it does

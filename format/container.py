@@ -54,6 +54,10 @@ class Container:
             self.check_piece(number, piece_number, Planes(copy[piece.data], copy[piece.side]))
         return content
 
+    def provenance(self) -> bytes:
+        """Give the converter's JSON record of where the model came from, which may be absent."""
+        return b"" if self.index.provenance is None else self.attachment(self.index.provenance)
+
     def metadata(self) -> dict[str, Any]:
         text = self.attachment(self.header.record_count - 1)
         try:

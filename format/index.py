@@ -11,6 +11,7 @@ from .records import (
     MAX_METADATA_BYTES,
     MAX_NAME_BYTES,
     MAX_RECORDS,
+    PROVENANCE_ASSET,
     RECORD,
     SPEC,
     UNSET,
@@ -37,6 +38,7 @@ class Index:
         self.names = self._decode_names(index[checksums_end:])
         self.tensors = self._number_names(0, header.tensor_count)
         self.assets = self._number_names(header.tensor_count, header.record_count - 1)
+        self.provenance = self.assets.pop(PROVENANCE_ASSET, None)
         self._spec_numbers = self.records["spec"].astype(np.intp)
         self.specs = self._decode_specs(index[records_end:specs_end])
         self._check_placement()

@@ -16,6 +16,7 @@ MAX_RECORDS = 1 << 21
 MAX_INDEX_BYTES = 1 << 28
 MAX_NAME_BYTES = 4096
 MAX_METADATA_BYTES = 1 << 27
+PROVENANCE_ASSET = "llama-convert/provenance.json"  # not one of the model's own files
 UNSET = 0xFFFFFFFF
 
 RECORD = np.dtype(
