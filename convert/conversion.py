@@ -1,37 +1,32 @@
-"""A conversion from end to end: open, choose types, plan, run, check, publish."""
+"""A conversion from end to end: open, transform, choose types, plan, run, publish."""
 
 import os
 import time
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ..format.container import StrPath
-from ..format.errors import FormatError, printable
+from ..format.errors import printable
 from ..format.layouts import resolve_layout
-from ..format.sinks import FileSink
-from .marian.alphas import (
-    Alphas,
-    activation_multipliers,
-    alphas_in_json,
-    alphas_in_tensors,
-    with_alpha_items,
-)
-from .marian.layout import ALPHA_SUFFIX
+from ..loader.memory.sizes import parse_size
+from .marian.preparing import accuracy_warnings, add_alphas, choose_alphas
+from .provenance import extend_provenance, take_provenance
 from .quantizing.applying import apply_types, clamping_warnings, measure
-from .quantizing.conventions import conventions_of, is_marian
-from .quantizing.policy import Choices, choose_types
-from .reports.notices import padding_notices
-from .running.destination import check_destination, publishing_output
+from .quantizing.conventions import conventions_of
+from .quantizing.mixes import MIXES
+from .quantizing.policy import choose_types
+from .quantizing.type_names import DTYPE_NAMES, checked_name
+from .running.destination import check_destination, check_room, write_output
 from .running.pipeline import Pipeline
 from .sources import open_source
-from .targets import OURS, TARGETS, target_name
+from .sources.gguf.codes import TYPES_ASSET
+from .steps.editing import set_chat_template, set_known_keys
+from .targets import OURS, TARGETS, check_options, suffix_warnings, target_name
 from .targets.output_plan import Request
-from .tensors import Source
-
-_TARGETS_WITH_LAYOUTS = (OURS, "marian")
 
 
 @dataclass(frozen=True)
@@ -44,6 +39,7 @@ class Summary:
     left_out: list[str]  # what the input held besides the model
     notices: list[str]
     seconds: float
+    files: list[str] = field(default_factory=list)  # the paths of those that hold the tensors
 
 
 def convert(
@@ -61,6 +57,9 @@ def convert(
     dry_run: bool = False,
     force: bool = False,
     progress: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    chat_template: StrPath | None = None,
+    max_shard_size: int | str | None = None,
 ) -> Summary:
     """Convert a file, a folder or `hf://org/name` into `dst`, in constant memory.
 
@@ -74,76 +73,70 @@ def convert(
     started = time.perf_counter()
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}")
-    path = Path(dst)
-    target = target_name(dst, to)
-    plan, request = TARGETS[target], Request(str(path), dtype, resolve_layout(layout))
-    if layout != "portable" and target not in _TARGETS_WITH_LAYOUTS:
-        raise ValueError(
-            f"{target} output has no layouts; leave out --layout, which is only for "
-            f"{' and '.join(_TARGETS_WITH_LAYOUTS)} files"
-        )
-    source = open_source(os.fspath(src), key)
-    check_destination(path, source, force=force)
-    given = {} if alphas is None else _read_alphas(Path(alphas), path)
-    # Marian looks for alphas among the tensors; other models' code would reject them there.
-    source = with_alpha_items(source, given, add=is_marian(source))
-    choices = choose_types(source, conventions_of(source, target), dtype, tensor_types or {})
-    multipliers = _choose_alphas(source, choices, given, path)
-    _warn([*source.warnings, *_accuracy_warnings(source, choices)])
-    planned = plan(apply_types(source, choices.changes, {}, multipliers), request)
+    path, target, layout = Path(dst), target_name(dst, to), layout.lower()
+    dtype = checked_name(dtype, DTYPE_NAMES) if dtype else None
+    mix = MIXES.get(dtype or "")
+    request = Request(
+        str(path),
+        mix.base if mix else dtype,
+        resolve_layout(layout),
+        mix and mix.name,
+        _bytes(max_shard_size, "max_shard_size"),
+    )
+    used = {
+        "--layout": layout != "portable",
+        "--max-shard-size": max_shard_size,
+        "--set": metadata,
+        "--chat-template": chat_template,
+    }
+    check_options(target, used)
 
+    source, earlier = take_provenance(open_source(os.fspath(src), key))
+    check_destination(path, source, force=force)
+    if chat_template is not None:
+        source = set_chat_template(source, Path(chat_template))
+    source, edits = set_known_keys(source, metadata or {}, keeps_gguf_keys=target in (OURS, "gguf"))
+    source, given_alphas = add_alphas(source, None if alphas is None else Path(alphas), path)
+
+    choices = choose_types(source, conventions_of(source, target), dtype, tensor_types or {})
+    changes = choices.changes
+    multipliers = choose_alphas(source, changes, given_alphas, path)
+    provenance = extend_provenance(
+        source, earlier, adapters=[], dtype=request.file_type or dtype, calibration=None
+    )
+    _warn([*suffix_warnings(dst, to), *source.warnings, *accuracy_warnings(source, changes)])
+
+    request = replace(
+        request, metadata=edits, from_gguf=TYPES_ASSET in source.assets, provenance=provenance
+    )
+    planned = TARGETS[target](apply_types(source, changes, {}, multipliers), request)
+    removed = check_room(path, planned, force=force)
     if not dry_run:
         pipeline = Pipeline([source], path, threads=threads, executor=executor, progress=progress)
-        with publishing_output(path, planned) as partial, pipeline:
-            if largest := measure(source, choices.changes, pipeline):
-                _warn(clamping_warnings(choices.changes, largest))
-                typed = apply_types(source, choices.changes, largest, multipliers)
-                planned = plan(typed, request)
-            pipeline.run("converting", planned.tasks, planned.consume, partial.path)
-            pipeline.check_inputs()
-            planned.finish(FileSink(partial.fd))
-    padded = padding_notices(planned.tensors) if target == OURS else []
+        with pipeline:
+            if largest := measure(source, changes, pipeline):
+                _warn(clamping_warnings(changes, largest))
+                planned = TARGETS[target](
+                    apply_types(source, changes, largest, multipliers), request
+                )
+            write_output(path, planned, pipeline)
+    folder = path if planned.is_folder else path.parent
     return Summary(
-        planned.size + sum(map(len, planned.companions.values())),
+        planned.size,
         {name: (tensor.dtype.name, tensor.shape) for name, tensor in planned.tensors.items()},
         choices.unquantized,
         source.left_out,
-        source.notices + choices.notices + planned.notices + padded,
+        source.notices + choices.notices + planned.notices + removed,
         time.perf_counter() - started,
+        [str(folder / file.name if file.name else path) for file in planned.files],
     )
 
 
-def _read_alphas(path: Path, near: Path) -> Alphas:
-    if path.suffix.lower() == ".json":
-        alphas = alphas_in_json(path)
-    else:
-        alphas = alphas_in_tensors(open_source(path), near)
-    if not alphas:
-        raise FormatError(f"{path}: it holds no alphas; their names end in {ALPHA_SUFFIX}")
-    return alphas
-
-
-def _choose_alphas(source: Source, choices: Choices, given: Alphas, near: Path) -> dict[str, float]:
-    dtypes = {name: tensor.dtype for name, tensor in source.tensors.items()}
-    dtypes |= {name: choice.dtype for name, choice in choices.changes.items()}
-    weights = [name for name, dtype in dtypes.items() if dtype.has_alpha]
-    if given and not weights and given.keys().isdisjoint(source.tensors):
-        raise FormatError(
-            f"{source.path}: no tensor would use the alphas; check their names, "
-            "and add --dtype intgemm8shiftedAlpha"
-        )
-    return activation_multipliers(source, weights, given, near)
-
-
-def _accuracy_warnings(source: Source, choices: Choices) -> list[str]:
-    if not any(choice.dtype.has_multiplier for choice in choices.changes.values()) or is_marian(
-        source
-    ):
-        return []
-    return [
-        f"{source.path} is not a Marian model, and intgemm's types, with one multiplier for a "
-        "whole matrix, can ruin other models' accuracy; use q8_0"
-    ]
+def _bytes(size: int | str | None, name: str) -> int | None:
+    count = parse_size(size) if isinstance(size, str) else size
+    if count is not None and count < 1:
+        raise ValueError(f"{name} must be at least 1 byte, not {size}")
+    return count
 
 
 def _warn(messages: Iterable[str]) -> None:

@@ -3,22 +3,25 @@
 import atexit
 import gc
 import io
+import os
 import signal
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import click
 
 from ...format.errors import printable
+from ..version import VERSION
 from .cache import cache, warm
 from .compare import diff
 from .conversion import convert_command
 from .describe import inspect, verify
 from .generate import generate
+from .options import write_option_groups
 
 _INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
 
@@ -29,14 +32,20 @@ class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         own_options = {name for option in self.get_params(ctx) for name in option.opts}
         if args and args[0] not in self.commands and args[0] not in own_options:
+            self._check_spelling(ctx, args[0])
             args = ["convert", *args]
         return super().parse_args(ctx, args)
 
+    def _check_spelling(self, ctx: click.Context, word: str) -> None:
+        """Take a bare word that names no file, and is close to a command, for a mistyped one."""
+        if word.isalpha() and not os.path.lexists(word):
+            from difflib import get_close_matches
+
+            for nearest in get_close_matches(word.lower(), self.commands, n=1):
+                ctx.fail(f"'{word}' is neither a command nor a file. Did you mean '{nearest}'?")
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Conversion options"):
-            options = (p for p in convert_command.params if isinstance(p, click.Option))
-            records = (option.get_help_record(ctx) for option in options)
-            formatter.write_dl([record for record in records if record])
+        write_option_groups(convert_command, ctx, formatter)
         super().format_options(ctx, formatter)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -53,7 +62,8 @@ class _Commands(click.Group):
         except (OSError, ValueError, ImportError, MemoryError) as error:
             raise click.ClickException(printable(_explain(error))) from error
         except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
+            with suppress(OSError):  # the terminal may be gone
+                click.echo("Interrupted.", err=True)
             ctx.exit(_INTERRUPTED)
 
 
@@ -69,15 +79,17 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 @contextmanager
 def _terminating_cleanly() -> Iterator[None]:
-    """Treat a scheduler's SIGTERM like Ctrl-C, so that the partial output is removed."""
+    """Treat a scheduler's SIGTERM and a closed terminal like Ctrl-C, so no partial output stays."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    with ExitStack() as stack:
+        for name in ("SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)  # Windows has no SIGHUP
+            if number and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                previous = signal.signal(number, signal.default_int_handler)
+                stack.callback(signal.signal, number, previous)
         yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 @click.group(
@@ -87,7 +99,7 @@ def _terminating_cleanly() -> Iterator[None]:
     subcommand_metavar="IN OUT | COMMAND [ARGS]...",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(package_name="llama-convert", prog_name="llama-convert")
+@click.version_option(VERSION, prog_name="llama-convert")
 def main() -> None:
     """Convert a checkpoint into one file that maps in milliseconds.
 

@@ -1,5 +1,6 @@
 """The `convert` command, which is also what runs when no command is named."""
 
+import dataclasses
 from collections import Counter, defaultdict
 from contextlib import ExitStack
 from typing import Any
@@ -9,17 +10,22 @@ import click
 from ...format.layouts import LAYOUTS
 from ...format.wording import A_FEW, counted, listed
 from ..conversion import Summary, convert
-from ..quantizing.policy import KEEP, TYPE_NAMES
+from ..quantizing.type_names import DTYPE_NAMES, KEEP, TYPE_NAMES, canonical
 from ..running.cluster import cluster_executor
+from ..steps.editing import Untyped
 from ..targets import TARGETS
-from .printing import say, say_table, shape_text, size_text
+from .options import SIZE, GroupedCommand, Spelled, option_group
+from .printing import say, say_json, say_table, shape_text, size_text
+
+_types, _inputs = option_group("Types and quality"), option_group("Input")
+_output, _running = option_group("Output"), option_group("Running")
 
 
 def _parse_tensor_types(_: click.Context, __: click.Parameter, rules: list[str]) -> dict[str, str]:
     types: dict[str, str] = {}
     for rule in rules:
         pattern, _equals, name = rule.rpartition("=")
-        if not pattern or name not in (*TYPE_NAMES, KEEP):
+        if not pattern or canonical(name) not in (*TYPE_NAMES, KEEP):
             raise click.BadParameter(
                 f"{rule!r} is not GLOB=T with T in {', '.join(TYPE_NAMES)}, {KEEP}"
             )
@@ -28,24 +34,24 @@ def _parse_tensor_types(_: click.Context, __: click.Parameter, rules: list[str])
     return types
 
 
-@click.command("convert")
+def _parse_edits(_: click.Context, __: click.Parameter, edits: list[str]) -> dict[str, Untyped]:
+    parts = [edit.partition("=") for edit in edits]
+    for key, equals, value in parts:
+        if not key or not equals:
+            raise click.BadParameter(f"{key + equals + value!r} is not KEY=VALUE")
+    return {key: Untyped(value) for key, _equals, value in parts}
+
+
+@click.command("convert", cls=GroupedCommand)
 @click.argument("src", metavar="IN", type=click.Path(readable=False))
 @click.argument("dst", metavar="OUT", type=click.Path(readable=False))
-@click.option(
+@_types(
     "--dtype",
-    type=click.Choice(TYPE_NAMES),
+    type=Spelled(DTYPE_NAMES, canonical),
     metavar="T",
-    help=f"One of {', '.join(TYPE_NAMES)}. Without it, every tensor stays as it came.",
+    help=f"One of {', '.join(DTYPE_NAMES)}. Without it, every tensor stays as it came.",
 )
-@click.option(
-    "--layout",
-    type=click.Choice(["native", *LAYOUTS]),
-    default="portable",
-    metavar="L",
-    help=f"The order of quantised weights: native (this CPU's), {', '.join(LAYOUTS)}. "
-    "The default is portable. Every CPU loads every layout.",
-)
-@click.option(
+@_types(
     "--tensor-type",
     "tensor_types",
     multiple=True,
@@ -53,30 +59,55 @@ def _parse_tensor_types(_: click.Context, __: click.Parameter, rules: list[str])
     callback=_parse_tensor_types,
     help=f"Another type, or '{KEEP}', for matching tensors. May be repeated; the last match wins.",
 )
-@click.option("--key", help="The part of a training checkpoint to convert, such as 'ema'.")
-@click.option(
-    "--to",
-    type=click.Choice(list(TARGETS)),
-    metavar="FORMAT",
-    help=f"One of {', '.join(TARGETS)}. The default follows OUT's suffix.",
-)
-@click.option(
+@_types(
     "--alphas",
     type=click.Path(dir_okay=False),
     help="Activation multipliers for intgemm8shiftedAlpha.",
 )
-@click.option(
-    "--threads", type=click.IntRange(min=1), metavar="N", help="The default is all cores."
+@_inputs("--key", help="The part of a training checkpoint to convert, such as 'ema'.")
+@_output(
+    "--to",
+    type=Spelled(list(TARGETS), str.lower),
+    metavar="FORMAT",
+    help=f"One of {', '.join(TARGETS)}. The default follows OUT's suffix.",
 )
-@click.option(
+@_output(
+    "--layout",
+    type=Spelled(["native", *LAYOUTS], str.lower),
+    default="portable",
+    metavar="L",
+    help=f"The order of quantised weights: native (this CPU's), {', '.join(LAYOUTS)}. "
+    "The default is portable. Every CPU loads every layout.",
+)
+@_output(
+    "--max-shard-size", type=SIZE, help="Split a folder or a GGUF file into parts, such as 4G each."
+)
+@_output(
+    "--set",
+    "metadata",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_parse_edits,
+    help="Change a GGUF key, an entry of config.json or other metadata. May be repeated.",
+)
+@_output(
+    "--chat-template",
+    type=click.Path(dir_okay=False),
+    help="Replace the chat template with this Jinja file.",
+)
+@_output("--force", is_flag=True, help="Replace OUT even if it is not a llama-convert file.")
+@_running("--threads", type=click.IntRange(min=1), metavar="N", help="The default is all cores.")
+@_running(
     "--scheduler",
     metavar="ADDRESS",
     help="Run on this Dask cluster, whose workers must see IN and OUT at the same paths.",
 )
-@click.option("--dry-run", is_flag=True, help="Show the plan and the exact size; write nothing.")
-@click.option("--force", is_flag=True, help="Replace OUT even if it is not a llama-convert file.")
-@click.option("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")
-def convert_command(src: str, dst: str, scheduler: str | None, quiet: bool, **options: Any) -> None:
+@_running("--dry-run", is_flag=True, help="Show the plan and the exact size; write nothing.")
+@_running("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")
+@_running("--json", "as_json", is_flag=True, help="Print the summary as one JSON object.")
+def convert_command(
+    src: str, dst: str, scheduler: str | None, quiet: bool, as_json: bool, **options: Any
+) -> None:
     """Convert IN into OUT. The word 'convert' may be left out.
 
     \b
@@ -89,7 +120,9 @@ def convert_command(src: str, dst: str, scheduler: str | None, quiet: bool, **op
             options["executor"], workers = stack.enter_context(cluster_executor(scheduler))
             options["threads"] = options["threads"] or workers
         summary = convert(src, dst, progress=not quiet, **options)
-    if not quiet:
+    if as_json:
+        say_json(dataclasses.asdict(summary))
+    elif not quiet:
         _report(summary, dst, dry_run=options["dry_run"])
 
 
@@ -97,6 +130,8 @@ def _report(summary: Summary, dst: str, *, dry_run: bool) -> None:
     dtypes = Counter(dtype for dtype, _ in summary.tensors.values())
     by_type = ", ".join(f"{count} {dtype}" for dtype, count in dtypes.most_common())
     tensors = f"{counted(len(summary.tensors), 'tensor')} ({by_type})"
+    if len(summary.files) > 1:
+        dst = f"{summary.files[0]} and {counted(len(summary.files) - 1, 'more shard')}"
     if dry_run:
         rows = (
             (name, dtype, shape_text(shape)) for name, (dtype, shape) in summary.tensors.items()

@@ -1,5 +1,6 @@
 """Output that the commands share. Text from files is escaped here."""
 
+import json
 from collections.abc import Iterable, Sequence
 
 import click
@@ -9,6 +10,10 @@ from ...format.errors import printable
 
 def say(line: str) -> None:
     click.echo(printable(line))
+
+
+def say_json(report: object) -> None:
+    click.echo(json.dumps(report, indent=2))  # all ASCII, so control codes are escaped
 
 
 def size_text(size: int, step: int = 1000) -> str:

@@ -12,10 +12,8 @@ from ...format.specs import TensorSpec
 from ..arrays.lazy import swap_last_two
 from ..tensors import Source, Tensor
 from .conventions import DOES_NOT_FIT, Conventions
-from .retyping import KERNEL_FLOATS, keeps_integers
-
-TYPE_NAMES = (*(t.name for t in KERNEL_FLOATS), *(t.name for t in DTYPES.values() if t.producible))
-KEEP = "keep"  # in --tensor-type: as the tensor came
+from .retyping import keeps_integers
+from .type_names import KEEP, TYPE_NAMES, checked_name
 
 
 class Choice(NamedTuple):
@@ -30,17 +28,11 @@ class Choices:
     notices: list[str] = field(default_factory=list)
 
 
-def target_type(name: str) -> DType:
-    if name not in TYPE_NAMES:
-        raise ValueError(f"unknown dtype {name!r}; use one of {', '.join(TYPE_NAMES)}")
-    return DTYPES[name]
-
-
 def choose_types(
     source: Source, conventions: Conventions, dtype: str | None, patterns: Mapping[str, str]
 ) -> Choices:
     """Tied names get one type, so that they stay tied, unless patterns tell them apart."""
-    default = target_type(dtype) if dtype else None
+    default = DTYPES[dtype] if dtype else None
     choices = Choices()
     overrides = _match_patterns(source, conventions, patterns)
     ties: dict[Tensor, list[str]] = defaultdict(list)
@@ -107,7 +99,7 @@ def _match_patterns(
     """A pattern applies to the matching tensors that can take its type; later patterns win."""
     overrides: dict[str, Choice] = {}
     for pattern, type_name in patterns.items():
-        dtype = None if type_name == KEEP else target_type(type_name)
+        dtype = DTYPES.get(checked_name(type_name, (*TYPE_NAMES, KEEP)))
         fits = {
             name: _fit(name, tensor, dtype, conventions) if dtype else Choice(tensor.dtype)
             for name, tensor in source.tensors.items()

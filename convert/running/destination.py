@@ -1,22 +1,24 @@
-"""Guarding and publishing the output."""
+"""Guarding the output's path, and publishing one file, a folder or a set of shards there."""
 
 import errno
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from ...format.atomic import Partial, publishing, remove_debris, scratch_folder
-from ...format.errors import FormatError
-from ...format.filenames import stays_inside
+from ...format.atomic import check_space, publishing, remove_debris, scratch_folder
+from ...format.errors import printable
 from ...format.header import MAGIC
 from ...format.sinks import FileSink
+from ...format.wording import listed
 from ...native import system
-from ..targets.output_plan import OutputPlan
+from ..targets.output_plan import OutputPlan, PlannedFile
 from ..tensors import Source
+from .pipeline import Pipeline
+
+_ADD_FORCE = "choose another name, or add --force to replace it"
 
 
 def check_destination(path: Path, source: Source, *, force: bool) -> None:
@@ -36,8 +38,7 @@ def check_destination(path: Path, source: Source, *, force: bool) -> None:
         return
     else:
         problem = "it exists and is not a llama-convert file"
-    remedy = "choose another name, or add --force to replace it"
-    raise FileExistsError(errno.EEXIST, f"{problem}; {remedy}", str(path))
+    raise FileExistsError(errno.EEXIST, f"{problem}; {_ADD_FORCE}", str(path))
 
 
 def _is_ours(path: Path) -> bool:
@@ -47,71 +48,118 @@ def _is_ours(path: Path) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-@contextmanager
-def publishing_output(path: Path, planned: OutputPlan) -> Iterator[Partial]:
-    """Give the file to fill; the output appears at `path` only if the block succeeds."""
-    if planned.member is None:
-        with publishing(path, planned.size) as partial:
-            yield partial
+def check_room(path: Path, planned: OutputPlan, *, force: bool) -> list[str]:
+    """Refuse an output that cannot be published; give a notice of files that it removes."""
+    if planned.files[0].name is None:
+        if path.exists() and not path.is_file():
+            problem = "not a regular file; choose another name"
+            raise FileExistsError(errno.EEXIST, problem, str(path))
+        return []
+    folder, names = _folder_of(path, planned), _names(planned)
+    _check_names(folder, names)
+    earlier = _earlier_files(folder, planned)
+    if earlier and not force:
+        raise FileExistsError(errno.EEXIST, f"it exists; {_ADD_FORCE}", str(folder / earlier[0]))
+    removed = [name for name in earlier if name not in names]
+    if not removed:
+        return []
+    return [f"removed what an earlier model left in {folder}: {printable(listed(removed))}"]
+
+
+def write_output(path: Path, planned: OutputPlan, pipeline: Pipeline) -> None:
+    """Run the plan. The output appears at `path` only if all of it, and every input, was sound."""
+
+    def write(file: PlannedFile, target: Path) -> None:
+        with publishing(target, file.size) as partial:
+            title = f"converting {file.name}" if len(planned.files) > 1 else "converting"
+            pipeline.run(title, file.tasks, file.consume, partial.path)
+            if file is planned.files[-1]:
+                pipeline.check_inputs()
+            file.finish(FileSink(partial.fd))
+
+    if planned.files[0].name is None:
+        write(planned.files[0], path)
         return
-    with _publishing_folder(path, planned.member, list(planned.companions)) as staged:
-        _write_files(staged, planned.companions)
-        with publishing(staged / planned.member, planned.size) as partial:
-            yield partial
+    with _staging(_folder_of(path, planned), planned) as staged:
+        check_space(staged, planned.size)
+        for name, content in planned.companions.items():
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            with publishing(staged / name, len(content)) as partial:
+                FileSink(partial.fd).write(0, np.frombuffer(content, np.uint8))
+        for file in planned.files:
+            write(file, staged / str(file.name))
 
 
-def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        with publishing(folder / name, len(content)) as partial:
-            FileSink(partial.fd).write(0, np.frombuffer(content, np.uint8))
+def _folder_of(path: Path, planned: OutputPlan) -> Path:
+    return path if planned.is_folder else path.parent
+
+
+def _names(planned: OutputPlan) -> list[str]:
+    """List the output's files. The first shard is last, since no reader opens a set without it."""
+    return [*planned.companions, *(str(file.name) for file in reversed(planned.files))]
+
+
+def _earlier_files(folder: Path, planned: OutputPlan) -> list[str]:
+    """List what the output replaces or supersedes in `folder`, looking one level into a folder."""
+    patterns = ("*", "*/*") if planned.is_folder else ("*",)
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    ours = (path for path in paths if path.parent == folder or not path.parent.is_symlink())
+    found = (path.relative_to(folder).as_posix() for path in ours if not path.is_dir())
+    replaced = (name for name in _names(planned) if os.path.lexists(folder / name))
+    return sorted({*filter(planned.supersedes, found), *replaced})
 
 
 @contextmanager
-def _publishing_folder(path: Path, weights: str, companions: list[str]) -> Iterator[Path]:
-    """Give a hidden folder to fill. It becomes `path` or, if that exists, is emptied into it."""
-    names = [*companions, weights]  # the weights last: a folder without them opens for no one
-    _check_folder(path, names)
-    is_new = not path.exists()
+def _staging(folder: Path, planned: OutputPlan) -> Iterator[Path]:
+    """Give a hidden folder to fill. It becomes `folder` or, if that exists, is emptied into it."""
+    is_new = not folder.exists()
     # An existing folder may be a mount point, and a rename cannot cross into one.
-    with scratch_folder(path if is_new else path / weights) as staged:
+    with scratch_folder(folder if is_new else folder / str(planned.files[0].name)) as scratch:
+        staged = scratch / "new"
+        staged.mkdir()
         try:
             yield staged
             if is_new:
-                system.replace(staged, path)
+                system.replace(staged, folder)
             else:
-                for name in names:
-                    (path / name).parent.mkdir(exist_ok=True)
-                    system.replace(staged / name, path / name)
-                _remove_shards(path, weights)
+                _exchange(folder, staged, scratch / "old", planned)
         except OSError as error:
             if error.filename and Path(error.filename).is_relative_to(staged):
-                error.filename = str(path / Path(error.filename).relative_to(staged))
+                error.filename = str(folder / Path(error.filename).relative_to(staged))
                 del error.filename2
             raise
-    system.flush_folder(path.parent if is_new else path)
+    system.flush_folder(folder.parent if is_new else folder)
 
 
-def _check_folder(path: Path, names: list[str]) -> None:
-    if os.path.lexists(path) and not path.is_dir():
+def _exchange(folder: Path, staged: Path, aside: Path, planned: OutputPlan) -> None:
+    """Move the earlier files out and then the new ones in, so that the two sets never mix.
+
+    A failure moves everything back.
+    """
+    moves = [(folder / name, aside / name) for name in _earlier_files(folder, planned)]
+    moves += [(staged / name, folder / name) for name in _names(planned)]
+    begun = []
+    try:
+        for origin, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            begun.append((origin, target))
+            system.replace(origin, target)
+    except BaseException:
+        for origin, target in reversed(begun):
+            if not os.path.lexists(origin):
+                system.replace(target, origin)
+        raise
+
+
+def _check_names(folder: Path, names: list[str]) -> None:
+    if os.path.lexists(folder) and not folder.is_dir():
         problem = "it is a file and the output is a folder; choose another name"
-        raise FileExistsError(errno.EEXIST, problem, str(path))
+        raise FileExistsError(errno.EEXIST, problem, str(folder))
     for name in names:
-        if not stays_inside(name):
-            raise FormatError(f"{path}: '{name}' is not a safe name for a file in it")
-        parent = (path / name).parent
-        if parent != path and (parent.is_symlink() or parent.is_file()):
-            problem = "the output needs a real folder here; move this away"
-            raise FileExistsError(errno.EEXIST, problem, str(parent))
-        if (path / name).is_dir():
+        for parent in (folder / part for part in Path(name).parents[:-1]):
+            if parent.is_symlink() or parent.is_file():
+                problem = "the output needs a real folder here; move this away"
+                raise FileExistsError(errno.EEXIST, problem, str(parent))
+        if (folder / name).is_dir():
             problem = "the output needs a file here; move this folder away"
-            raise FileExistsError(errno.EEXIST, problem, str(path / name))
-
-
-def _remove_shards(folder: Path, weights: str) -> None:
-    """Remove an earlier, sharded copy of the file `weights`, which readers would prefer to it."""
-    stem, suffix = map(re.escape, os.path.splitext(weights))
-    stale = re.compile(rf"{stem}(-[0-9]+-of-[0-9]+{suffix}|{suffix}\.index\.json)")
-    # In reverse order the index goes first, so that it never lists a missing shard.
-    for name in sorted(filter(stale.fullmatch, os.listdir(folder)), reverse=True):
-        (folder / name).unlink(missing_ok=True)
+            raise FileExistsError(errno.EEXIST, problem, str(folder / name))

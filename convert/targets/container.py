@@ -9,15 +9,18 @@ from ...format.dtypes import Array
 from ...format.experts import mark_experts
 from ...format.pieces import Digests, Planes
 from ...format.placement import FilePlan
-from ...format.records import Entry
+from ...format.records import PROVENANCE_ASSET, Entry
 from ...format.sinks import Sink, write_piece
 from ...format.specs import Piece, TensorSpec
 from ..arrays.inputs import Reader
 from ..arrays.tiled import block_fields
+from ..provenance import encode_provenance
+from ..reports.notices import padding_notices
 from ..running.tasks import Task
+from ..steps.editing import with_edits
 from ..tensors import Source, Tensor
 from .ordering import forward_order
-from .output_plan import OutputPlan, Request
+from .output_plan import OutputPlan, PlannedFile, Request
 
 
 def plan(source: Source, request: Request) -> OutputPlan:
@@ -31,16 +34,20 @@ def plan(source: Source, request: Request) -> OutputPlan:
         owner = owners.setdefault(tensor, name)
         multipliers = tensor.multiplier, tensor.activation_multiplier
         entries.append(Entry(name, spec, *multipliers, tied_to=None if owner == name else owner))
+    assets = dict(source.assets)
+    if request.provenance:
+        assets[PROVENANCE_ASSET] = encode_provenance(request.provenance).encode()
     file = FilePlan(
         request.label,
         mark_experts(entries),
         layout=request.layout,
         dtype=request.dtype or source.dtype,
-        metadata=source.metadata,
-        assets=source.assets,
+        metadata=with_edits(source.metadata, request.metadata),
+        assets=assets,
     )
     tasks = [_Store(e.name, tensors[e.name].array, e.spec, offset) for e, offset in file.owners()]
-    return OutputPlan(file.size, tensors, tasks, file.finish, lambda _, digests: file.note(digests))
+    planned = PlannedFile(file.size, tasks, file.finish, lambda _, digests: file.note(digests))
+    return OutputPlan(tensors, [planned], padding_notices(tensors))
 
 
 @dataclass(frozen=True)

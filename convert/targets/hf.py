@@ -10,19 +10,23 @@ from ...format.errors import FormatError, printable
 from ...format.filenames import stays_inside
 from ...models import meta as meta_llama
 from ...models.jsonfiles import parse_json_object
+from ..provenance import METADATA_KEY, encode_provenance
 from ..quantizing.conventions import is_marian
-from ..sources.folders.assets import TEMPLATES_FOLDER
+from ..sources.folders.assets import TEMPLATES_FOLDER, assets_of
+from ..steps.editing import set_config_key
 from ..tensors import Source, Tensor
 from . import safetensors
 from .hf_meta import from_meta
 from .output_plan import OutputPlan, Request
+from .shards import shard_name, shard_pattern
 
-_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
+_STEM, _SUFFIX, _CONFIG = "model", ".safetensors", "config.json"
+_INDEX = f"{_STEM}{_SUFFIX}.index.json"
 _GGUF_EMBEDDING = "token_embd.weight"
 # Files that a loader would take for the weights, or for their index.
 _RIVALS = re.compile(r".*\.(safetensors|index\.json)|pytorch_model.*\.bin", re.IGNORECASE)
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # since and before transformers 4.56
-_WEIGHTS_KEY = "transformers_weights"  # names a file to open in place of _WEIGHTS
+_WEIGHTS_KEY = "transformers_weights"  # names a file to open in place of model.safetensors
 _TORCH_FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 
@@ -31,13 +35,44 @@ def plan(source: Source, request: Request) -> OutputPlan:
     if meta_llama.has_meta_names(source.tensors):
         source, notices = from_meta(source)
     _check_openable(source)
-    bare = replace(source, assets={}, metadata=source.metadata | {"format": "pt"})
-    planned = safetensors.plan(bare, request)
-    files = _files(source.assets)
-    files[_CONFIG] = _truthful_config(source, planned.tensors, request)
-    if omitted := [printable(name) for name in source.assets if name not in files]:
+    tensors, widened = safetensors.storable(source)
+    companions = _companions(source)
+    companions[_CONFIG] = _truthful_config(source, tensors, request)
+    if omitted := [printable(name) for name in source.assets if name not in companions]:
         notices.append(f"not written, since the name is unsafe in a folder: {', '.join(omitted)}")
-    return replace(planned, notices=notices + planned.notices, member=_WEIGHTS, companions=files)
+
+    metadata = source.metadata | {"format": "pt"}
+    if request.provenance:
+        metadata[METADATA_KEY] = encode_provenance(request.provenance)
+    source = replace(source, metadata=metadata)
+    shards = [list(tensors)]
+    if request.max_shard_size is not None:
+        shards, oversized = safetensors.split(source, tensors, request.max_shard_size)
+        notices += oversized
+    if len(shards) == 1:
+        files = {_STEM + _SUFFIX: shards[0]}
+    else:
+        files = {shard_name(_STEM, n, len(shards), _SUFFIX): s for n, s in enumerate(shards)}
+        companions[_INDEX] = _index(tensors, files)
+    planned = [
+        safetensors.plan_file(source, {name: tensors[name] for name in names}, file)
+        for file, names in files.items()
+    ]
+    return OutputPlan(tensors, planned, notices + widened, True, companions, _belongs_to_a_model)
+
+
+def _index(tensors: dict[str, Tensor], files: dict[str, list[str]]) -> bytes:
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {name: file for file, names in files.items() for name in names},
+    }
+    return json.dumps(index, indent=2).encode()
+
+
+def _belongs_to_a_model(name: str) -> bool:
+    """Whether a loader would read this file of a folder, in preference to ours or beside them."""
+    is_weights = name == _INDEX or shard_pattern(_STEM, _SUFFIX).fullmatch(name)
+    return bool(is_weights or assets_of(_STEM + _SUFFIX).fullmatch(name))
 
 
 def _check_openable(source: Source) -> None:
@@ -55,15 +90,28 @@ def _check_openable(source: Source) -> None:
         )
 
 
-def _files(assets: dict[str, bytes]) -> dict[str, bytes]:
+def _companions(source: Source) -> dict[str, bytes]:
     """Keep the assets that can lie beside the weights, also where case does not count."""
-    files, taken = {}, {TEMPLATES_FOLDER, _CONFIG}
-    for name, content in assets.items():
-        is_in_place = "/" not in name.removeprefix(f"{TEMPLATES_FOLDER}/") and stays_inside(name)
-        if is_in_place and not _RIVALS.fullmatch(name) and name.casefold() not in taken:
+    folders = {TEMPLATES_FOLDER, *_module_folders(source)}
+    files, taken = {}, {_CONFIG, *(folder.casefold() for folder in folders)}
+    for name, content in source.assets.items():
+        folder, separator, _ = name.partition("/")
+        is_in_place = folder in folders if separator else not _RIVALS.fullmatch(name)
+        if is_in_place and stays_inside(name) and name.casefold() not in taken:
             files[name] = content
             taken.add(name.casefold())
     return files
+
+
+def _module_folders(source: Source) -> set[str]:
+    """Give the folders of a sentence-transformers model's modules, such as 1_Pooling."""
+    try:
+        modules = json.loads(source.assets.get("modules.json", b"[]"))
+        return {module["path"].partition("/")[0] for module in modules} - {""}
+    except (ValueError, RecursionError, TypeError, LookupError, AttributeError):
+        raise FormatError(
+            f"{source.path}: modules.json is not a list of modules; mend it or download it again"
+        ) from None
 
 
 def _truthful_config(source: Source, tensors: dict[str, Tensor], request: Request) -> bytes:
@@ -79,6 +127,8 @@ def _truthful_config(source: Source, tensors: dict[str, Tensor], request: Reques
         dtype = max(sizes, key=sizes.__getitem__)
         config = {key: _with_dtype(value, dtype) for key, value in config.items()}  # text_config, …
         config |= dict.fromkeys([key for key in _DTYPE_KEYS if key in config] or _DTYPE_KEYS, dtype)
+    for key, value in request.metadata.items():
+        set_config_key(config, key, value)
     return source.assets[_CONFIG] if config == stated else json.dumps(config, indent=2).encode()
 
 

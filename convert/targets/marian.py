@@ -22,7 +22,7 @@ from ..marian.layout import ITEM_ALIGNMENT, ItemType
 from ..running.tasks import Copy, Task
 from ..tensors import Source, Tensor
 from .exporting import encode_name, omission_notices, storable_tensors, write_bytes
-from .output_plan import OutputPlan, Request
+from .output_plan import OutputPlan, PlannedFile, Request
 
 # Where two codes mean the same, the first.
 _CODES = {item_type: code for code, item_type in reversed(marian.ITEM_TYPES.items())}
@@ -98,7 +98,8 @@ def _plan(source: Source, request: Request, dialect: _Dialect) -> OutputPlan:
         offset += dialect.data_length(name, tensor)
 
     notices += _usage_notices(source, request, items)
-    return OutputPlan(offset, tensors, tasks, partial(write_bytes, small_writes), notices=notices)
+    file = PlannedFile(offset, tasks, partial(write_bytes, small_writes))
+    return OutputPlan(tensors, [file], notices)
 
 
 def _header(source: Source, items: dict[str, Tensor], dialect: _Dialect) -> bytes:

@@ -3,6 +3,7 @@
 import io
 import struct
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 
 import numpy as np
 from zlib_ng import zlib_ng
@@ -13,7 +14,7 @@ from ..running.tasks import Copy
 from ..tensors import Source, Tensor
 from .exporting import encode_name, omission_notices, storable_tensors, unusable_name, write_bytes
 from .marian import config_item
-from .output_plan import OutputPlan, Request
+from .output_plan import OutputPlan, PlannedFile, Request
 
 _SUFFIX = ".npy"
 _NUMPY_FLOATS = ("f16", "f32", "f64")  # np.load would give the others as raw bytes
@@ -76,6 +77,9 @@ def plan(source: Source, request: Request) -> OutputPlan:
         # np.load would take the name for that of another tensor's member, and give that tensor.
         if name.endswith(_SUFFIX) and name.removesuffix(_SUFFIX) in tensors:
             raise unusable_name(source, name, ".npz")
+        # Unzipping the archive must not write outside its folder.
+        if (path := PureWindowsPath(name)).anchor or ".." in path.parts:
+            raise unusable_name(source, name, ".npz")
         filename = encode_name(source, name, ".npz", _MAX_16 - len(_SUFFIX)) + _SUFFIX.encode()
         header = _npy_header(tensor)
         size = len(header) + tensor.nbytes
@@ -92,7 +96,7 @@ def plan(source: Source, request: Request) -> OutputPlan:
         write_bytes({offset: _directory(list(members.values()), offset)}, sink)
 
     size = offset + len(_directory(list(members.values()), offset))
-    return OutputPlan(size, tensors, tasks, finish, extend_crc, notices)
+    return OutputPlan(tensors, [PlannedFile(size, tasks, finish, extend_crc)], notices)
 
 
 def _holds(name: str, tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,8 @@ from ..sources.limits import MAX_HEADER_BYTES
 from ..sources.safetensors import SAFETENSORS_DTYPES
 from ..tensors import Source, Tensor
 from .exporting import omission_notices, storable_tensors, unusable_name, write_bytes
-from .output_plan import OutputPlan, Request
+from .output_plan import OutputPlan, PlannedFile, Request
+from .shards import split_by_size
 
 _LABELS = {dtype: label for label, dtype in SAFETENSORS_DTYPES.items()}
 _METADATA = "__metadata__"
@@ -20,24 +22,43 @@ _LENGTH = struct.Struct("<Q")
 
 
 def plan(source: Source, request: Request) -> OutputPlan:
-    tensors, notices = storable_tensors(source, "safetensors", _holds)
+    tensors, notices = storable(source)
     notices += omission_notices("safetensors", list(source.assets), metadata=False)
-    if _METADATA in tensors:
-        raise unusable_name(source, _METADATA, "safetensors")
+    source = replace(source, metadata={**source.metadata, **request.metadata})
+    return OutputPlan(tensors, [plan_file(source, tensors)], notices)
 
+
+def storable(source: Source) -> tuple[dict[str, Tensor], list[str]]:
+    if _METADATA in source.tensors:
+        raise unusable_name(source, _METADATA, "safetensors")
+    return storable_tensors(source, "safetensors", _holds)
+
+
+def plan_file(source: Source, tensors: dict[str, Tensor], name: str | None = None) -> PlannedFile:
+    """Plan one file with these tensors and the source's metadata."""
     # The format allows no gaps, so only putting the widest elements first aligns every tensor.
-    names = sorted(tensors, key=lambda name: -tensors[name].dtype.block_bytes)
     entries, size = {}, 0
-    for name in names:
-        entries[name] = _entry(source, name, tensors[name], size)
-        size += tensors[name].nbytes
+    for key in sorted(tensors, key=lambda key: -tensors[key].dtype.block_bytes):
+        entries[key] = _entry(source, key, tensors[key], size)
+        size += tensors[key].nbytes
     header = _header(source, entries)
     tasks = [
-        Copy(name, tensors[name].array, len(header) + entry["data_offsets"][0])
-        for name, entry in entries.items()
+        Copy(key, tensors[key].array, len(header) + entry["data_offsets"][0])
+        for key, entry in entries.items()
     ]
-    finish = partial(write_bytes, {0: header})
-    return OutputPlan(len(header) + size, tensors, tasks, finish, notices=notices)
+    return PlannedFile(len(header) + size, tasks, partial(write_bytes, {0: header}), name=name)
+
+
+def split(
+    source: Source, tensors: dict[str, Tensor], limit: int
+) -> tuple[list[list[str]], list[str]]:
+    """Give the names in each shard, and notices. No offset has more digits than the limit."""
+    sizes = {
+        name: tensor.nbytes + len(json.dumps({name: _entry(source, name, tensor, limit)}))
+        for name, tensor in tensors.items()
+    }
+    overhead = len(_header(source, {})) + ALIGNMENT
+    return split_by_size(sizes, limit, overhead, overhead)
 
 
 def _holds(name: str, tensor: Tensor) -> bool:

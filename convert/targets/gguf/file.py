@@ -1,6 +1,8 @@
-"""Laying out a GGUF file: version 3, little-endian, in one part."""
+"""Laying out a GGUF file: version 3, little-endian, whole or in parts."""
 
+import re
 import struct
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,18 +20,55 @@ from ...sources.gguf.codes import (
     ValueType,
 )
 from ...tensors import Tensor
-from ..output_plan import OutputPlan
-from .content import Content, RefusalError, well_formed
+from ..output_plan import OutputPlan, PlannedFile, Request
+from ..shards import shard_name, shard_pattern, split_by_size
+from .content import Content, Fields, RefusalError, well_formed
+from .labels import final_fields
 
 _VERSION = 3
+_MAX_PARTS = 0xFFFF  # split.count is a u16
 _VALUE_CODES = {name: code for code, (name, _) in NUMBERS.items()} | {"string": STRING}
 _TENSOR_CODES = {dtype: code for code, dtype in TENSOR_TYPES.items()}
 _LENGTH = struct.Struct("<Q")
 
 
-def plan_file(content: Content) -> OutputPlan:
-    fields, tensors = content.fields, content.tensors
+def plan_file(content: Content, request: Request) -> OutputPlan:
+    fields, notices = final_fields(content.fields, request, is_copy=request.from_gguf)
+    tensors, notices = content.tensors, content.notices + notices
     alignment = fields[ALIGNMENT_KEY][0] if ALIGNMENT_KEY in fields else DEFAULT_ALIGNMENT
+    whole = _plan_part(fields, tensors, alignment)
+    if request.max_shard_size is None or whole.size <= request.max_shard_size:
+        return OutputPlan(tensors, [whole], notices)
+
+    def part_fields(number: int, count: int) -> Fields:
+        """Only the first part has the model's metadata, but each states its own alignment."""
+        shared = {key: field for key, field in fields.items() if not number or key == ALIGNMENT_KEY}
+        return shared | {
+            "split.no": (number, "u16"),
+            "split.count": (count, "u16"),
+            "split.tensors.count": (len(tensors), "i32"),
+        }
+
+    sizes = {
+        name: round_up(tensor.nbytes, alignment) + len(_tensor_entry(name, tensor, 0))
+        for name, tensor in tensors.items()
+    }
+    overheads = (_plan_part(part_fields(n, 2), {}, alignment).size + alignment for n in (0, 1))
+    shards, oversized = split_by_size(sizes, request.max_shard_size, *overheads)
+    if len(shards) == 1:
+        return OutputPlan(tensors, [whole], notices + oversized)
+    if len(shards) > _MAX_PARTS:
+        raise RefusalError(f"it would take over {_MAX_PARTS} parts; raise --max-shard-size")
+    stem, files = re.sub(r"(?i)\.gguf$", "", Path(request.label).name), []
+    for number, names in enumerate(shards):
+        part = {name: tensors[name] for name in names}
+        files.append(_plan_part(part_fields(number, len(shards)), part, alignment))
+        files[-1].name = shard_name(stem, number, len(shards), ".gguf")
+    earlier = shard_pattern(stem, ".gguf").fullmatch
+    return OutputPlan(tensors, files, notices + oversized, supersedes=earlier)
+
+
+def _plan_part(fields: Fields, tensors: dict[str, Tensor], alignment: int) -> PlannedFile:
     parts = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(fields))]
     parts += [_field(key, value, kind) for key, (value, kind) in fields.items()]
     offsets, end = {}, 0
@@ -40,9 +79,7 @@ def plan_file(content: Content) -> OutputPlan:
     header = np.frombuffer(b"".join(parts), np.uint8)
     start = round_up(header.size, alignment)
     tasks = [Copy(name, tensor.array, start + offsets[name]) for name, tensor in tensors.items()]
-    return OutputPlan(
-        start + end, tensors, tasks, lambda sink: sink.write(0, header), notices=content.notices
-    )
+    return PlannedFile(start + end, tasks, lambda sink: sink.write(0, header))
 
 
 def _tensor_entry(name: str, tensor: Tensor, offset: int) -> bytes:

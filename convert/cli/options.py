@@ -1,0 +1,50 @@
+"""Kinds of option that the commands share."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import click
+
+from ...loader.memory.sizes import parse_size
+
+
+class Spelled(click.Choice[str]):
+    """A choice that also takes whatever `canonical` turns into one of its values."""
+
+    def __init__(self, choices: Iterable[str], canonical: Callable[[str], str]) -> None:
+        super().__init__(choices)
+        self._canonical = canonical
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return super().convert(self._canonical(value), param, ctx)
+
+
+SIZE = click.types.FuncParamType(parse_size)
+SIZE.name = "size"
+
+
+class _GroupedOption(click.Option):
+    def __init__(self, *names: Any, heading: str, **settings: Any) -> None:
+        super().__init__(*names, **settings)
+        self.heading = heading
+
+
+def option_group(heading: str) -> Callable[..., Callable[[Any], Any]]:
+    """Give a stand-in for `click.option` whose options `--help` lists under one heading."""
+    return partial(click.option, cls=_GroupedOption, heading=heading)
+
+
+def write_option_groups(
+    command: click.Command, ctx: click.Context, formatter: click.HelpFormatter
+) -> None:
+    options = (param for param in command.params if isinstance(param, _GroupedOption))
+    for heading, group in groupby(options, lambda option: option.heading):
+        with formatter.section(heading):
+            formatter.write_dl(list(filter(None, (o.get_help_record(ctx) for o in group))))
+
+
+class GroupedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        write_option_groups(self, ctx, formatter)

@@ -1,0 +1,47 @@
+"""The GGUF keys that describe a file rather than its architecture, and the user's own keys."""
+
+import re
+
+from ...provenance import CHANGES, METADATA_KEY, encode_provenance
+from ...steps.gguf_values import gguf_value
+from ..output_plan import Request
+from .content import Fields
+
+_NAME = "general.name"
+_LICENCE_KEYS = {
+    "license": "general.license",
+    "license_name": "general.license.name",
+    "license_link": "general.license.link",
+}
+# llama.cpp tokenizes differently, or fails to load, when the model's name contains one of these.
+_MAGIC_NAME = re.compile(r"phi-?3", re.IGNORECASE)
+
+
+def final_fields(fields: Fields, request: Request, *, is_copy: bool) -> tuple[Fields, list[str]]:
+    """Add the name, the licence, the provenance and `--set`'s keys; give notices too."""
+    record, fields, notices = request.provenance, dict(fields), []
+    # Another tool's file, copied with its weights unchanged, keeps exactly the keys that it had.
+    if record and (not is_copy or any(map(record.get, CHANGES))):
+        name = str(record.get("name") or record.get("source", "")).rpartition("/")[2]
+        fields.setdefault(
+            "general.basename" if _MAGIC_NAME.search(name) else _NAME, (name, "string")
+        )
+        for field, key in _LICENCE_KEYS.items():
+            if field in record:
+                fields.setdefault(key, (str(record[field]), "string"))
+        fields[METADATA_KEY] = encode_provenance(record), "string"
+    for key, value in request.metadata.items():
+        old, kind = fields.get(key, ("", None))
+        fields[key] = gguf_value(key, value, kind)
+        if key == _NAME:
+            notices += renaming_notices(old, str(value))
+    return fields, notices
+
+
+def renaming_notices(old: str, new: str) -> list[str]:
+    if bool(_MAGIC_NAME.search(old)) == bool(_MAGIC_NAME.search(new)):
+        return []
+    return [
+        f"llama.cpp will tokenize differently under the name '{new}': it strips the space around "
+        "special tokens when a model's name contains phi3 or phi-3"
+    ]
