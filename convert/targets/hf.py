@@ -12,7 +12,13 @@ from ...models import meta as meta_llama
 from ...models.jsonfiles import parse_json_object
 from ..provenance import METADATA_KEY, encode_provenance
 from ..quantizing.conventions import is_marian
-from ..sources.folders.assets import TEMPLATES_FOLDER, assets_of
+from ..sources.folders.asset_names import (
+    MODULES,
+    TEMPLATES_FOLDER,
+    is_asset_name,
+    module_folders,
+    parsed_json,
+)
 from ..steps.editing import set_config_key
 from ..tensors import Source, Tensor
 from . import safetensors
@@ -72,7 +78,7 @@ def _index(tensors: dict[str, Tensor], files: dict[str, list[str]]) -> bytes:
 def _belongs_to_a_model(name: str) -> bool:
     """Whether a loader would read this file of a folder, in preference to ours or beside them."""
     is_weights = name == _INDEX or shard_pattern(_STEM, _SUFFIX).fullmatch(name)
-    return bool(is_weights or assets_of(_STEM + _SUFFIX).fullmatch(name))
+    return bool(is_weights or is_asset_name(name))
 
 
 def _check_openable(source: Source) -> None:
@@ -92,7 +98,9 @@ def _check_openable(source: Source) -> None:
 
 def _companions(source: Source) -> dict[str, bytes]:
     """Keep the assets that can lie beside the weights, also where case does not count."""
-    folders = {TEMPLATES_FOLDER, *_module_folders(source)}
+    modules = module_folders(parsed_json(source.assets.get(MODULES, b"[]")))
+    packages = [name for name in source.assets if name.endswith(".py") and "/" in name]
+    folders = {path.partition("/")[0] for path in (TEMPLATES_FOLDER, *modules, *packages)}
     files, taken = {}, {_CONFIG, *(folder.casefold() for folder in folders)}
     for name, content in source.assets.items():
         folder, separator, _ = name.partition("/")
@@ -101,17 +109,6 @@ def _companions(source: Source) -> dict[str, bytes]:
             files[name] = content
             taken.add(name.casefold())
     return files
-
-
-def _module_folders(source: Source) -> set[str]:
-    """Give the folders of a sentence-transformers model's modules, such as 1_Pooling."""
-    try:
-        modules = json.loads(source.assets.get("modules.json", b"[]"))
-        return {module["path"].partition("/")[0] for module in modules} - {""}
-    except (ValueError, RecursionError, TypeError, LookupError, AttributeError):
-        raise FormatError(
-            f"{source.path}: modules.json is not a list of modules; mend it or download it again"
-        ) from None
 
 
 def _truthful_config(source: Source, tensors: dict[str, Tensor], request: Request) -> bytes:
