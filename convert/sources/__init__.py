@@ -9,11 +9,12 @@ from ..arrays.inputs import InputFile
 from ..tensors import Source
 from . import container, safetensors, zipped
 from .bad_input import read_head, unrecognised
+from .distributed import dcp, deepspeed
 from .folders import hub, huggingface
 from .folders import search as folders
 from .folders.given_config import apply_config
 from .folders.left_out import note_unused_config, note_unused_files
-from .folders.names import META_SHARD, SHARD
+from .folders.names import META_SHARD, SHARD, has_preferred_weights
 from .folders.origin import add_hub_origin, add_model_card
 from .folders.partial import warn_if_partial
 from .gguf import ggml
@@ -57,12 +58,16 @@ def open_source(
             source = _read_repository(hub.Repository(str(path)), key, announce_download)
         elif os.path.isdir(path):
             source = _read_folder(Path(path).absolute(), key)
+        elif dcp.is_part(Path(path).name) and os.path.isfile(path):
+            source = _add_company(
+                dcp.read(Path(path).absolute().parent, key), Path(path).absolute()
+            )
         else:
             source = _read_model(Path(path), key, takes_assets=False)
-            if config is None:
-                note_unused_config(source, Path(path))
         if config is not None:
             apply_config(source, os.fspath(config))
+        elif not source.hub_name:
+            note_unused_config(source)
         check_source(source)
     warn_if_partial(source)
     return source
@@ -78,9 +83,33 @@ def _read_repository(repository: hub.Repository, key: str | None, announce: bool
 
 
 def _read_folder(folder: Path, key: str | None) -> Source:
-    source = _read_model(folders.find_weights(folder, _format_of), key, takes_assets=True)
+    source = _read_weights_in(folder, key)
+    if not source and (folder / deepspeed.LATEST).is_file():
+        saved = _read_weights_in(deepspeed.latest_save(folder), key)
+        source = saved and _add_company(saved, folder / deepspeed.LATEST)
+    if not source:
+        raise folders.no_weights(folder)
     source.path = folder
     note_unused_files(source, folder)
+    return source
+
+
+def _read_weights_in(folder: Path, key: str | None) -> Source | None:
+    names = os.listdir(folder)
+    if not has_preferred_weights(names):  # a trainer may have gathered the model already
+        if any(map(deepspeed.is_part, names)):
+            return _add_company(within_key(deepspeed.read(folder), key), folder / deepspeed.LATEST)
+        if dcp.holds_checkpoint(folder, names):
+            return _add_company(dcp.read(folder, key), folder / dcp.METADATA)
+    weights = folders.find_weights(folder, _format_of)
+    return _read_model(weights, key, takes_assets=True) if weights else None
+
+
+def _add_company(source: Source, weights: Path) -> Source:
+    """Add the assets, the model card and the hub's name that go with the file `weights`."""
+    huggingface.with_assets(source, weights)
+    add_model_card(source, weights)
+    add_hub_origin(source, weights.parent)
     return source
 
 

@@ -1,26 +1,52 @@
 """A zip archive's members as regions of the file."""
 
+import os
 import struct
 import zipfile
 from contextlib import closing
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 from zlib_ng import zlib_ng
 
 from ...format.errors import FETCH_AGAIN
 from ..arrays.inputs import InputFile, Region
 from ..running.inflating import METHODS, Compressed
+from .limits import LIFT
+from .unread import gaps
 
 SIGNATURE = b"PK\3\4"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of name and extra field
 _ENCRYPTED = 1  # flag
+_END_RECORD = b"PK\5\6"
+_END_RECORD_BYTES = 22
+_LONGEST_COMMENT = 0xFFFF
+_LONGEST_DESCRIPTOR = 24  # the sizes and CRC that may follow a member's data
+
+
+class _Prefix:
+    """The start of a stream. zipfile looks for the directory at the end of what it is given."""
+
+    def __init__(self, stream: BinaryIO, size: int) -> None:
+        self._stream, self._size = stream, size
+        self.tell = stream.tell
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_END:
+            return self._stream.seek(self._size + offset)
+        return self._stream.seek(offset, whence)
+
+    def read(self, count: int = -1) -> bytes:
+        left = max(0, self._size - self.tell())
+        return self._stream.read(left if count < 0 else min(count, left))
 
 
 class Archive:
     """`members` leaves out folders and what macOS adds when it zips one."""
 
-    def __init__(self, file: InputFile) -> None:
+    def __init__(self, file: InputFile, span: range | None = None) -> None:
+        """`span` is where the archive lies, if it is only part of the file."""
         self.file = file
+        self._end = file.size if span is None else span.stop
         self._stream = file.path.open("rb", buffering=0)
         try:
             self.members = self._list_members()
@@ -38,8 +64,9 @@ class Archive:
 
     def _list_members(self) -> dict[str, zipfile.ZipInfo]:
         try:
-            with zipfile.ZipFile(self._stream) as archive:
-                infos = archive.infolist()
+            with zipfile.ZipFile(cast(BinaryIO, _Prefix(self._stream, self._end))) as archive:
+                infos = self._infos = archive.infolist()
+                self._directory_offset = archive.start_dir
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
             raise self.file.error(
                 f"truncated or damaged: expected a zip directory at the end of its "
@@ -53,6 +80,17 @@ class Archive:
             if members.setdefault(name, info) is not info:
                 raise self.file.error(f"it has two members named {name}; save it again")
         return members
+
+    def unread(self) -> list[range]:
+        """Give the file's bytes that are in no member and not in the directory."""
+        spans = [
+            range(i.header_offset, self._data_offset(i) + i.compress_size) for i in self._infos
+        ]
+        start = max(self._directory_offset, self._end - _END_RECORD_BYTES - _LONGEST_COMMENT)
+        self._stream.seek(start)
+        end = start + self._stream.read(self._end - start).rfind(_END_RECORD) + _END_RECORD_BYTES
+        before = gaps(spans, self._directory_offset, padding=_LONGEST_DESCRIPTOR)
+        return before + ([range(end, self._end)] if end < self._end else [])
 
     def region(self, name: str) -> Region:
         info, file = self.members[name], self.file
@@ -102,7 +140,9 @@ class Archive:
     def read(self, name: str, limit: int) -> bytes:
         region = self.region(name)
         if region.size > limit:
-            raise self.file.error(f"{name} has {region.size} bytes, over the limit of {limit}")
+            raise self.file.error(
+                f"{name} has {region.size} bytes, over the limit of {limit}; {LIFT}"
+            )
         if isinstance(region, Compressed):
             return b"".join(region.chunks())
         content = self.head(region, region.size)

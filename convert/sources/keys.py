@@ -1,10 +1,12 @@
 """`--key` for formats whose tensors have flat names: it keeps, and strips, one dotted prefix."""
 
+import shlex
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
-from ...format.errors import FormatError
-from ...format.wording import listed, with_count
+from ...format.errors import FETCH_AGAIN, FormatError
+from ...format.wording import A_FEW, listed, with_count
 from ..tensors import Source
 
 EVERYTHING = "."
@@ -23,3 +25,18 @@ def within_key(source: Source, key: str | None) -> Source:
             f"{source.path}: no tensors lie under --key {key}; it holds {listed(left_out)}"
         )
     return replace(source, tensors=kept, left_out=source.left_out + left_out)
+
+
+def with_key_advice(error: FormatError, name: str, names: Iterable[str], key: str) -> FormatError:
+    """Add to the refusal of tensor `name` the keys that would take other parts and not it.
+
+    The names lie under `key`. Damage gets no such advice, since it may not end at that tensor.
+    """
+    parts = Counter(other.partition(".")[0] for other in names if "." in other)
+    parts.pop(name.partition(".")[0], None)
+    if not parts or FETCH_AGAIN in str(error):
+        return error
+    keys = [shlex.quote(f"{key}.{part}" if key else part) for part, _ in parts.most_common(A_FEW)]
+    return FormatError(
+        f"{error}; or, if it is not part of the model, choose that with --key {' or '.join(keys)}"
+    )

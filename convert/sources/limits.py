@@ -10,6 +10,7 @@ from ...format.records import MAX_NAME_BYTES
 from ...format.specs import MAX_RANK, TensorSpec
 from ..arrays.inputs import InputFile
 from ..tensors import Source
+from .gguf.codes import TYPES_ASSET
 
 MAX_HEADER_BYTES = 100_000_000  # of safetensors, as in its own library; also of a shard index
 MAX_PICKLE_BYTES = 256 << 20
@@ -77,7 +78,7 @@ def check_source(source: Source) -> None:
 
 
 def _tensor_problem(source: Source) -> str | None:
-    if not source.tensors and source.format != "GGUF":  # which may hold only a vocabulary
+    if not source.tensors and not _is_vocabulary(source):
         return "it holds no tensors; give the file that has the model's weights"
     if len(source.tensors) > allowed(MAX_TENSORS):
         return f"its {len(source.tensors)} tensors are over the limit of {MAX_TENSORS}; {LIFT}"
@@ -93,6 +94,11 @@ def _tensor_problem(source: Source) -> str | None:
                 return f"tensor '{name}': {defect}"
             sound.add(spec)
     return None
+
+
+def _is_vocabulary(source: Source) -> bool:
+    """GGUF may hold only metadata, as may our copy of such a file."""
+    return TYPES_ASSET in source.assets
 
 
 def _size_problem(source: Source) -> str | None:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 
-from ...format.errors import FormatError
 from ...format.wording import counted
 from ..arrays.inputs import InputFile
 from ..tensors import Source
@@ -23,23 +22,21 @@ def gaps(spans: Iterable[range], size: int, *, padding: int = 0) -> list[range]:
     return found
 
 
-def several_saves(file: InputFile) -> FormatError:
-    return file.error(
-        "it holds several saves, one after another, as when torch.save or np.savez is called twice "
-        "on one open file; save everything with one call, or each part to its own file"
-    )
-
-
-def note_unread(source: Source, file: InputFile, unread: list[range]) -> None:
-    """List unexplained bytes, and refuse the file if they are a second save."""
-    if not unread:
-        return
+def check_one_save(file: InputFile, unread: list[range]) -> None:
     with file.path.open("rb") as stream:
         for gap in unread:
             stream.seek(gap.start)
             if _ANOTHER_SAVE.match(stream.read(min(len(gap), HEAD_BYTES))):
-                raise several_saves(file)
-    count = counted(sum(map(len, unread)), "byte")
-    source.left_out.append(
-        f"{count} of {file.path.name} that are not part of any tensor (from byte {unread[0].start})"
-    )
+                raise file.error(
+                    "it holds several saves, one after another, as when torch.save is called twice "
+                    "on one open file, or in a distributed checkpoint's .distcp; save everything "
+                    "with one call, or give that checkpoint's folder"
+                )
+
+
+def note_unread(source: Source, file: InputFile, unread: list[range]) -> None:
+    """List unexplained bytes, and refuse the file if they are another save."""
+    if unread:
+        check_one_save(file, unread)
+        count, start = counted(sum(map(len, unread)), "byte"), unread[0].start
+        source.left_out.append(f"{count} of {file.path.name} outside the model (from byte {start})")

@@ -7,6 +7,7 @@ from .archive import SIGNATURE, Archive
 from .keys import within_key
 from .numpy import npz
 from .pytorch import zip_checkpoint as pytorch
+from .unread import check_one_save
 
 _EMPTY_ARCHIVE = b"PK\5\6"
 
@@ -17,6 +18,7 @@ def recognises(file: InputFile, head: bytes) -> bool:
 
 def read(file: InputFile, key: str | None = None) -> Source:
     with Archive(file) as archive:
+        check_one_save(file, archive.unread())  # before any fault of the last save is reported
         if pytorch.holds_checkpoint(archive):
             return pytorch.read_zip(archive, key)
         if npz.holds_arrays(archive) or not archive.members:

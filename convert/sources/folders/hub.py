@@ -89,7 +89,7 @@ class Repository:
         check_inside(commit, self._address)
         with suppress(OSError):
             commit = (cache / "refs" / commit).read_text().strip()
-        return Folder(cache / "snapshots" / commit / "any").names_under(".")
+        return Folder(cache / "snapshots" / commit / MODEL_CARD).names_under(".")
 
     def names(self) -> list[str]:
         return sorted(name for name in self.files if "/" not in name)

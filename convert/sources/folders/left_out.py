@@ -47,9 +47,9 @@ def _shortened(name: str, entered: Collection[str]) -> str | None:
     return next((f"{folder}/" for folder in folders if folder not in entered), name)
 
 
-def note_unused_config(source: Source, weights: Path) -> None:
-    """A file of no standard name may have nothing to do with the config beside it, so only say."""
+def note_unused_config(source: Source) -> None:
+    """A config beside a folder, or a file of no standard name, may be another model's."""
     for name in _SETTINGS:
-        if not source.assets and os.path.isfile(weights.with_name(name)):
+        if not source.assets and os.path.isfile(source.path.parent / name):
             source.left_out.append(f"the {name} beside it (--config with its folder carries it)")
             return

@@ -63,6 +63,10 @@ def _model_of(name: str, names: Collection[str]) -> str:
     return META_SHARD.sub("consolidated", name)
 
 
+def has_preferred_weights(names: Collection[str]) -> bool:
+    return any(re.fullmatch(pattern, name) for pattern in _PREFERRED for name in names)
+
+
 def choose_weights(
     where: object, names: Collection[str], is_model: Callable[[str], bool]
 ) -> str | None:

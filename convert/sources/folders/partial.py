@@ -12,9 +12,10 @@ from .asset_names import MODULES, module_folders, parsed_json
 from .assets import Folder
 
 # Megatron's mp_rank_01/, DeepSpeed's mp_rank_01_… and layer_03-model_01-…, FSDP's …_rank_1.pt,
-# and metaseq's …-model_part-1.pt. "rank" alone before a number is as likely a LoRA's.
+# metaseq's …-model_part-1.pt and torch's shard-00001-model-…. "rank" alone before a number is as
+# likely a LoRA's.
 _RANK = re.compile(
-    r"(?:(?:[dmpt]p|fsdp|world_size_[0-9]+)_rank_?|model_part-|(?<=[0-9])-model_)([0-9]+)"
+    r"(?:(?:[dmpt]p|fsdp|world_size_[0-9]+)_rank_?|model_part-|(?<=[0-9])-model_|^shard-(?=[0-9]+-model-))([0-9]+)"
 )
 
 

@@ -17,7 +17,7 @@ from .names import WEIGHTS_SUFFIXES, choose_weights
 _SEARCHED_BELOW = ("*/*", "snapshots/*/*")  # training runs and pipelines; a download cache
 
 
-def find_weights(folder: Path, format_of: Callable[[InputFile], ModuleType | None]) -> Path:
+def find_weights(folder: Path, format_of: Callable[[InputFile], ModuleType | None]) -> Path | None:
     names = sorted(name for name in os.listdir(folder) if not (folder / name).is_dir())
 
     def found_format(name: str) -> ModuleType | None:
@@ -32,16 +32,18 @@ def find_weights(folder: Path, format_of: Callable[[InputFile], ModuleType | Non
         # Opening what is only named like a model says what is wrong with it.
         or choose_weights(folder, names, lambda name: name.endswith(WEIGHTS_SUFFIXES))
     )
-    if name:
-        return Folder(folder / name).file(name).path
+    return Folder(folder / name).file(name).path if name else None
+
+
+def no_weights(folder: Path) -> FormatError:
     below = {
         path.parent.relative_to(folder).as_posix()
         for pattern in _SEARCHED_BELOW
         for path in folder.glob(pattern)
-        if path.name.endswith(WEIGHTS_SUFFIXES)
+        if path.name.endswith((*WEIGHTS_SUFFIXES, ".distcp"))
     }
     remedy = f"give one of its folders: {listed(sorted(below))}" if below else "download them first"
-    raise FormatError(f"{folder}: this folder holds no model weights; {remedy}")
+    return FormatError(f"{folder}: this folder holds no model weights; {remedy}")
 
 
 def _is_imatrix(path: Path) -> bool:

@@ -3,6 +3,7 @@
 from ...tensors import Source
 from ..archive import Archive
 from ..marian.npz_config import with_marian_config
+from ..unread import note_unread
 from . import npy
 
 _SUFFIX = ".npy"
@@ -21,4 +22,5 @@ def read(archive: Archive) -> Source:
         else:
             archive.region(member)  # an array whose name is damaged must not pass for a note
             source.left_out.append(member)
+    note_unread(source, archive.file, archive.unread())
     return with_marian_config(source, archive)

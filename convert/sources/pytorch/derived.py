@@ -56,8 +56,8 @@ class Dequantized(Derived):
 
 
 @dataclass(frozen=True)
-class Narrowed(Derived):
-    """Floats that were widened only to be saved."""
+class Cast(Derived):
+    """Floats as another float type."""
 
     element: np.dtype[Any]
 

@@ -27,6 +27,7 @@ _UNNAMED = "tensor"
 class Model:
     tensors: dict[str, Any] = field(default_factory=dict)  # name: its object in the pickle
     left_out: list[str] = field(default_factory=list)
+    key: str = ""  # the dotted path under which the tensors lie
 
 
 def find_model(tree: Tree, key: str | None) -> Model:
@@ -34,12 +35,12 @@ def find_model(tree: Tree, key: str | None) -> Model:
     if key in (None, "", EVERYTHING) and tree.is_tensor(tree.root):
         return Model({_UNNAMED: tree.root})
     if key is None:
-        roots = _guess(tree, omitted)
+        key, roots = _guess(tree, omitted)
     elif key in ("", EVERYTHING):
         roots = [("", tree.root)]
     else:
         roots = _follow(tree, key.removesuffix("."), omitted)
-    model = Model()
+    model = Model(key=key.removesuffix("."))
     for root_name, root in roots:
         for name, value in tree.flatten(root_name, root, omitted):
             if model.tensors.setdefault(name, value) is not value:
@@ -86,11 +87,12 @@ def _follow(tree: Tree, key: str, omitted: list[Part]) -> list[Part]:
     return roots
 
 
-def _guess(tree: Tree, omitted: list[Part]) -> list[Part]:
+def _guess(tree: Tree, omitted: list[Part]) -> tuple[str, list[Part]]:
+    """Give the model's path, and its parts."""
     path, value = "", tree.root
     for _ in range(MAX_NESTING):
         if tree.is_tensor(value) or tree.is_module(value):
-            return [("", value)]
+            return path, [("", value)]
         if _is_optimizer(tree, value):
             raise tree.file.error(
                 "it holds an optimizer's state and no model; "
@@ -107,7 +109,7 @@ def _guess(tree: Tree, omitted: list[Part]) -> list[Part]:
                 raise tree.file.error(
                     f"it holds training state ({listed(names)}) and no model; choose with --key"
                 )
-            return kept
+            return path, kept
         path, value = tree.join(path, inner[0]), inner[1]
     raise tree.file.error(f"its nesting is over the limit of {MAX_NESTING} levels")
 

@@ -6,8 +6,9 @@ from typing import BinaryIO
 from ....format.errors import FETCH_AGAIN, UPGRADE
 from ...arrays.inputs import InputFile, Region
 from ...tensors import Source
+from ..unread import check_one_save, gaps, note_unread
 from . import unpickling
-from .tensors import storage_id
+from .tensors import Rebuilder, storage_id
 from .zip_checkpoint import source_of
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -33,7 +34,15 @@ def read(file: InputFile, key: str | None = None) -> Source:
         if version.value != _VERSION:
             raise file.error(f"an unknown version of PyTorch's legacy format; {UPGRADE}")
         storages = _locate(file, stream, loaded, keys.value)
-    return source_of(file, "PyTorch legacy", loaded, storages.get, key)
+        end = max(
+            (region.offset + region.size for region in storages.values()), default=stream.tell()
+        )
+    unread = gaps([range(end)], file.size)
+    check_one_save(file, unread)
+    rebuilder = Rebuilder(file, storages.get, big_endian=False)
+    source = source_of(file, "PyTorch legacy", loaded, rebuilder, key)
+    note_unread(source, file, unread)
+    return source
 
 
 def _locate(

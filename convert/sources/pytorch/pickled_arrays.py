@@ -10,7 +10,7 @@ from ....format.specs import TensorSpec
 from ...arrays.inputs import InputFile
 from ...arrays.lazy import Constant
 from ...tensors import Tensor
-from ..limits import checked_shape, pickle_limit
+from ..limits import LIFT, are_sizes, checked_shape, pickle_limit
 from ..numpy.npy import described_dtype
 from .unpickling import Object
 
@@ -23,11 +23,14 @@ class PickledArrays:
     def tensor(self, name: str, value: Object) -> Tensor:
         file = self._file
         malformed = file.error(f"array '{name}' is malformed in the pickle; {FETCH_AGAIN}")
+        axes = None
         match value.args, value.state:
             case _, (_, lengths, Object() as element, fortran, data):
                 order: Any = "F" if fortran else "C"
             case (data, Object() as element, lengths, "C" | "F" as order), _:  # protocol 5
                 pass
+            case (data, Object() as element, lengths, "K", tuple(axes)), _:
+                order = "C"  # the shape and the data are in memory's order, and `axes` undoes it
             case _:
                 raise malformed
         described = described_dtype(_description(element))
@@ -35,17 +38,21 @@ class PickledArrays:
             raise file.error(f"array '{name}' does not hold plain numbers; choose with --key")
         (dtype, swap), shape = described, checked_shape(file, name, lengths)
         content = _bytes_of(data)
+        if axes is not None and not (are_sizes(axes) and sorted(axes) == list(range(len(shape)))):
+            raise malformed
         if content is None or len(content) != math.prod(shape) * dtype.block_bytes:
             raise malformed
         self._bytes_left -= len(content)
         if self._bytes_left < 0:
-            raise file.error(f"its pickled arrays are over the limit of {pickle_limit(file)} bytes")
+            raise file.error(
+                f"its pickled arrays are over the limit of {pickle_limit(file)} bytes; {LIFT}"
+            )
         if defect := TensorSpec(dtype, shape).defect():
             raise file.error(f"array '{name}': {defect}")
         if swap > 1:
             content = np.frombuffer(content, f"u{swap}").byteswap().tobytes()
         array = np.frombuffer(content, dtype.array_dtype).reshape(shape, order=order)
-        return Tensor(dtype, Constant.of(array))
+        return Tensor(dtype, Constant.of(array.transpose(axes) if axes else array))
 
 
 def _description(element: Object) -> str | None:

@@ -16,7 +16,7 @@ from ...arrays.strided import strided
 from ...tensors import Tensor
 from ..limits import MAX_NESTING, are_sizes, checked_shape
 from ..numpy.npy import swap_width
-from .derived import Dequantized, Narrowed, SignFlipped
+from .derived import Cast, Dequantized, SignFlipped
 from .pickled_arrays import PickledArrays
 from .unpickling import Global, Object, Reference
 
@@ -75,11 +75,16 @@ def is_tensor(value: Any) -> bool:
     """Whether this stands for a tensor, recoverable or not."""
     if not isinstance(value, Object):  # of references, only classes are not storages
         return isinstance(value, Reference) and not _is_class(value)
-    if _makes_tensor(value.maker):
+    if makes_tensor(value.maker):
         return True
     # What an unknown function makes of a tensor must not be passed off as that tensor.
     first = value.args[0] if value.args and not value.is_instance else None
-    return isinstance(first, Object) and _makes_tensor(first.maker)
+    return isinstance(first, Object) and makes_tensor(first.maker)
+
+
+def stand_in_tensor(shape: tuple[int, ...]) -> Object:
+    """Make a tensor's object without data, for a state dict that is described elsewhere."""
+    return Object("torch._utils._rebuild_tensor_v2", (None, 0, shape))
 
 
 def _is_class(reference: Reference) -> bool:
@@ -87,7 +92,7 @@ def _is_class(reference: Reference) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _makes_tensor(maker: str) -> bool:
+def makes_tensor(maker: str) -> bool:
     return bool(_TENSOR_MAKER.fullmatch(maker))
 
 
@@ -113,7 +118,7 @@ def storage_id(value: Any) -> StorageId | None:
     return None
 
 
-def _torch_dtype(value: Any) -> DType | None:
+def torch_dtype(value: Any) -> DType | None:
     name = value.name if isinstance(value, Global) else ""
     if words := _DTYPE.fullmatch(name):
         return DTYPES.get(_DTYPE_WORDS[words[1]] + words[2])
@@ -152,7 +157,7 @@ class Rebuilder:
         if value.maker.startswith("numpy."):
             return self._arrays.tensor(self._name, value)
         function, args = value.maker.rpartition(".")[2], value.args[:9]
-        if not _makes_tensor(value.maker):
+        if not makes_tensor(value.maker):
             function = ""
         if function in _UNRECOVERABLE:
             raise self._error(_UNRECOVERABLE[function])
@@ -162,7 +167,7 @@ class Rebuilder:
             case "_rebuild_tensor_v2", (_, _, _, _, _, _, *flags):
                 return self._with_flags(self._view(args), flags)
             case "_rebuild_tensor_v3", (_, _, _, _, _, _, Global(name) as named, *flags):
-                if not (dtype := _torch_dtype(named)):
+                if not (dtype := torch_dtype(named)):
                     raise self._error(f"has the unsupported dtype {name}; save it as another")
                 return self._with_flags(self._view(args, dtype), flags)
             case "_rebuild_qtensor", (_, _, _, _, tuple(scheme), *_):
@@ -177,7 +182,7 @@ class Rebuilder:
             case _, (inner, *_) if function in _WRAPPERS:
                 return self._rebuild(inner, depth + 1)
             case _, (inner, named, *_) if function in _FROM_DEVICE:
-                return self._as_on_device(self._rebuild(inner, depth + 1), _torch_dtype(named))
+                return self._as_on_device(self._rebuild(inner, depth + 1), torch_dtype(named))
         raise self._error(
             f"is made by {value.maker} in a way that is not supported; "
             "save it again as a plain tensor"
@@ -185,7 +190,7 @@ class Rebuilder:
 
     def _view(self, args: tuple[Any, ...], dtype: DType | None = None) -> Tensor:
         storage, offset, strides = storage_id(args[0]), args[1], args[3]
-        shape = checked_shape(self._file, self._name, _plain_size(args[2]))
+        shape = checked_shape(self._file, self._name, plain_size(args[2]))
         if not (storage and are_sizes([offset]) and are_sizes(strides, len(shape))):
             raise self._malformed()
         if not storage.dtype or storage.kind in _SUB_BYTE_STORAGES:
@@ -267,9 +272,9 @@ class Rebuilder:
             return tensor
         if tensor.dtype != F32 or not dtype or dtype.name not in ("bf16", "f16"):
             raise self._malformed()
-        return Tensor(dtype, Narrowed(tensor.array, dtype.array_dtype))
+        return Tensor(dtype, Cast(tensor.array, dtype.array_dtype))
 
 
-def _plain_size(shape: Any) -> Any:
+def plain_size(shape: Any) -> Any:
     is_size = isinstance(shape, Object) and shape.maker == "torch.Size" and shape.args
     return shape.args[0] if is_size else shape

@@ -9,8 +9,8 @@ from typing import Any
 
 from ....format.records import MAX_NAME_BYTES
 from ...arrays.inputs import InputFile
-from ..limits import MAX_NESTING
-from .tensors import is_tensor
+from ..limits import LIFT, MAX_NESTING, allowed
+from .tensors import is_tensor, makes_tensor
 from .unpickling import APPENDED, Loaded, Object, Reference
 
 Part = tuple[str, Any]  # name, value
@@ -19,6 +19,8 @@ _FREE_VISITS = 1 << 17
 _VISITS_A_STEP = 4
 _NAME_CHARACTERS_A_VISIT = 64
 _COMPOUND = (Object, Reference, list, tuple)
+_COMPOUND_TYPES = frozenset(_COMPOUND)
+_LONG_LEAF = 64  # items; a longer one is remembered, in case it is shared
 _LONG_NAME = "a very long key".ljust(MAX_NAME_BYTES + 1, ".")  # one object, so cheap to compare
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _PACKED_WEIGHTS = "_packed_params"  # a plain attribute, but where quantised modules keep weights
@@ -27,11 +29,13 @@ _PACKED_WEIGHTS = "_packed_params"  # a plain attribute, but where quantised mod
 class Tree:
     def __init__(self, file: InputFile, loaded: Loaded) -> None:
         self.file, self.root = file, loaded.value
-        self._visits_left = _FREE_VISITS + _VISITS_A_STEP * loaded.steps
+        self._visits_left = allowed(_FREE_VISITS + _VISITS_A_STEP * loaded.steps)
         self._parts: dict[int, list[Part]] = {}
         self._unsaved: dict[int, list[Part]] = {}  # for modules: what state_dict() leaves out
         self._tensors: set[int] = set()
-        self._holders = self._find_holders()
+        self._long_leaves: set[int] = set()
+        names_tensors = loaded.references or any(map(makes_tensor, loaded.globals))
+        self._holders = self._find_holders() if names_tensors else set()
 
     def is_tensor(self, value: Any) -> bool:
         return id(value) in self._tensors
@@ -84,13 +88,15 @@ class Tree:
                     yield from self.flatten(
                         self.join(name, key), part, omitted, (*above, id(value))
                     )
-                elif not above and not self.is_module(value):
+                elif not self.is_module(value):
                     omitted.append((self.join(name, key), part))
 
     def _spend(self, visits: int) -> None:
         self._visits_left -= visits
         if self._visits_left < 0:
-            raise self.file.error("its pickle repeats shared parts, to a size over the limit")
+            raise self.file.error(
+                f"its pickle repeats shared parts, to a size over the limit; {LIFT}"
+            )
 
     def _find_holders(self) -> set[int]:
         parents: dict[int, list[int]] = defaultdict(list)
@@ -104,7 +110,7 @@ class Tree:
                 continue
             parts = self._parts[id(value)] = self._list_parts(value)
             for _, part in (*parts, *self._unsaved.get(id(value), ())):
-                if isinstance(part, _COMPOUND):
+                if isinstance(part, _COMPOUND) and not self._is_leaf(part):
                     parents[id(part)].append(id(value))
                     waiting.append(part)
         holders, climbing = set(self._tensors), list(self._tensors)
@@ -113,6 +119,22 @@ class Tree:
             holders |= found
             climbing += found
         return holders
+
+    def _is_leaf(self, value: Any) -> bool:
+        """Whether this is a list or a dict of plain values, of which a file may have millions."""
+        if isinstance(value, list | tuple):
+            count, parts = len(value), iter(value)
+        elif isinstance(value, Object) and not value.maker and value.state is None:
+            count, parts = len(value.entries), (part for _, part in value.entries)
+        else:
+            return False
+        if id(value) not in self._long_leaves:
+            self._spend(count)
+            if not _COMPOUND_TYPES.isdisjoint(map(type, parts)):
+                return False
+            if count > _LONG_LEAF:
+                self._long_leaves.add(id(value))
+        return True
 
     def _list_parts(self, value: Any) -> list[Part]:
         if not isinstance(value, Object):

@@ -5,7 +5,9 @@ few bytes can do harm: it sizes its memo by any index it is given, and hashes an
 nested tuple overflows the stack or takes exponential time.
 """
 
+import os
 import pickle
+import re
 import struct
 import warnings
 from collections.abc import Callable, Iterable
@@ -14,11 +16,27 @@ from typing import Any, BinaryIO
 
 from ....format.errors import FETCH_AGAIN, FormatError
 from ...arrays.inputs import InputFile
-from ..limits import MAX_PICKLE_BYTES
+from ..limits import LIFT, MAX_PICKLE_BYTES, allowed
 
-# A tensor takes about 35 steps, and more than twice as many bytes.
-_FREE_STEPS = 1 << 18
+# A tensor takes about 35 steps and 3 objects, so both limits allow about 240,000.
 _MAX_STEPS = 1 << 23
+_MAX_OBJECTS = 3 << 18
+# A step takes a byte or more, so only a compressed pickle can reach this lower limit.
+_FREE_STEPS, _STEPS_A_BYTE = 1 << 20, 2
+_DESCRIBED_BYTES_AN_OBJECT = 1 << 10
+_MAKES_OBJECT = frozenset(
+    (
+        *(pickle.EMPTY_DICT, pickle.EMPTY_LIST, pickle.EMPTY_SET, pickle.DICT, pickle.LIST),
+        *(pickle.REDUCE, pickle.NEWOBJ, pickle.NEWOBJ_EX, pickle.INST, pickle.OBJ),
+    )
+)
+# Picklers append a list's items 1,000 at a time. These are a float, integers of 1, 2 and 4 bytes,
+# None, True and False, and then APPENDS.
+_BATCH = 1000
+_BATCH_OF_NUMBERS = re.compile(rb"(?:G.{8}|K.|M..|J....|[N\x88\x89]){%d}+e" % _BATCH, re.DOTALL)
+_LONGEST_BATCH_BYTES = 9 * _BATCH + 1
+_POINTER_BYTES = 8
+_SHORT_READ_BYTES = 32
 _MAX_LINE_BYTES = 1024
 _MALFORMED = (
     pickle.UnpicklingError,
@@ -70,65 +88,111 @@ class Object:
 APPENDED = object()
 
 
-class _Input:
-    """A stream that is never asked for more than it has."""
+class _Memo(list[Any]):
+    """Picklers count up from 0 or 1, so a list serves, at a tenth of a dict's size."""
 
-    def __init__(self, stream: BinaryIO, file: InputFile, size: int) -> None:
-        self._stream, self._file, self._size = stream, file, size
-        self._left = min(size, MAX_PICKLE_BYTES)
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if 0 <= index < len(self):
+            super().__setitem__(index, value)
+        elif 0 <= index <= len(self) + 1:
+            self.extend([None] * (index - len(self)))
+            self.append(value)
+        else:
+            raise pickle.UnpicklingError("a memo index is out of order")
+
+
+class _InertUnpickler(pickle._Unpickler):
+    pop_mark: Callable[[], list[Any]]
+
+    def __init__(self, stream: BinaryIO, file: InputFile, size: int, describes_bytes: int) -> None:
+        # Python 2's strings are names or array data; this decoding can be undone.
+        super().__init__(stream, encoding="utf-8", errors="surrogateescape")
+        self._stream, self._file = stream, file
+        self._end, self._bytes_left = stream.tell() + size, allowed(MAX_PICKLE_BYTES)
+        extra_objects = describes_bytes // _DESCRIBED_BYTES_AN_OBJECT
+        self._most_objects = allowed(_MAX_OBJECTS + extra_objects)
+        steps = min(_MAX_STEPS, _FREE_STEPS + _STEPS_A_BYTE * file.size)
+        self._most_steps = allowed(steps + extra_objects * (_MAX_STEPS // _MAX_OBJECTS))
+        self.stack: list[Any] = []
+        self._memo = _Memo()
+        vars(self).update(memo=self._memo, metastack=[], append=self.stack.append, proto=0)
+        self.references: list[Reference] = []
+        self.globals: set[str] = set()
+        self._skipped_numbers = 0
+
+    def run(self, keep_numbers: bool) -> "Loaded":
+        """Replace the standard loop with one that counts, and that reads through frames."""
+        read, objects = self._stream.read, 0
+        handlers = _HANDLERS if keep_numbers else _HANDLERS_SKIPPING_NUMBERS
+        for step in range(self._most_steps):
+            opcode = read(1)
+            if opcode in _MAKES_OBJECT:
+                objects += 1
+                if objects > self._most_objects:
+                    raise self._over_limit(f"{self._most_objects} lists, dicts and objects")
+            elif opcode == pickle.STOP:
+                steps = step + self._skipped_numbers
+                return Loaded(self.stack.pop(), self.references, self.globals, steps)
+            handlers[opcode](self)
+        raise self._over_limit(f"{self._most_steps} steps")
+
+    def _over_limit(self, limit: str) -> FormatError:
+        return self._file.error(f"its pickle is over the limit of {limit}; {LIFT}")
+
+    def _check_room(self, count: int) -> None:
+        if self._stream.tell() + count > self._end:
+            raise EOFError
+
+    def _spend_bytes(self, count: int) -> None:
+        self._bytes_left -= count
+        if self._bytes_left < 0:
+            raise self._over_limit(f"{MAX_PICKLE_BYTES} bytes")
 
     def read(self, count: int) -> bytes:
-        self._left -= count
-        if self._left < 0:
-            if self._size > MAX_PICKLE_BYTES:
-                raise self._file.error(f"its pickle is over the limit of {MAX_PICKLE_BYTES} bytes")
+        if count > _SHORT_READ_BYTES:  # the stream would allocate it before finding its end
+            self._check_room(count)
+            self._spend_bytes(count)
+        content = self._stream.read(count)
+        if len(content) < count:
             raise EOFError
-        return self._stream.read(count)
+        return content
 
     def readline(self) -> bytes:
         line = self._stream.readline(_MAX_LINE_BYTES)
-        self._left -= len(line)
+        self._spend_bytes(len(line))
         if not line.endswith(b"\n"):
             raise EOFError
         return line
 
+    def _end_of_data(self) -> None:
+        raise EOFError
 
-class _Memo(dict[int, Any]):
-    def __setitem__(self, index: int, value: Any) -> None:
-        if index > len(self) + 1:  # picklers count up from 0 or 1; chosen indices could collide
-            raise pickle.UnpicklingError("a memo index is out of order")
-        super().__setitem__(index, value)
+    def _frame(self) -> None:
+        self._check_room(int.from_bytes(self.read(8), "little"))
 
+    def _put(self) -> None:
+        index = int.from_bytes(self.read(4), "little")
+        if index == len(self._memo):
+            self._memo.append(self.stack[-1])
+        else:
+            self._memo[index] = self.stack[-1]
 
-class _Steps:
-    """The table of opcodes, which counts its uses."""
-
-    def __init__(self, file: InputFile) -> None:
-        self._file = file
-        self._limit = min(_MAX_STEPS, _FREE_STEPS + file.size // 2)
-        self.taken = 0
-
-    def __getitem__(self, opcode: int) -> Callable[[Any], None]:
-        self.taken += 1
-        if self.taken > self._limit:
-            raise self._file.error(f"its pickle is over the limit of {self._limit} steps")
-        return _HANDLERS[opcode]
-
-
-class _InertUnpickler(pickle._Unpickler):
-    stack: list[Any]
-    read: Callable[[int], bytes]
-    pop_mark: Callable[[], list[Any]]
-
-    def __init__(self, stream: _Input, file: InputFile) -> None:
-        # Python 2's strings are names or array data; this decoding can be undone.
-        super().__init__(stream, encoding="utf-8", errors="surrogateescape")
-        self.steps = _Steps(file)
-        vars(self).update(dispatch=self.steps, memo=_Memo())
-        self.references: list[Reference] = []
+    def _mark(self) -> None:
+        """Pass over a full batch of a list's numbers at once; only their count is kept."""
+        if self.stack and type(self.stack[-1]) is list:
+            ahead = self._stream.read(_LONGEST_BATCH_BYTES)
+            batch = _BATCH_OF_NUMBERS.match(ahead)
+            self._stream.seek((batch.end() if batch else 0) - len(ahead), os.SEEK_CUR)
+            if batch:
+                self._spend_bytes(_BATCH * _POINTER_BYTES)
+                self._skipped_numbers += _BATCH
+                self.stack[-1] += [None] * _BATCH
+                return
+        _STANDARD[pickle.MARK](self)
 
     def find_class(self, module: str, name: str) -> Global:
-        return Global(f"{module:.200}.{name:.200}")
+        self.globals.add(name := f"{module:.200}.{name:.200}")
+        return Global(name)
 
     def get_extension(self, code: int) -> None:
         raise pickle.UnpicklingError("it uses the extension registry")
@@ -172,33 +236,51 @@ class _InertUnpickler(pickle._Unpickler):
         self.stack.append(self.read(size))
 
 
-_STANDARD: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch
-_HANDLERS = _STANDARD | {
-    pickle.REDUCE[0]: _InertUnpickler._call,
-    pickle.NEWOBJ[0]: _InertUnpickler._new,
-    pickle.NEWOBJ_EX[0]: _InertUnpickler._new_with_keywords,
-    pickle.BUILD[0]: _InertUnpickler._build,
-    pickle.DICT[0]: _InertUnpickler._dict,
-    pickle.EMPTY_DICT[0]: lambda self: self.stack.append(Object()),
-    pickle.EMPTY_SET[0]: lambda self: self.stack.append(Object("builtins.set")),
-    pickle.FROZENSET[0]: _STANDARD[pickle.TUPLE[0]],
-    pickle.BYTEARRAY8[0]: _InertUnpickler._bytearray,
+_STANDARD: dict[bytes, Callable[[Any], None]] = {
+    bytes([opcode]): handler for opcode, handler in pickle._Unpickler.dispatch.items()
 }
+_HANDLERS = _STANDARD | {
+    b"": _InertUnpickler._end_of_data,
+    pickle.FRAME: _InertUnpickler._frame,
+    pickle.LONG_BINPUT: _InertUnpickler._put,
+    pickle.MEMOIZE: lambda self: self._memo.append(self.stack[-1]),
+    pickle.REDUCE: _InertUnpickler._call,
+    pickle.NEWOBJ: _InertUnpickler._new,
+    pickle.NEWOBJ_EX: _InertUnpickler._new_with_keywords,
+    pickle.BUILD: _InertUnpickler._build,
+    pickle.DICT: _InertUnpickler._dict,
+    pickle.EMPTY_DICT: lambda self: self.stack.append(Object()),
+    pickle.EMPTY_SET: lambda self: self.stack.append(Object("builtins.set")),
+    pickle.FROZENSET: _STANDARD[pickle.TUPLE],
+    pickle.BYTEARRAY8: _InertUnpickler._bytearray,
+}
+_HANDLERS_SKIPPING_NUMBERS = _HANDLERS | {pickle.MARK: _InertUnpickler._mark}
 
 
 @dataclass(frozen=True)
 class Loaded:
     value: Any
     references: list[Reference]
+    globals: set[str]  # the names of all the classes and functions in it
     steps: int
 
 
-def load(stream: BinaryIO, file: InputFile, size: int) -> Loaded:
-    """Load the pickle that lies in the next `size` bytes of `stream`, which stops at its end."""
-    unpickler = _InertUnpickler(_Input(stream, file, size), file)
+def load(
+    stream: BinaryIO,
+    file: InputFile,
+    size: int,
+    *,
+    describes_bytes: int = 0,
+    keep_numbers: bool = False,
+) -> Loaded:
+    """Load the pickle that starts the last `size` bytes of `stream`, which stops at its end.
+
+    The limits grow with `describes_bytes`, the size of other files that the pickle is an index of.
+    Unless `keep_numbers` is set, the numbers in a long list may read as None.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):  # about escapes in protocol 0's strings
-            value = unpickler.load()
+            return _InertUnpickler(stream, file, size, describes_bytes).run(keep_numbers)
     except FormatError:
         raise
     except EOFError:
@@ -207,4 +289,3 @@ def load(stream: BinaryIO, file: InputFile, size: int) -> Loaded:
         ) from None
     except _MALFORMED as error:
         raise file.error(f"its pickle is damaged ({error!s:.200}); {FETCH_AGAIN}") from None
-    return Loaded(value, unpickler.references, unpickler.steps.taken)

@@ -2,20 +2,39 @@
 
 import functools
 import io
-from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
-from ....format.errors import FETCH_AGAIN
-from ....format.wording import listed
-from ...arrays.inputs import InputFile, Region
+import numpy as np
+
+from ....format.errors import FETCH_AGAIN, FormatError
+from ....format.wording import A_FEW, listed
+from ...arrays.inputs import InputFile, Reader, Region
 from ...tensors import Source
 from ..archive import Archive
+from ..keys import with_key_advice
 from ..limits import pickle_limit
+from ..unread import note_unread
 from . import unpickling
 from .find_model import find_model
-from .tensors import Rebuilder
+from .tensors import Rebuilder, storage_id
 from .tree import Tree
 
 _PICKLE = "data.pkl"
+# The members that torch.save writes besides the storages.
+_RECORDS = (
+    *(_PICKLE, "byteorder", "version", ".format_version", ".storage_alignment"),
+    *(".data/version", ".data/serialization_id"),
+)
+_SCAN_BYTES = 1 << 20
+
+
+class Checkpoint(NamedTuple):
+    loaded: unpickling.Loaded
+    rebuilder: Rebuilder  # works while the archive is open
+    folder: str  # the prefix of its members
+    storages: list[str]  # the members that the pickle refers to
+    has_crcs: bool  # for its storages
 
 
 def _folders(archive: Archive) -> list[str]:
@@ -29,7 +48,19 @@ def holds_checkpoint(archive: Archive) -> bool:
 
 
 def read_zip(archive: Archive, key: str | None) -> Source:
-    file, (folder, *others) = archive.file, _folders(archive)
+    checkpoint = open_checkpoint(archive)
+    source = source_of(archive.file, "PyTorch zip", checkpoint.loaded, checkpoint.rebuilder, key)
+    if not checkpoint.has_crcs:
+        _check_has_data(archive, checkpoint.storages, source)
+    note_unused_parts(source, archive, checkpoint)
+    return source
+
+
+def open_checkpoint(archive: Archive, *, keep_numbers: bool = False) -> Checkpoint:
+    file = archive.file
+    if not holds_checkpoint(archive):
+        raise file.error(f"its archive has no {_PICKLE}; {FETCH_AGAIN}")
+    folder, *others = _folders(archive)
     if others:
         raise file.error(f"it holds several checkpoints ({listed([folder, *others])}); unzip it")
     if folder + "constants.pkl" in archive.members:
@@ -47,28 +78,70 @@ def read_zip(archive: Archive, key: str | None) -> Source:
     if byte_order not in (b"little", b"big"):
         raise file.error(f"its byteorder record is neither little nor big; {FETCH_AGAIN}")
 
+    content = archive.read(folder + _PICKLE, pickle_limit(file))
+    stream = io.BytesIO(content)
+    loaded = unpickling.load(stream, file, len(content), keep_numbers=keep_numbers)
+    if stream.read(1):
+        raise file.error(f"{_PICKLE} goes on after the end of its pickle; {FETCH_AGAIN}")
+    storages = {
+        storage.key: member
+        for storage in map(storage_id, loaded.references)
+        if storage and (member := f"{folder}data/{storage.key}") in archive.members
+    }
+    has_crcs = any(archive.members[member].CRC for member in storages.values())
+
     @functools.cache
     def find_storage(storage_key: str) -> Region | None:
-        member = f"{folder}data/{storage_key}"
-        return archive.region(member) if member in archive.members else None
+        if storage_key not in storages:
+            return None
+        region = archive.region(storages[storage_key])
+        # Storages that were reserved under skip_data and filled in later have no CRCs.
+        return region if has_crcs else replace(region, crc32=None)
 
-    content = archive.read(folder + _PICKLE, pickle_limit(file))
-    loaded = unpickling.load(io.BytesIO(content), file, len(content))
-    return source_of(file, "PyTorch zip", loaded, find_storage, key, byte_order == b"big")
+    rebuilder = Rebuilder(file, find_storage, big_endian=byte_order == b"big")
+    return Checkpoint(loaded, rebuilder, folder, list(storages.values()), has_crcs)
+
+
+def note_unused_parts(source: Source, archive: Archive, checkpoint: Checkpoint) -> None:
+    used = {*checkpoint.storages, *(checkpoint.folder + name for name in _RECORDS)}
+    if others := [name for name in archive.members if name not in used]:
+        source.left_out.append(f"{listed(others)} in {archive.file.path.name}")
+    note_unread(source, archive.file, archive.unread())
+
+
+def _check_has_data(archive: Archive, members: list[str], source: Source) -> None:
+    """With no CRCs, only their content tells storages that were skipped from real ones."""
+    regions = [region for region in map(archive.region, members) if region.size]
+    if not regions or any(region.compressed for region in regions):
+        return
+    block = np.empty(_SCAN_BYTES, np.uint8)
+    with Reader() as reader:
+        for region in regions:
+            for start in range(0, region.size, _SCAN_BYTES):
+                reader.read(region, start, part := block[: region.size - start])
+                if part.any():
+                    return
+    raise archive.file.error(
+        "it was saved without its data, as under torch.serialization.skip_data: its tensors "
+        f"({listed(source.tensors, A_FEW)}) are all zeros and have no CRCs; save it again outside "
+        "skip_data, with CRCs on"
+    )
 
 
 def source_of(
     file: InputFile,
     format_name: str,
     loaded: unpickling.Loaded,
-    find_storage: Callable[[str], Region | None],
+    rebuilder: Rebuilder,
     key: str | None,
-    big_endian: bool = False,
 ) -> Source:
     model = find_model(Tree(file, loaded), key)
-    rebuilder = Rebuilder(file, find_storage, big_endian=big_endian)
-    tensors = {name: rebuilder.tensor(name, value) for name, value in model.tensors.items()}
-    source = Source(file.path, format_name, [file], tensors, left_out=model.left_out)
+    source = Source(file.path, format_name, [file], {}, left_out=model.left_out)
+    for name, value in model.tensors.items():
+        try:
+            source.tensors[name] = rebuilder.tensor(name, value)
+        except FormatError as error:
+            raise with_key_advice(error, name, model.tensors, model.key) from None
     if rebuilder.dequantized:
         source.warnings.append(
             f"{file.path}: quantised tensors are read as f32: {listed(rebuilder.dequantized)}"

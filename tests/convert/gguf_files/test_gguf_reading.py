@@ -60,10 +60,37 @@ def write_with_package(path, tensors, **options):
     return path
 
 
+# From ggml's own headers: Q2_0 and F8_E4M3, as weights and bytes a block.
+NEWER_THAN_THE_PACKAGE = {42: (64, 18), 43: (1, 1)}
+
+
+@pytest.mark.parametrize(("code", "name"), [(42, "q2_0"), (43, "f8_e4m3fn")])
+def test_the_newest_types_are_carried(tmp_path, code, name):
+    weights, size = NEWER_THAN_THE_PACKAGE[code]
+    content = gguf_bytes([("w", code, (2, 64), bytes(range(128 // weights * size)))])
+    assert open_source(written(tmp_path / "in", content)).tensors["w"].dtype.name == name
+    convert(tmp_path / "in", tmp_path / "imported.bin")
+    convert(tmp_path / "imported.bin", tmp_path / "back.gguf")
+    assert (tmp_path / "back.gguf").read_bytes() == content
+
+
+def test_a_vocabulary_without_tensors(tmp_path):
+    content = gguf_bytes([], FIELDS)
+    source = open_source(written(tmp_path / "in", content))
+    assert (source.tensors, source.left_out, source.metadata["small"]) == ({}, [], -3)
+    convert(tmp_path / "in", tmp_path / "imported.bin")
+    assert open_source(tmp_path / "imported.bin").metadata == source.metadata
+    convert(tmp_path / "imported.bin", tmp_path / "back.gguf")
+    assert open_source(tmp_path / "back.gguf").metadata == source.metadata
+
+
 def test_the_table_of_types_is_the_gguf_packages():
     ours = {c: (t.name.upper(), t.block_elements, t.block_bytes) for c, t in TENSOR_TYPES.items()}
     theirs = {t.value: (t.name, *size) for t, size in gguf.GGML_QUANT_SIZES.items()}
     del theirs[Type.Q8_1]
+    for code, facts in NEWER_THAN_THE_PACKAGE.items():
+        assert ours.pop(code)[1:] == facts
+        theirs.pop(code, None)
     assert ours.items() <= theirs.items()
     assert theirs.keys() - ours.keys() <= set(range(max(ours) + 1, 256))
 
@@ -93,7 +120,14 @@ def test_every_version_and_byte_order_gives_one_model(tmp_path, version, order):
     assert (tmp_path / "back.gguf").read_bytes() == content(3, "<")
 
 
-@pytest.mark.parametrize("code", [c for c, t in TENSOR_TYPES.items() if t.block_elements > 1])
+@pytest.mark.parametrize(
+    "code",
+    [
+        c
+        for c, t in TENSOR_TYPES.items()
+        if t.block_elements > 1 and c not in NEWER_THAN_THE_PACKAGE
+    ],
+)
 def test_block_types_keep_their_values_and_bytes(tmp_path, code):
     kind = Type(code)
     blocks = random_blocks(kind)

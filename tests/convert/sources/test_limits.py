@@ -12,8 +12,9 @@ import zlib
 
 import numpy as np
 import pytest
+import torch
 
-from llama_convert.convert.sources import limits
+from llama_convert.convert.sources import limits, open_source
 from support.source_files import (
     assert_converts,
     assert_refused,
@@ -58,15 +59,15 @@ def tensor(length=4, stride=1):
     return b"ctorch._utils\n_rebuild_tensor\n(" + storage + view + b"tR"
 
 
-def checkpoint(opcodes):
+def checkpoint(opcodes, method=zipfile.ZIP_DEFLATED):
     members = {"m/data.pkl": b"\x80\2" + opcodes + b".", "m/data/0": b"1234"}
-    return lambda path: write_zip(path, members, zipfile.ZIP_DEFLATED)
+    return lambda path: write_zip(path, members, method)
 
 
-def model_with(key, value):
+def model_with(key, value, method=zipfile.ZIP_DEFLATED):
     """A sound model, beside one more entry."""
     model = text("model") + b"}" + text("w") + tensor() + b"s"
-    return checkpoint(b"}(" + model + key + value + b"u")
+    return checkpoint(b"}(" + model + key + value + b"u", method)
 
 
 def forged(method, packed, size):
@@ -104,6 +105,11 @@ def lzma_with_huge_dictionary(path):
     assert path.read_bytes() != content
 
 
+def many_floats(path):
+    batch = b"(" + number(0.5) * 1000 + b"e"
+    model_with(NOTE, b"]" + batch * 9000, zipfile.ZIP_STORED)(path)
+
+
 DOUBLING = b"2\x86" * 60  # each step pairs the value with itself
 NOTE = text("note")
 COLLIDING_KEYS = b"".join(number(n * (2**61 - 1)) + b"N" for n in range(60_000))
@@ -116,12 +122,19 @@ CASES = {
     "extension code": (checkpoint(b"\x82\1"), "extension"),
     "state for a class": (checkpoint(b"ca\nb\n}b"), "damaged"),
     "many steps": (checkpoint(b"}" * 1_000_000), "limit of"),
+    "four million dicts": (
+        checkpoint(b"]" + (b"(" + b"}" * 1000 + b"e") * 4000, zipfile.ZIP_STORED),
+        "--no-limits",
+    ),
+    "nine million floats": (many_floats, "converted"),
     "many lists": (checkpoint(b"(" + b"]" * 250_000 + b"l"), "no tensors"),
     "large pickle": (checkpoint(b"N" * 20_000_000), "limit of"),
     "shared lists": (checkpoint(tensor() + DOUBLING), "limit"),
     "shared side data": (model_with(NOTE, b"N" + DOUBLING), "converted"),
     "shared arguments": (
-        checkpoint(b"ca\nb\nq\0(" + b"N" * 50_000 + b"tq\1(" + b"h\0h\1R" * 50_000 + b"l"),
+        checkpoint(
+            b"ca\nb\nq\0(" + b"N" * 50_000 + b"tq\1(" + b"h\0h\1R" * 50_000 + tensor() + b"l"
+        ),
         "limit",
     ),
     "deep model": (checkpoint(tensor() + b"\x85" * 100_000), "nesting"),
@@ -178,3 +191,26 @@ def test_limits_on_tensors_and_assets(tmp_path, monkeypatch):
     with (tmp_path / "tokenizer.model").open("wb") as asset:
         asset.truncate(limits.MAX_ASSET_BYTES - 1)
     assert_refused(tmp_path, "tokenizer.model", "over the limit")
+    assert "tokenizer.model" in open_source(tmp_path, no_limits=True).assets
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_what_users_bring_is_within_the_limits(tmp_path, protocol):
+    model = {"a.w": torch.zeros(1).expand(20_000, 20_000)}
+    flags = [True] * 600_000
+    torch.save({"model": model, "flags": flags}, tmp_path / "in.pth", pickle_protocol=protocol)
+    source = open_source(tmp_path / "in.pth")
+    assert (source.tensors["a.w"].nbytes, source.left_out) == (1_600_000_000, ["flags"])
+
+
+def test_a_tensor_after_many_numbers_keeps_its_index(tmp_path):
+    torch.save([*range(2500), torch.ones(2)], tmp_path / "in.pth")
+    assert_converts(tmp_path / "in.pth", {"2500": np.ones(2, "f4")})
+
+
+@pytest.mark.parametrize(
+    "write", [CASES["expanded view"][0], model_with(NOTE, b"N" + b"0N" * 600_000)]
+)
+def test_the_flag_that_a_refusal_names_lifts_the_limit_for_one_call(tmp_path, write):
+    assert open_source(write(tmp_path / "in.pth"), no_limits=True).tensors
+    assert_refused(tmp_path / "in.pth", "over the limit", "--no-limits")

@@ -1,0 +1,1 @@
+"""Checkpoints that the ranks of a training run saved in parts."""
