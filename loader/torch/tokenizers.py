@@ -8,46 +8,46 @@ from typing import TYPE_CHECKING, Any
 
 from ...format.container import StrPath, map_container
 from ...format.errors import FormatError
-from ...models.tokenizers.llama3 import is_ranks_file, parse_ranks, special_tokens
+from ...format.filenames import stays_inside
+from ...models.tokenizers.from_gguf import has_gguf_tokenizer, tokenizer_assets
+from ...models.tokenizers.from_meta import meta_tokenizer_assets
 from ..model import Model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Data only, under names that stay in their folder on every system.
-_UNPACKED = re.compile(
-    r"(additional_chat_templates/)?(?!(con|prn|aux|nul|com\d|lpt\d)\.)"
-    r"\w[\w.-]{0,100}\.(json|txt|model|spm|jinja|codes|tiktoken)",
-    re.ASCII | re.IGNORECASE,
+_DATA = re.compile(
+    r"(additional_chat_templates/)?[^/]+\.(json|txt|model|spm|jinja|codes|tiktoken)", re.IGNORECASE
 )
-_VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|.*vocab.*|.*\.(model|spm|tiktoken)")
+_VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|[^/]*vocab.*|[^/]*\.(model|spm|tiktoken)")
+_SETTINGS = ("config.json", "special_tokens_map.json")  # these may name code to run
+_CONFIGS = {"config.json", "tokenizer_config.json"}
 
 
 def load_tokenizer(path: StrPath) -> "PreTrainedTokenizerBase":
     """Give the transformers tokenizer that was embedded in a file when it was converted."""
-    from . import settings  # imports transformers, which takes seconds
+    import transformers  # takes seconds
+
+    from . import settings
 
     with _open_assets(path) as file, tempfile.TemporaryDirectory() as folder:
-        if not _has_vocabulary(file):
-            raise FormatError(
-                f"{file._label}: it has no tokenizer; convert the model's whole folder, with its "
-                "tokenizer.json or tokenizer.model"
-            )
-        for name in filter(_UNPACKED.fullmatch, file.assets):
-            content = file.assets[name]
-            if name.lower().endswith(("config.json", "special_tokens_map.json")):
+        assets = _tokenizer_assets(file)
+        for name, content in assets.items():
+            if name in file.assets and name.lower().endswith(_SETTINGS):
                 content = json.dumps(settings.read_json(file, name)).encode()
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(content)
+        is_named = _CONFIGS & assets.keys()  # one of them says which class to use
+        loader: Any = transformers.AutoTokenizer if is_named else transformers.TokenizersBackend
         with settings.as_format_error(file._label, "tokenizer"), settings.quietly():
-            tokenizer = _build(file, folder)
+            tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
         tokenizer.name_or_path = file._label
     return tokenizer  # type: ignore[no-any-return]
 
 
 def has_tokenizer(path: StrPath) -> bool:
     with _open_assets(path) as file:
-        return _has_vocabulary(file)
+        return _has_vocabulary(file) or has_gguf_tokenizer(file.metadata)
 
 
 def _has_vocabulary(file: Model) -> bool:
@@ -59,31 +59,21 @@ def _open_assets(path: StrPath) -> Model:
     return Model(map_container(path), None, None, None)
 
 
-def _build(file: Model, folder: str) -> Any:
-    import transformers
+def _tokenizer_assets(file: Model) -> dict[str, bytes]:
+    """Give the files for transformers: data only, under names that stay in their folder."""
+    names = (name for name in file.assets if _DATA.fullmatch(name) and stays_inside(name))
+    assets = {name: file.assets[name] for name in names}
+    if not _has_vocabulary(file):
+        if not has_gguf_tokenizer(file.metadata):
+            raise FormatError(
+                f"{file._label}: it has no tokenizer; convert the model's whole folder, with its "
+                "tokenizer.json or tokenizer.model"
+            )
+        return tokenizer_assets(file.metadata, file._label)[0] | assets
+    if "tokenizer.model" in assets and not _CONFIGS & assets.keys():  # one of Meta's releases
+        from .settings import read_json
 
-    if {"config.json", "tokenizer_config.json"} & file.assets.keys():
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if "tokenizer.model" not in file.assets:
-        return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    content = file.assets["tokenizer.model"]
-    if is_ranks_file(content):
-        params = json.loads(file.assets.get("params.json", b"{}"))
-        return _llama3_tokenizer(content, since_3_1=bool(params.get("use_scaled_rope")))
-    return transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True)
-
-
-def _llama3_tokenizer(content: bytes, *, since_3_1: bool) -> Any:
-    """Meta's file has only the ordinary tokens, as lines of base64 and rank."""
-    from transformers import PreTrainedTokenizerFast
-    from transformers.convert_slow_tokenizer import TikTokenConverter
-
-    ranks, special = parse_ranks(content), special_tokens(since_3_1=since_3_1)
-    converter: Any = TikTokenConverter(extra_special_tokens=special)
-    converter.load_tiktoken_bpe = lambda _: ranks  # its own reader keeps a copy in a shared folder
-    return PreTrainedTokenizerFast(
-        tokenizer_object=converter.converted(),
-        bos_token=special[0],
-        eos_token=special[1],
-        add_bos_token=True,
-    )
+        params = read_json(file, "params.json") if "params.json" in assets else {}
+        content, since_3_1 = assets.pop("tokenizer.model"), bool(params.get("use_scaled_rope"))
+        return assets | meta_tokenizer_assets(content, None, file._label, since_3_1=since_3_1)
+    return assets

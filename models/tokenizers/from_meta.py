@@ -1,35 +1,29 @@
-"""Llama 3's ranked byte strings as a byte-level BPE vocabulary."""
+"""The tokenizer.model of one of Meta's releases, as the files that transformers reads."""
 
-from ....models.tokenizers.llama3 import parse_ranks, special_tokens
-from .content import RefusalError
-from .vocabulary import CONTROL, Token, Vocabulary, splits
+import json
 
-_ROLES = {
-    "<|begin_of_text|>": "bos",
-    "<|end_of_text|>": "eos",
-    "<|eot_id|>": "eot",
-    "<|eom_id|>": "eom",
+from .building import tokenizer_files
+from .llama3 import from_ranks_file, is_ranks_file
+from .vocabulary import blamed_on, well_formed
+
+_SENTENCEPIECE_OPTIONS = {
+    "tokenizer_class": "LlamaTokenizer",
+    "bos_token": "<s>",
+    "eos_token": "</s>",
+    "unk_token": "<unk>",
+    "add_bos_token": True,
+    "add_eos_token": False,
+    "legacy": False,
 }
-# Byte-level BPE spells the bytes that are not printable with the characters from U+0100 on.
-_UNPRINTABLE = (*range(33), *range(127, 161), 173)
-_SPELLING = {byte: 256 + place for place, byte in enumerate(_UNPRINTABLE)}
 
 
-def from_ranks_file(content: bytes, size: int, *, since_3_1: bool) -> Vocabulary:
-    ranks, controls = parse_ranks(content), special_tokens(since_3_1=since_3_1)
-    ids = {text.decode("latin-1").translate(_SPELLING): rank for text, rank in ranks.items()}
-    if len(ids) + len(controls) != size or sorted(ids.values()) != list(range(len(ids))):
-        raise RefusalError(
-            f"tokenizer.model ranks {len(ids)} tokens, which with Llama 3's {len(controls)} "
-            f"special ones do not make the model's {size}; use the model's own tokenizer"
-        )
-    tokens = {rank: Token(text) for text, rank in ids.items()}
-    tokens |= {number: Token(text, CONTROL) for number, text in enumerate(controls, len(ids))}
-    # tiktoken joins any two neighbours that make a token, the lowest-ranked token first.
-    merges = [
-        " ".join(pair)
-        for text in sorted(ids, key=ids.__getitem__)
-        for pair in sorted(splits(text, ids), key=lambda pair: ids[pair[0]])
-    ]
-    special = {_ROLES[text]: n for n, text in enumerate(controls, len(ids)) if text in _ROLES}
-    return Vocabulary(tokens, "llama-bpe", merges, special)
+def meta_tokenizer_assets(
+    content: bytes, size: int | None, label: object, *, since_3_1: bool
+) -> dict[str, bytes]:
+    """Give the files that take the place of tokenizer.model, for a model of `size` tokens."""
+    if not is_ranks_file(content):
+        options = json.dumps(_SENTENCEPIECE_OPTIONS, indent=1).encode()
+        return {"tokenizer.model": content, "tokenizer_config.json": options}
+    # Llama 3's file is left out: transformers would take it for a SentencePiece model.
+    with blamed_on(label), well_formed("tokenizer.model"):
+        return tokenizer_files(from_ranks_file(content, size, since_3_1=since_3_1))

@@ -1,22 +1,22 @@
 """SentencePiece vocabularies: from tokenizer.model, or as legacy ggml files hold them."""
 
-import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from .content import OTHER_CONVERTER, RefusalError
-from .vocabulary import BYTE, BYTE_TOKENS, CONTROL, NORMAL, SPACE, UNKNOWN, Token, Vocabulary
-
-# Protocol buffers' wire types, then the field numbers of sentencepiece_model.proto.
-_VARINT, _DELIMITED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _KIND = 1, 2, 3
-_ALGORITHM, _SPACE_IS_SUFFIX = 3, 24
-_SPECIAL_FIELDS = {"unk": (40, 0), "bos": (41, 1), "eos": (42, 2), "pad": (43, -1)}  # with defaults
-_CHARACTER_MAP, _ADDS_SPACE, _SQUEEZES_SPACES = 2, 3, 4
-_UNIGRAM, _BPE = 1, 2
-_ALGORITHMS = {_UNIGRAM: "unigram", _BPE: "BPE", 3: "word", 4: "character"}
+from ...format.extras import needs_extra
+from .vocabulary import (
+    BYTE,
+    BYTE_TOKENS,
+    CONTROL,
+    NORMAL,
+    OTHER_CONVERTER,
+    SPACE,
+    UNKNOWN,
+    Algorithm,
+    Token,
+    UnsupportedTokenizerError,
+    Vocabulary,
+)
 
 # LLaMA's first tokens, whose text ggml files do not keep.
 _LEGACY_FIRST = [
@@ -28,29 +28,29 @@ _LEGACY_FIRST = [
 
 
 def from_model_file(content: bytes) -> Vocabulary:
-    tokens: dict[int, Token] = {}
-    specs: dict[int, dict[int, Any]] = {_TRAINER: {}, _NORMALIZER: {}}
-    for number, value in _fields(content):
-        if number == _PIECE:
-            tokens[len(tokens)] = _token(dict(_fields(value)))
-        elif number in specs:
-            specs[number] |= dict(_fields(value))
-    trainer, normalizer = specs[_TRAINER], specs[_NORMALIZER]
+    model = _parsed(content)
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
     # A file without a trainer's record is a bare list of pieces, with no algorithm to object to.
-    algorithm = trainer.get(_ALGORITHM, _UNIGRAM) if trainer else _BPE
-    if algorithm != _BPE or trainer.get(_SPACE_IS_SUFFIX):
-        described = "space-as-suffix" if algorithm == _BPE else _ALGORITHMS[algorithm]
-        raise RefusalError(
-            f"tokenizer.model is a {described} model, which llama.cpp would split as plain BPE; "
-            "export to another format"
+    is_bpe = trainer.model_type == trainer.BPE or not trainer.ListFields()
+    if not is_bpe or trainer.treat_whitespace_as_suffix:
+        described = "space-as-suffix" if is_bpe else trainer.ModelType.Name(trainer.model_type)
+        raise UnsupportedTokenizerError(
+            f"tokenizer.model is a {described.lower()} model, which llama.cpp would split as "
+            "plain BPE; export to another format"
         )
-    ids = {role: trainer.get(*field) for role, field in _SPECIAL_FIELDS.items()}
+    tokens = {
+        n: Token(piece.piece, piece.type, piece.score) for n, piece in enumerate(model.pieces)
+    }
+    if not tokens or not all(isinstance(token.text, str) for token in tokens.values()):
+        raise ValueError("it has no pieces, or one that is not UTF-8")
+    ids = {role: getattr(trainer, f"{role}_id") for role in ("unk", "bos", "eos", "pad")}
     vocabulary = Vocabulary(
+        Algorithm.SENTENCEPIECE,
         tokens,
         special={role: number for role, number in ids.items() if number in tokens},
-        adds_space=bool(normalizer.get(_ADDS_SPACE, True)),
+        adds_space=normalizer.add_dummy_prefix,
     )
-    if normalizer.get(_CHARACTER_MAP) or normalizer.get(_SQUEEZES_SPACES, True):
+    if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
         vocabulary.notices.append(
             "tokenizer.model normalises characters or runs of spaces, which llama.cpp does not; "
             "normalise prompts yourself"
@@ -58,47 +58,19 @@ def from_model_file(content: bytes) -> Vocabulary:
     return vocabulary
 
 
-def _token(piece: Mapping[int, Any]) -> Token:
-    kind = piece.get(_KIND, NORMAL)
-    if kind not in range(NORMAL, BYTE + 1):
-        raise ValueError(f"a piece is of kind {kind}")
-    return Token(piece[_TEXT].decode(), kind, struct.unpack("<f", piece.get(_SCORE, bytes(4)))[0])
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """Give each field's number, with its value as an integer or as bytes."""
-    position = 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        number, wire_type = divmod(tag, 8)
-        if wire_type == _VARINT:
-            value, position = _varint(message, position)
-            yield number, value
-            continue
-        if wire_type == _DELIMITED:
-            size, position = _varint(message, position)
-        else:
-            size = _FIXED_BYTES[wire_type]
-        if position + size > len(message):
-            raise ValueError("it is truncated")
-        yield number, message[position : position + size]
-        position += size
-
-
-def _varint(message: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 64, 7):
-        byte = message[position]
-        position += 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, position
-    raise ValueError("a number does not end")
+def _parsed(content: bytes) -> Any:
+    with needs_extra("text"):
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+        from sentencepiece import sentencepiece_model_pb2
+    try:
+        return sentencepiece_model_pb2.ModelProto.FromString(content)
+    except DecodeError as error:
+        raise ValueError(error) from None
 
 
 def from_legacy_metadata(metadata: Mapping[str, Any]) -> Vocabulary:
     if "ggml.scores" not in metadata:
-        raise RefusalError(
+        raise UnsupportedTokenizerError(
             "unversioned ggml files lack the scores that tokenising needs; "
             "put the model's tokenizer.model beside the file"
         )
@@ -106,12 +78,16 @@ def from_legacy_metadata(metadata: Mapping[str, Any]) -> Vocabulary:
     bytes_in_order = bytes(range(len(BYTE_TOKENS)))
     found = "".join(texts[len(_LEGACY_FIRST) - len(BYTE_TOKENS) : len(_LEGACY_FIRST)])
     if found.encode("utf-8", "surrogateescape") != bytes_in_order:
-        raise RefusalError(f"its vocabulary does not start as LLaMA's does; {OTHER_CONVERTER}")
+        raise UnsupportedTokenizerError(
+            f"its vocabulary does not start as LLaMA's does; {OTHER_CONVERTER}"
+        )
     tokens = {
         number: Token(text.replace(" ", SPACE), NORMAL, float(score))
         for number, (text, score) in enumerate(zip(texts, scores, strict=True))
         if text
     }
     return Vocabulary(
-        tokens | dict(enumerate(_LEGACY_FIRST)), special={"unk": 0, "bos": 1, "eos": 2}
+        Algorithm.SENTENCEPIECE,
+        tokens | dict(enumerate(_LEGACY_FIRST)),
+        special={"unk": 0, "bos": 1, "eos": 2},
     )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ....format.dtypes import BF16, F16, F32
 from ....models.meta import has_meta_names, is_rotary_table
+from ....models.tokenizers.to_gguf import tokenizer_fields
 from ...arrays.rotary import interleave_rows
 from ...quantizing.retyping import unrounded_f32
 from ...sources.gguf.codes import NUMBERS
@@ -19,7 +20,6 @@ from .content import (
 )
 from .rope import add_rope
 from .settings import Settings, llama_config, read_settings
-from .tokenizer import add_tokenizer
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -46,8 +46,11 @@ def llama_content(source: Source) -> Content:
     writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[gguf.MODEL_ARCH.LLAMA])
     _add_settings(writer, settings)
     tensors = add_rope(writer, config, settings) | tensors
-    add_tokenizer(writer, source, config, settings.vocabulary, notices)
-    return Content(_collected(writer) | type_fields(tensors.values()), tensors, notices)
+    vocabulary, differences = tokenizer_fields(
+        source.assets, source.metadata, config, settings.vocabulary, source.path
+    )
+    fields = _collected(writer) | vocabulary | type_fields(tensors.values())
+    return Content(fields, tensors, notices + differences)
 
 
 def _renamed(source: Source, settings: Settings) -> dict[str, Tensor]:

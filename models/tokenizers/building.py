@@ -1,0 +1,176 @@
+"""A vocabulary as the tokenizers library's Tokenizer, and as the files that transformers reads."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from .pre_tokenizers import DIGIT, GPT2, PRE_TOKENIZERS
+from .vocabulary import (
+    ADDED_KINDS,
+    NORMAL,
+    SPACE,
+    USER_DEFINED,
+    Algorithm,
+    Json,
+    Vocabulary,
+    splits,
+)
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+def tokenizer_files(vocabulary: Vocabulary, *, max_length: int | None = None) -> dict[str, bytes]:
+    # transformers rebuilds the pipeline of any more specific class, and may get it wrong.
+    options: Json = {"tokenizer_class": "PreTrainedTokenizerFast", **named_tokens(vocabulary)}
+    if max_length:
+        options["model_max_length"] = max_length
+    if vocabulary.algorithm is Algorithm.WORDPIECE:
+        options["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+    return {
+        "tokenizer.json": build_tokenizer(vocabulary).to_str().encode(),
+        "tokenizer_config.json": json.dumps(options, indent=1).encode(),
+    }
+
+
+def named_tokens(vocabulary: Vocabulary) -> dict[str, str]:
+    """Give the texts of `bos_token` and the like, by transformers' names for them."""
+    ids = {role: n for role, n in vocabulary.special.items() if role not in ("eot", "eom")}
+    if vocabulary.algorithm is Algorithm.WORDPIECE and "bos" in ids:
+        ids["cls"] = ids["bos"]
+    return {f"{role}_token": vocabulary.tokens[number].text for role, number in ids.items()}
+
+
+def build_tokenizer(vocabulary: Vocabulary) -> "Tokenizer":
+    from tokenizers import AddedToken
+
+    tokens = vocabulary.tokens
+    added = sorted(number for number, token in tokens.items() if token.kind in ADDED_KINDS)
+    # The library numbers the added tokens that its model lacks from the model's size on.
+    end = max(tokens) + 1
+    while (
+        end - 1 in tokens
+        and tokens[end - 1].kind in ADDED_KINDS
+        and end - 1 != _unknown(vocabulary)
+    ):
+        end -= 1
+    ids = {tokens[n].text if n in tokens else f"[PAD{n}]": n for n in range(end)}
+    tokenizer = _BUILDERS[vocabulary.algorithm](vocabulary, ids)
+    tokenizer.add_tokens(
+        [
+            AddedToken(
+                tokens[number].text,
+                special=tokens[number].kind != USER_DEFINED,
+                **{"normalized": False} | dict.fromkeys(vocabulary.matching.get(number, ()), True),
+            )
+            for number in added
+        ]
+    )
+    if moved := [n for n in added if tokenizer.token_to_id(tokens[n].text) != n]:
+        raise ValueError(f"the token '{tokens[moved[0]].text:.40}' has two ids")
+    _add_framing(tokenizer, vocabulary)
+    return tokenizer
+
+
+def _unknown(vocabulary: Vocabulary) -> int | None:
+    """Give the id that the model falls back on. Byte-level BPE never needs one."""
+    is_needed = vocabulary.algorithm is not Algorithm.BYTE_LEVEL
+    return vocabulary.special.get("unk") if is_needed else None
+
+
+def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> "Tokenizer":
+    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+    splitting = PRE_TOKENIZERS[vocabulary.pre_tokenizer]
+    pairs = (merge.partition(" ") for merge in vocabulary.merges)
+    # Some files keep merges of tokens that have since been replaced by added ones.
+    merges = [(a, b) for a, _, b in pairs if a in ids and b in ids and a + b in ids]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+    has_own_pattern = splitting.patterns[-1] == GPT2
+    steps: list[Any] = [
+        pre_tokenizers.Digits(individual_digits=True)
+        if pattern == DIGIT
+        else pre_tokenizers.Split(Regex(pattern), "isolated")
+        for pattern in splitting.patterns[: -1 if has_own_pattern else None]
+    ]
+    spelling = pre_tokenizers.ByteLevel(
+        add_prefix_space=False, trim_offsets=False, use_regex=has_own_pattern
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, spelling]) if steps else spelling
+    if vocabulary.composes_accents:
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> "Tokenizer":
+    from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+    # SentencePiece joins any two neighbours that make a token. Among equal scores, as runs of
+    # spaces have, it takes the leftmost pair, so the longest left part goes first.
+    ranked = sorted(
+        (-token.score, -len(left), number, left, right)
+        for number, token in vocabulary.tokens.items()
+        if token.kind in (NORMAL, USER_DEFINED) and token.text in ids
+        for left, right in splits(token.text, ids)
+    )
+    unknown = _unknown(vocabulary)
+    model = models.BPE(
+        ids,
+        [merge[-2:] for merge in ranked],
+        fuse_unk=True,
+        byte_fallback=True,
+        unk_token=None if unknown is None else vocabulary.tokens[unknown].text,
+    )
+    tokenizer = Tokenizer(model)
+    if scheme := vocabulary.prepend_scheme:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+    else:
+        first: list[Any] = [normalizers.Prepend(SPACE)] * vocabulary.adds_space
+        tokenizer.normalizer = normalizers.Sequence([*first, normalizers.Replace(" ", SPACE)])
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    steps += [decoders.Strip(" ", left=1)] * vocabulary.adds_space
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def _wordpiece(vocabulary: Vocabulary, ids: dict[str, int]) -> "Tokenizer":
+    from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+    unknown = vocabulary.tokens[vocabulary.special["unk"]].text
+    tokenizer = Tokenizer(models.WordPiece(ids, unk_token=unknown))
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        lowercase=vocabulary.lowercases, strip_accents=vocabulary.strips_accents
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
+
+
+_BUILDERS = {
+    Algorithm.BYTE_LEVEL: _byte_level,
+    Algorithm.SENTENCEPIECE: _sentencepiece,
+    Algorithm.WORDPIECE: _wordpiece,
+}
+
+
+def _add_framing(tokenizer: "Tokenizer", vocabulary: Vocabulary) -> None:
+    from tokenizers import processors
+
+    is_wordpiece = vocabulary.algorithm is Algorithm.WORDPIECE
+    before = ["bos"] * vocabulary.adds_bos
+    after = ["sep" if is_wordpiece else "eos"] * vocabulary.adds_eos
+    ids = {role: vocabulary.special[role] for role in before + after}
+    texts = {role: vocabulary.tokens[number].text for role, number in ids.items()}
+    # A template names a token by its text, unless the template's own syntax is in that.
+    names = {role: role if set(text) & set(" :$") else text for role, text in texts.items()}
+
+    def framed(text: str, lead: list[str], segment: int) -> list[str]:
+        parts = [*map(names.__getitem__, lead), text, *map(names.__getitem__, after)]
+        return [f"{part}:{segment}" for part in parts]
+
+    single = framed("$A", before, 0)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=single,
+        pair=single + framed("$B", [] if is_wordpiece else before, 1),
+        special_tokens=[{"id": names[r], "ids": [ids[r]], "tokens": [texts[r]]} for r in ids],
+    )

@@ -1,0 +1,198 @@
+"""The tokenizer in a GGUF file's metadata, as llama.cpp would run it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...format.filenames import stays_inside
+from . import gguf_keys as keys
+from .building import tokenizer_files
+from .files import DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATES_FOLDER
+from .pre_tokenizers import PRE_TOKENIZERS, usual_name
+from .vocabulary import (
+    ADDED_KINDS,
+    CONTINUATION,
+    CONTROL,
+    NORMAL,
+    SPACE,
+    UNUSED,
+    USER_DEFINED,
+    Algorithm,
+    Json,
+    Token,
+    UnsupportedTokenizerError,
+    Vocabulary,
+    blamed_on,
+    well_formed,
+)
+
+_WHAT = "the tokenizer in its GGUF metadata"
+_REMEDY = "start from the model's own folder"
+# What llama.cpp assumes where the file does not say.
+_DEFAULT_IDS = {
+    "llama": {"unk": 0, "bos": 1, "eos": 2},
+    "bert": {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
+}
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")  # how metadata holds such bytes
+
+
+def has_gguf_tokenizer(metadata: Mapping[str, Any]) -> bool:
+    return f"{keys.PREFIX}tokens" in metadata
+
+
+def tokenizer_assets(
+    metadata: Mapping[str, Any], label: object
+) -> tuple[dict[str, bytes], list[str]]:
+    """Give the files that transformers reads, and notices of what had to be assumed."""
+    with blamed_on(label), well_formed(_WHAT):
+        vocabulary = gguf_vocabulary(metadata)
+        length = metadata.get(f"{metadata.get('general.architecture')}.context_length")
+        assets = tokenizer_files(vocabulary, max_length=length if type(length) is int else None)
+        for name, template in gguf_chat_templates(metadata).items():
+            assets[_template_file(name)] = template.encode()
+    return assets, vocabulary.notices
+
+
+def _template_file(name: str) -> str:
+    if name == DEFAULT_TEMPLATE:
+        return TEMPLATE_FILE
+    file = f"{TEMPLATES_FOLDER}/{name}.jinja"
+    if "/" in name or not stays_inside(file):
+        raise UnsupportedTokenizerError(
+            f"the name of its chat template '{name:.80}' cannot be a file's; {_REMEDY}"
+        )
+    return file
+
+
+def gguf_chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key.removeprefix(keys.TEMPLATE).removeprefix(".") or DEFAULT_TEMPLATE: value
+        for key, value in metadata.items()
+        if f"{key}.".startswith(f"{keys.TEMPLATE}.") and value and isinstance(value, str)
+    }
+
+
+def special_token_ids(metadata: Mapping[str, Any]) -> Json:
+    """Give the ids for config.json and generation_config.json, with every stop token."""
+    if not isinstance(metadata.get(f"{keys.PREFIX}tokens"), list):
+        return {}
+    own = _own_keys(metadata)
+    ids = Vocabulary(Algorithm.BYTE_LEVEL, {}, _special(own), _more_stops(own, metadata))
+    found: Json = {f"{r}_token_id": ids.special[r] for r in ("bos", "pad") if r in ids.special}
+    if stops := ids.stops:
+        found["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+    return found
+
+
+def _own_keys(metadata: Mapping[str, Any]) -> Json:
+    found = (key for key in metadata if key.startswith(keys.PREFIX))
+    return {key.removeprefix(keys.PREFIX): metadata[key] for key in found}
+
+
+def _is_id(number: object, own: Json) -> bool:
+    return type(number) is int and 0 <= number < len(own["tokens"])
+
+
+def _special(own: Json) -> dict[str, int]:
+    stated = {role: own.get(key) for role, key in keys.ID_KEYS.items()}
+    stated["bos"] = own.get("cls_token_id", stated["bos"])  # older files of BERT
+    candidates = [*_DEFAULT_IDS.get(str(own.get("model")), {}).items(), *stated.items()]
+    return {role: n for role, n in candidates if n is not None and _is_id(n, own)}
+
+
+def _more_stops(own: Json, metadata: Mapping[str, Any]) -> list[int]:
+    """Files leave out the ends of turns that llama.cpp knows by name. The template shows which."""
+    stated = own.get(keys.ALL_STOPS)
+    stops = [n for n in stated if _is_id(n, own)] if isinstance(stated, list) else []
+    template = gguf_chat_templates(metadata).get(DEFAULT_TEMPLATE, "")
+    used = (text for text in keys.TURN_ENDS if text in template and text in own["tokens"])
+    return stops + [own["tokens"].index(text) for text in used]
+
+
+def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
+    own = _own_keys(metadata)
+    if own.get("model") not in [algorithm.value for algorithm in Algorithm]:
+        raise UnsupportedTokenizerError(
+            f"its tokenizer is of the kind '{own.get('model')!s:.40}', not byte-level BPE, "
+            f"SentencePiece or WordPiece; {_REMEDY}"
+        )
+    vocabulary = Vocabulary(Algorithm(own["model"]), {}, _special(own), _more_stops(own, metadata))
+    if vocabulary.algorithm is Algorithm.BYTE_LEVEL:
+        _read_splitting(vocabulary, own)
+    elif vocabulary.algorithm is Algorithm.SENTENCEPIECE:
+        vocabulary.adds_space = bool(own.get("add_space_prefix", True))
+        vocabulary.prepend_scheme = own.get(keys.PREPEND_SCHEME) if vocabulary.adds_space else None
+    else:
+        vocabulary.lowercases = bool(own.get(keys.LOWERCASE, True))
+        vocabulary.strips_accents = bool(own.get(keys.STRIP_ACCENTS, vocabulary.lowercases))
+    _read_tokens(vocabulary, own)
+    is_wordpiece = vocabulary.algorithm is Algorithm.WORDPIECE
+    adds_bos = own.get("add_bos_token", vocabulary.adds_bos)
+    adds_eos = own.get("add_sep_token", True) if is_wordpiece else own.get("add_eos_token")
+    vocabulary.adds_bos = bool(adds_bos) and "bos" in vocabulary.special
+    vocabulary.adds_eos = (
+        bool(adds_eos) and ("sep" if is_wordpiece else "eos") in vocabulary.special
+    )
+    if any(name in str(metadata.get(keys.MODEL_NAME)).lower() for name in keys.PHI3_NAMES):
+        vocabulary.matching = {
+            number: {"rstrip"}
+            for number, token in vocabulary.tokens.items()
+            if token.kind in ADDED_KINDS and token.text not in keys.PHI3_UNSTRIPPED
+        }
+    return vocabulary
+
+
+def _read_splitting(vocabulary: Vocabulary, own: Json) -> None:
+    name = usual_name(own.get("pre") or "default")
+    if name is None:
+        raise UnsupportedTokenizerError(
+            f"the pattern of its pre-tokenizer '{own['pre']!s:.40}' is unknown; {_REMEDY}"
+        )
+    if name == "default":
+        vocabulary.notices.append(
+            "the file does not name its pre-tokenizer, so text is split by llama.cpp's default "
+            "rules, which may not be the model's"
+        )
+    vocabulary.pre_tokenizer, vocabulary.merges = name, own["merges"]
+    vocabulary.adds_bos = PRE_TOKENIZERS[name].adds_bos
+    vocabulary.composes_accents = bool(own.get(keys.NFC))
+
+
+def _read_tokens(vocabulary: Vocabulary, own: Json) -> None:
+    texts, tokens = own["tokens"], vocabulary.tokens
+    kinds = own.get("token_type") or [NORMAL] * len(texts)
+    scores = own.get("scores") or [0.0] * len(texts)
+    tokens |= enumerate(map(Token._make, zip(texts, kinds, map(float, scores), strict=True)))
+    named = {*vocabulary.special.values(), *vocabulary.more_stops}
+    for number in reversed(range(len(texts))):  # rows that only pad the embedding
+        if number in named or texts[number].removeprefix(SPACE) != keys.padding_text(number):
+            break
+        del tokens[number]
+    if "token_type" not in own:
+        tokens |= {number: tokens[number]._replace(kind=CONTROL) for number in named}
+    if vocabulary.algorithm is Algorithm.WORDPIECE:
+        tokens |= {number: _as_wordpiece(token) for number, token in tokens.items()}
+    ids = vocabulary.ids()
+    if len(ids) == len(tokens) and "" not in ids and not _NOT_UTF8.search("".join(ids)):
+        return
+    unusable = [
+        number
+        for number, (text, _, _) in tokens.items()
+        if not text or ids[text] != number or _NOT_UTF8.search(text)
+    ]
+    tokens |= {number: Token(keys.padding_text(number), UNUSED) for number in unusable}
+    vocabulary.notices.append(
+        f"{len(unusable)} tokens that are empty, repeated or not UTF-8 become placeholders, "
+        f"such as {keys.padding_text(unusable[0])}"
+    )
+
+
+def _as_wordpiece(token: Token) -> Token:
+    """llama.cpp marks the start of a word, where WordPiece marks its continuation."""
+    if (
+        token.kind in (NORMAL, USER_DEFINED)
+        and token.text.startswith(SPACE)
+        and token.text != SPACE
+    ):
+        return token._replace(text=token.text[1:])
+    return token._replace(text=CONTINUATION + token.text) if token.kind == NORMAL else token

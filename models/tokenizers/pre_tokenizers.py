@@ -1,0 +1,101 @@
+"""The ways in which byte-level BPE splits text into words, and llama.cpp's names for them."""
+
+from typing import NamedTuple
+
+DIGIT = r"\p{N}"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGITS = r"\p{N}{1,3}"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_CJK = "[一-龥ࠀ-一가-\ud7ff]+"
+
+
+def _either(*patterns: str) -> str:
+    return "|".join(patterns)
+
+
+_LLAMA3 = _either(_CONTRACTION, _LEAD + r"\p{L}+", _DIGITS, _SYMBOLS + r"[\r\n]*", SPACES)
+_QWEN2 = _LLAMA3.replace(_DIGITS, DIGIT)
+_QWEN35 = _either(
+    _CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", SPACES
+)
+_SEED = _either(_CONTRACTION, _LEAD + r"\p{L}+", DIGIT, r" ?[^\s\p{L}\p{N}\r\n]+", SPACES)
+_TEKKEN = _either(*_CASED_WORDS, DIGIT, _SYMBOLS + r"[\r\n/]*", SPACES)
+_GPT4O = _either(
+    *(f"{word}{_CONTRACTION}?" for word in _CASED_WORDS), _DIGITS, _SYMBOLS + r"[\r\n/]*", SPACES
+)
+_DEEPSEEK3 = _either(
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+""",
+    r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+    r" ?[\p{P}\p{S}]+[\r\n]*",
+    SPACES,
+)
+# Other spellings of the same patterns.
+_RESPELLINGS = {
+    "\r": r"\r",
+    "\n": r"\n",
+    r"\p{N}{1}": DIGIT,
+    "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": _CONTRACTION,
+    "'(?i:[sdmt]|ll|ve|re)": _CONTRACTION,
+}
+
+
+class PreTokenizer(NamedTuple):
+    patterns: tuple[str, ...]  # each in turn cuts its matches out of the pieces so far
+    whole_words: bool = False  # a word that is a token skips merging (`ignore_merges`)
+    adds_bos: bool = False  # what llama.cpp assumes where the file does not say
+    aliases: tuple[str, ...] = ()
+    # Made from tiktoken's ranks, and published both with and without `ignore_merges`.
+    from_ranks: bool = False
+
+
+PRE_TOKENIZERS = {
+    "gpt-2": PreTokenizer(
+        (GPT2,),
+        aliases=("phi-2", "mpt", "olmo", "jais", "roberta-bpe", "exaone4", "granite-docling"),
+    ),
+    "smollm": PreTokenizer(
+        (DIGIT, GPT2),
+        aliases=("starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"),
+    ),
+    "llama-bpe": PreTokenizer(
+        (_LLAMA3,), True, True, aliases=("llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2")
+    ),
+    "smaug-bpe": PreTokenizer((_LLAMA3,), aliases=("dbrx", "chatglm-bpe")),
+    "qwen2": PreTokenizer(
+        (_QWEN2,), aliases=("deepseek-r1-qwen", "stablelm2", "hunyuan", "megrez"), from_ranks=True
+    ),
+    "qwen35": PreTokenizer((_QWEN35,)),
+    "seed-coder": PreTokenizer((_SEED,)),
+    "tekken": PreTokenizer((_TEKKEN,), True, True, aliases=("pixtral",), from_ranks=True),
+    "gpt-4o": PreTokenizer((_GPT4O,), aliases=("llama4", "minimax-m2"), from_ranks=True),
+    "deepseek-v3": PreTokenizer(
+        (_DIGITS, "[一-龥\u3040-ゟ\u30a0-ヿ]+", _DEEPSEEK3), aliases=("hunyuan-dense",)
+    ),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, DIGIT)),
+    "falcon": PreTokenizer((r"[\p{P}\$\+<=>\^~\|`]+", GPT2, "[0-9][0-9][0-9]")),
+    "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
+}
+
+
+def usual_name(name: str) -> str | None:
+    """Give the table's name for any of llama.cpp's names."""
+    found = (key for key, entry in PRE_TOKENIZERS.items() if name in (key, *entry.aliases))
+    return next(found, None)
+
+
+def name_for(patterns: list[str], *, whole_words: bool) -> str | None:
+    wanted = tuple(map(_respelled, patterns))
+    alike = {name: entry for name, entry in PRE_TOKENIZERS.items() if entry.patterns == wanted}
+    fitting = (n for n, e in alike.items() if e.from_ranks or e.whole_words == whole_words)
+    return next(fitting, None)
+
+
+def _respelled(pattern: str) -> str:
+    for other, usual in _RESPELLINGS.items():
+        pattern = pattern.replace(other, usual)
+    return pattern

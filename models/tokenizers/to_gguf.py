@@ -1,0 +1,195 @@
+"""A model's tokenizer and chat templates as GGUF's keys, with notices where llama.cpp differs."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ...format.errors import printable
+from ...format.wording import listed
+from . import gguf_keys as keys
+from .files import DEFAULT_TEMPLATE, TokenizerFiles
+from .reading import read_vocabulary
+from .vocabulary import (
+    ADDED_KINDS,
+    BYTE_TOKENS,
+    CONTINUATION,
+    MAX_VOCABULARY,
+    NORMAL,
+    SPACE,
+    UNUSED,
+    USER_DEFINED,
+    Algorithm,
+    Token,
+    UnsupportedTokenizerError,
+    Vocabulary,
+    blamed_on,
+    well_formed,
+)
+
+Fields = dict[str, tuple[Any, Any]]  # key: the value, and its type, such as "u32" or "string[]"
+
+
+def tokenizer_fields(
+    assets: Mapping[str, bytes],
+    metadata: Mapping[str, Any],
+    config: Mapping[str, Any],
+    size: int,
+    label: object,
+) -> tuple[Fields, list[str]]:
+    """Give the keys and the notices. llama.cpp wants a token for each of `size` embeddings."""
+    with blamed_on(f"{label}: cannot export to GGUF"), well_formed("its tokenizer"):
+        if size > MAX_VOCABULARY:
+            raise UnsupportedTokenizerError(
+                f"its {size} tokens are over the limit of {MAX_VOCABULARY}"
+            )
+        files = TokenizerFiles(assets, label, dict(config))
+        vocabulary = read_vocabulary(files, metadata, size)
+        own = _special_fields(vocabulary) | _text_fields(vocabulary)
+        own |= _token_fields(vocabulary, size)
+        fields = {keys.PREFIX + key: field for key, field in own.items()}
+        fields |= _matching_fields(vocabulary) | _template_fields(files.chat_templates())
+    return fields, list(map(printable, vocabulary.notices))
+
+
+def _special_fields(vocabulary: Vocabulary) -> Fields:
+    special = vocabulary.special
+    fields: Fields = {
+        "add_bos_token": (vocabulary.adds_bos, "bool"),
+        "add_eos_token": (vocabulary.adds_eos, "bool"),
+    }
+    if vocabulary.algorithm is Algorithm.WORDPIECE:
+        fields |= {"add_eos_token": (False, "bool"), "add_sep_token": (vocabulary.adds_eos, "bool")}
+        if not (vocabulary.adds_bos and vocabulary.adds_eos):
+            vocabulary.notices.append(
+                "llama.cpp puts a token at both ends of a WordPiece text, or at neither; this "
+                "tokenizer's post-processor does not add both"
+            )
+    elif "eos" not in special:
+        raise UnsupportedTokenizerError(
+            "nothing names its end-of-text token; set eos_token_id in config.json"
+        )
+    fields |= {keys.ID_KEYS[role]: (n, "u32") for role, n in special.items() if role != "cls"}
+    if vocabulary.more_stops:
+        fields[keys.ALL_STOPS] = vocabulary.stops, "i32[]"
+        texts = {number: vocabulary.tokens[number].text for number in vocabulary.more_stops}
+        known = keys.TURN_ENDS + keys.TEXT_ENDS
+        if missed := [f"{text} ({n})" for n, text in texts.items() if text not in known]:
+            vocabulary.notices.append(
+                f"llama.cpp reads three stop tokens from a file, so it will not stop at "
+                f"{listed(missed)}"
+            )
+    return fields
+
+
+def _text_fields(vocabulary: Vocabulary) -> Fields:
+    """Say what is done to a text before it is split. Older llama.cpp ignores most of these keys."""
+    fields: Fields = {}
+    notices = vocabulary.notices
+    if vocabulary.algorithm is Algorithm.SENTENCEPIECE:
+        fields["add_space_prefix"] = vocabulary.adds_space, "bool"
+    if scheme := vocabulary.prepend_scheme:
+        fields[keys.PREPEND_SCHEME] = scheme, "string"
+        places = "after each special token, and " * (scheme == "first")
+        notices.append(
+            f"llama.cpp adds a space {places}before a text that already starts with one; the "
+            "model's tokenizer does not, so such prompts get other ids"
+        )
+    if vocabulary.composes_accents:
+        fields[keys.NFC] = True, "bool"
+        notices.append(
+            "the tokenizer composes accents (NFC) and llama.cpp does not; give it NFC text"
+        )
+    if not (vocabulary.lowercases and vocabulary.strips_accents):
+        fields[keys.LOWERCASE] = vocabulary.lowercases, "bool"
+        fields[keys.STRIP_ACCENTS] = vocabulary.strips_accents, "bool"
+        notices.append(
+            "the tokenizer keeps upper case or accents; a llama.cpp that does not read "
+            f"{keys.PREFIX}{keys.LOWERCASE} lowercases all text and strips its accents"
+        )
+    return fields
+
+
+def _token_fields(vocabulary: Vocabulary, size: int) -> Fields:
+    spelled = {n: _spelled(token, vocabulary.algorithm) for n, token in vocabulary.tokens.items()}
+    tokens = [spelled.get(n) or Token(keys.padding_text(n), UNUSED) for n in range(size)]
+    texts = Counter(token.text for token in tokens)
+    "".join(texts).encode()  # JSON can spell half of a surrogate pair, which UTF-8 cannot
+    if len(texts) < size:
+        raise UnsupportedTokenizerError(
+            f"the token '{texts.most_common(1)[0][0]:.40}' has two ids, which llama.cpp aborts on; "
+            "mend the tokenizer's added tokens"
+        )
+    fields: Fields = {"model": (vocabulary.algorithm.value, "string")}
+    if vocabulary.algorithm is Algorithm.BYTE_LEVEL:
+        fields["merges"] = vocabulary.merges, "string[]"
+    if vocabulary.algorithm is Algorithm.SENTENCEPIECE:
+        if not all(map(texts.__contains__, BYTE_TOKENS)):
+            raise UnsupportedTokenizerError(
+                "its SentencePiece vocabulary has no byte fallback, so llama.cpp would abort on "
+                "an unknown character; export to another format"
+            )
+        fields["scores"] = [token.score for token in tokens], "f32[]"
+    return fields | {
+        "pre": (vocabulary.pre_tokenizer, "string"),
+        "tokens": ([token.text for token in tokens], "string[]"),
+        "token_type": ([token.kind for token in tokens], "i32[]"),
+    }
+
+
+def _spelled(token: Token, algorithm: Algorithm) -> Token:
+    if algorithm is Algorithm.WORDPIECE and token.kind == NORMAL:
+        # llama.cpp marks the start of a word, where WordPiece marks its continuation.
+        rest = token.text.removeprefix(CONTINUATION)
+        return token._replace(text=rest if rest and rest != token.text else SPACE + token.text)
+    if algorithm is Algorithm.SENTENCEPIECE and token.kind == USER_DEFINED and SPACE in token.text:
+        # llama.cpp matches user-defined tokens against the raw text, where no space is marked.
+        return token._replace(kind=NORMAL)
+    return token
+
+
+def _matching_fields(vocabulary: Vocabulary) -> Fields:
+    """GGUF has no key for how added tokens are matched. Phi-3's rules go by the model's name."""
+    rules = {vocabulary.tokens[n].text: set(found) for n, found in vocabulary.matching.items()}
+    added = {token.text for token in vocabulary.tokens.values() if token.kind in ADDED_KINDS}
+    stripping = {text for text, found in rules.items() if "rstrip" in found}
+    fields: Fields = {}
+    if added >= keys.PHI3_UNSTRIPPED and "</s>" in added:
+        by_name = added - keys.PHI3_UNSTRIPPED
+        if stripping and stripping | {"</s>"} == by_name:
+            fields[keys.MODEL_NAME] = "Phi-3", "string"
+            for text in by_name:
+                rules[text] = rules.get(text, set()) ^ {"rstrip"}  # leaves what still differs
+    if fussy := [text for text, found in rules.items() if found - {"normalized"}]:
+        vocabulary.notices.append(
+            f"llama.cpp ignores the rules for spaces around {len(fussy)} added tokens, "
+            f"such as {fussy[0]}"
+        )
+    has_normalizer = vocabulary.algorithm is Algorithm.WORDPIECE or (
+        vocabulary.algorithm is Algorithm.SENTENCEPIECE
+        and vocabulary.adds_space
+        and not vocabulary.prepend_scheme
+    )
+    if has_normalizer and (late := [t for t, found in rules.items() if "normalized" in found]):
+        vocabulary.notices.append(
+            f"the tokenizer looks for {len(late)} added tokens, such as {late[0]}, after it has "
+            "changed the text's spaces or case, and llama.cpp before"
+        )
+    return fields
+
+
+def _template_fields(templates: dict[str, str]) -> Fields:
+    named = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in sorted(templates.items())}
+    if len(named) < len(templates):
+        raise UnsupportedTokenizerError(
+            f"the names of its chat templates ({listed(templates)}) must differ in their ASCII "
+            "letters and digits; rename them"
+        )
+    "".join(named.values()).encode()
+    default = named.pop(DEFAULT_TEMPLATE, None)
+    fields: Fields = {f"{keys.TEMPLATE}.{name}": (text, "string") for name, text in named.items()}
+    if named:
+        fields[keys.TEMPLATE_NAMES] = sorted(named), "string[]"
+    if default:
+        fields[keys.TEMPLATE] = default, "string"
+    return fields
