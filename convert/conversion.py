@@ -60,6 +60,8 @@ def convert(
     metadata: Mapping[str, Any] | None = None,
     chat_template: StrPath | None = None,
     max_shard_size: int | str | None = None,
+    config: StrPath | None = None,
+    no_limits: bool = False,
 ) -> Summary:
     """Convert a file, a folder or `hf://org/name` into `dst`, in constant memory.
 
@@ -91,7 +93,10 @@ def convert(
     }
     check_options(target, used)
 
-    source, earlier = take_provenance(open_source(os.fspath(src), key))
+    source = open_source(
+        os.fspath(src), key, config=config, no_limits=no_limits, announce_download=dry_run
+    )
+    source, earlier = take_provenance(source)
     check_destination(path, source, force=force)
     if chat_template is not None:
         source = set_chat_template(source, Path(chat_template))

@@ -8,6 +8,7 @@ from ...format.wording import counted
 from ..reports.comparison import Comparison, compare
 from ..sources import open_source
 from ..tensors import Source
+from .options import no_limits_option
 from .printing import say, say_table, shape_text
 
 
@@ -21,6 +22,7 @@ from .printing import say, say_table, shape_text
 )
 @click.option("--key-a", metavar="KEY", help="The part of training checkpoint A to compare.")
 @click.option("--key-b", metavar="KEY", help="The part of training checkpoint B to compare.")
+@no_limits_option()
 @click.pass_context
 def diff(
     ctx: click.Context, a: str, b: str, text: Path | None, key_a: str | None, key_b: str | None

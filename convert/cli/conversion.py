@@ -14,7 +14,7 @@ from ..quantizing.type_names import DTYPE_NAMES, KEEP, TYPE_NAMES, canonical
 from ..running.cluster import cluster_executor
 from ..steps.editing import Untyped
 from ..targets import TARGETS
-from .options import SIZE, GroupedCommand, Spelled, option_group
+from .options import SIZE, GroupedCommand, Spelled, no_limits_option, option_group
 from .printing import say, say_json, say_table, shape_text, size_text
 
 _types, _inputs = option_group("Types and quality"), option_group("Input")
@@ -65,6 +65,12 @@ def _parse_edits(_: click.Context, __: click.Parameter, edits: list[str]) -> dic
     help="Activation multipliers for intgemm8shiftedAlpha.",
 )
 @_inputs("--key", help="The part of a training checkpoint to convert, such as 'ema'.")
+@_inputs(
+    "--config",
+    metavar="PATH",
+    help="Take the config and the tokenizer from this folder or hf:// name.",
+)
+@no_limits_option(_inputs)
 @_output(
     "--to",
     type=Spelled(list(TARGETS), str.lower),

@@ -9,6 +9,7 @@ from ...format.container import map_container
 from ...format.validation import check_data
 from ...format.wording import A_FEW, counted, listed
 from ..reports.description import describe
+from .options import no_limits_option
 from .printing import say, say_table, shape_text, size_text
 
 
@@ -16,6 +17,7 @@ from .printing import say, say_table, shape_text, size_text
 @click.argument("file", type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with the metadata in full.")
 @click.option("--key", help="The part of a training checkpoint to describe.")
+@no_limits_option()
 def inspect(file: str, as_json: bool, key: str | None) -> None:
     """Describe a converted file, or anything that can be converted.
 

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ...loader.memory.sizes import parse_size
+from ..sources.limits import limits_lifted
 
 
 class Spelled(click.Choice[str]):
@@ -23,6 +24,19 @@ class Spelled(click.Choice[str]):
 
 SIZE = click.types.FuncParamType(parse_size)
 SIZE.name = "size"
+
+
+def no_limits_option(
+    option: Callable[..., Callable[[Any], Any]] = click.option,
+) -> Callable[[Any], Any]:
+    """Give `--no-limits`, which holds for every input that its command opens."""
+    return option(
+        "--no-limits",
+        is_flag=True,
+        expose_value=False,
+        callback=lambda ctx, _, lift: ctx.with_resource(limits_lifted(lift)),
+        help="Lift the limits on an input's size, for a file that you trust.",
+    )
 
 
 class _GroupedOption(click.Option):

@@ -13,7 +13,7 @@ from ..tensors import Source, Tensor
 
 def describe(path: str, key: str | None = None) -> dict[str, Any]:
     """Give a report that JSON can hold. No tensor is read."""
-    source = open_source(path, key)
+    source = open_source(path, key, announce_download=True)
     owners: dict[Tensor, str] = {}
     tensors = []
     for name, tensor in source.tensors.items():

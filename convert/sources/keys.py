@@ -1,8 +1,9 @@
 """`--key` for formats whose tensors have flat names: it keeps, and strips, one dotted prefix."""
 
+import os
 import shlex
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 
 from ...format.errors import FETCH_AGAIN, FormatError
@@ -27,13 +28,15 @@ def within_key(source: Source, key: str | None) -> Source:
     return replace(source, tensors=kept, left_out=source.left_out + left_out)
 
 
-def with_key_advice(error: FormatError, name: str, names: Iterable[str], key: str) -> FormatError:
+def with_key_advice(error: FormatError, name: str, names: Collection[str], key: str) -> FormatError:
     """Add to the refusal of tensor `name` the keys that would take other parts and not it.
 
     The names lie under `key`. Damage gets no such advice, since it may not end at that tensor.
     """
-    parts = Counter(other.partition(".")[0] for other in names if "." in other)
-    parts.pop(name.partition(".")[0], None)
+    shared = "".join(os.path.commonprefix(list(names)).rpartition(".")[:2])
+    paths = (other.removeprefix(shared).partition(".") for other in names)
+    parts = Counter(shared + part for part, dot, _ in paths if dot)
+    parts.pop(shared + name.removeprefix(shared).partition(".")[0], None)
     if not parts or FETCH_AGAIN in str(error):
         return error
     keys = [shlex.quote(f"{key}.{part}" if key else part) for part, _ in parts.most_common(A_FEW)]

@@ -31,7 +31,7 @@ _lifted = ContextVar("lifted", default=False)
 @contextmanager
 def limits_lifted(lift: bool) -> Iterator[None]:
     """Apply `--no-limits` to the readers that run in this block, on this thread."""
-    token = _lifted.set(lift)
+    token = _lifted.set(lift or _lifted.get())
     try:
         yield
     finally:

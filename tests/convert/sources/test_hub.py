@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save
 
+from llama_convert.convert import convert
 from llama_convert.convert.sources import open_source
 from llama_convert.convert.sources.folders.hub import parse_address
 from support.source_files import assert_converts, assert_refused, converted
@@ -146,9 +147,9 @@ def test_without_a_connection_the_cache_serves(fake_hub, has_config):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_download_is_announced_before_it_starts(fake_hub):
+def test_a_download_is_announced_before_it_starts(fake_hub, tmp_path):
     with pytest.raises(UserWarning, match=r"downloaded .* \(2 files, 6 MB\)"):
-        open_source("hf://org/name", announce_download=True)
+        convert("hf://org/name", tmp_path / "out.bin", dry_run=True)
     assert list(fake_hub.requests) == ["model.safetensors.index.json"]
     open_source("hf://org/name")
     open_source("hf://org/name", announce_download=True)  # nothing is left to download

@@ -13,7 +13,10 @@ import zlib
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 
+from llama_convert.convert import convert
+from llama_convert.convert.cli import main
 from llama_convert.convert.sources import limits, open_source
 from support.source_files import (
     assert_converts,
@@ -214,3 +217,13 @@ def test_a_tensor_after_many_numbers_keeps_its_index(tmp_path):
 def test_the_flag_that_a_refusal_names_lifts_the_limit_for_one_call(tmp_path, write):
     assert open_source(write(tmp_path / "in.pth"), no_limits=True).tensors
     assert_refused(tmp_path / "in.pth", "over the limit", "--no-limits")
+
+
+@pytest.mark.parametrize("command", ["convert IN OUT", "inspect IN", "diff IN IN"])
+def test_every_command_that_names_the_flag_takes_it(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(limits, "MAX_TENSORS", 0)
+    torch.save({"w": torch.ones(2)}, "IN")
+    assert CliRunner().invoke(main, f"{command} --no-limits").exit_code == 0
+    assert convert("IN", "OUT", no_limits=True).tensors == {"w": ("f32", (2,))}
+    assert "add --no-limits" in CliRunner().invoke(main, command).output

@@ -112,7 +112,7 @@ def test_an_array_with_permuted_axes(tmp_path, protocol):
 def test_a_tensor_that_cannot_be_read_outside_the_model_suggests_a_key(tmp_path):
     sparse = torch.eye(2).to_sparse()
     torch.save({"run": {"policy": {"l.w": TENSORS["w"]}, "graph": sparse}}, tmp_path / "in.pth")
-    assert_refused(tmp_path / "in.pth", "sparse", "--key")
+    assert_refused(tmp_path / "in.pth", "sparse", "--key run.policy")
     torch.save({"policy": {"l.w": TENSORS["w"]}, "graph": sparse}, tmp_path / "in.pth")
     assert_refused(tmp_path / "in.pth", "sparse", "--key policy")
     assert_converts(tmp_path / "in.pth", {"l.w": WEIGHTS["w"]}, key="policy")

@@ -65,7 +65,7 @@ def test_code_that_a_config_names_is_carried_with_what_it_imports(tmp_path):
     assets = {
         "config.json": json.dumps(config).encode(),
         "tokenizer_config.json": b'{"auto_map": {"AutoTokenizer": ["org/name--words.T", null]}}',
-        "modeling.py": b"import os\nfrom . import (a,\n b)\nif x:\n    from .ops.fast import f\n1/0",
+        "modeling.py": b"import os\nfrom . import (a,\n b)\nif x:\n  from .ops.fast import f\n1/0",
         "a.py": b"from .modeling import Net\nimport c",
         "ops/fast.py": b"from ..d import x\nfrom ...outside import y",
         **dict.fromkeys(["b.py", "c.py", "d.py", "p.py", "words.py", "ops/__init__.py"], b""),
@@ -81,7 +81,8 @@ def test_a_config_beside_a_file_of_any_name_is_listed(tmp_path):
     fill(tmp_path, {"best.safetensors": save(WEIGHTS), "config.json": b"{}"})
     [note] = open_source(tmp_path / "best.safetensors").left_out
     assert "config.json" in note and "--config" in note
-    assert not open_source(tmp_path / "best.safetensors", config=tmp_path).left_out
+    result = assert_converts(tmp_path / "best.safetensors", WEIGHTS, config=tmp_path)
+    assert (result.assets, result.left_out) == ({"config.json": b"{}"}, [])
 
 
 def test_config_replaces_settings_and_a_whole_tokenizer(tmp_path):
