@@ -40,6 +40,7 @@ class Summary:
     notices: list[str]
     seconds: float
     files: list[str] = field(default_factory=list)  # the paths of those that hold the tensors
+    warnings: list[str] = field(default_factory=list)  # each was also issued as a warning
 
 
 def convert(
@@ -109,7 +110,12 @@ def convert(
     provenance = extend_provenance(
         source, earlier, adapters=[], dtype=request.file_type or dtype, calibration=None
     )
-    _warn([*suffix_warnings(dst, to), *source.warnings, *accuracy_warnings(source, changes)])
+    warned = _warn(
+        suffix_warnings(dst, to),
+        source.warnings,
+        choices.warnings,
+        accuracy_warnings(source, changes),
+    )
 
     request = replace(
         request, metadata=edits, from_gguf=TYPES_ASSET in source.assets, provenance=provenance
@@ -120,7 +126,7 @@ def convert(
         pipeline = Pipeline([source], path, threads=threads, executor=executor, progress=progress)
         with pipeline:
             if largest := measure(source, changes, pipeline):
-                _warn(clamping_warnings(changes, largest))
+                warned += _warn(clamping_warnings(changes, largest))
                 planned = TARGETS[target](
                     apply_types(source, changes, largest, multipliers), request
                 )
@@ -134,6 +140,7 @@ def convert(
         source.notices + choices.notices + planned.notices + removed,
         time.perf_counter() - started,
         [str(folder / file.name if file.name else path) for file in planned.files],
+        warned,
     )
 
 
@@ -144,6 +151,8 @@ def _bytes(size: int | str | None, name: str) -> int | None:
     return count
 
 
-def _warn(messages: Iterable[str]) -> None:
+def _warn(*groups: Iterable[str]) -> list[str]:
+    messages = [message for group in groups for message in group]
     for message in messages:
         warnings.warn(printable(message), stacklevel=3)
+    return messages

@@ -154,4 +154,5 @@ def _report(summary: Summary, dst: str, *, dry_run: bool) -> None:
     if summary.left_out:
         say(f"Left out: {', '.join(summary.left_out)}")
     for notice in summary.notices:
-        say(f"Note: {notice}")
+        if notice not in summary.warnings:
+            say(f"Note: {notice}")

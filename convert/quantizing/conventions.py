@@ -1,16 +1,18 @@
 """What a tensor's name and its model's family say about how to quantise it."""
 
 import re
+from functools import cached_property
 from typing import Protocol
 
-from ...format.dtypes import Q4_0, Q8_0, DType
+from ...format.dtypes import F32, Q4_0, Q8_0, DType
+from ...models.binding import naming_of
 from ...models.jsonfiles import parse_json_object
+from ...models.naming import plain_name
 from ..marian import layout as marian
 from ..tensors import Source
 
 OUTPUT_HEAD = re.compile(
-    r"((.*\.)?(lm_head|embed_out|predictions\.decoder)|(model\.|module\.)?(output|head|proj_out))"
-    r"\.weight"
+    r"((.*\.)?(lm_head|embed_out|predictions\.decoder)|(model\.)?(output|head|proj_out))\.weight"
 )
 _TOKEN_EMBEDDING = re.compile(
     r"(.*\.)?(embed_tokens|tok_embeddings|token_embd|wte|shared|word_embeddings)\.weight"
@@ -22,8 +24,13 @@ _SENSITIVE = {
     "bias": re.compile(r"bias(\.weight)?$"),
     "scale": re.compile(rf"(scales?(_inv)?|{marian.ALPHA_SUFFIX})$"),
 }
+# transformers holds these in f32 in any model. A routing bias is far larger than the differences
+# between the scores that it is added to, so rounding it changes which experts are chosen.
+_STAYS_F32 = re.compile(
+    r".*\.(e_score_correction_bias|expert_bias|exp_probs_b\.bias|sinks|dt_bias)"
+)
 _EXPERT_STACK = re.compile(r"expert|_exps|moe")
-_CONV1D_MODELS = ("gpt2", "openai-gpt")
+_CONV1D_MODELS = ("openai-gpt", "imagegpt", "decision_transformer")  # besides the known families
 _CONV1D_WEIGHT = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _MARIAN_OUTPUT_LAYERS = (
     "decoder_ff_logit_out_W",
@@ -36,6 +43,9 @@ DOES_NOT_FIT = "shape does not fit"
 
 
 class Conventions(Protocol):
+    def is_head(self, name: str) -> bool:
+        """Whether this matrix gives the logits."""
+
     def type_for(self, name: str, dtype: DType) -> DType:
         """Give the type that stands in for the model's `dtype` in this tensor."""
 
@@ -50,19 +60,39 @@ class TorchConventions:
     """Those of PyTorch, Hugging Face and GGUF."""
 
     def __init__(self, source: Source) -> None:
-        names = source.tensors
-        heads = set(filter(OUTPUT_HEAD.fullmatch, names))
-        # A model that has no head of its own multiplies by its embedding instead.
-        self._output_heads = heads or set(filter(_TOKEN_EMBEDDING.fullmatch, names))
+        self._source = source
         config = parse_json_object(
             source.assets.get("config.json", b"{}"), source.path, "config.json"
         )
-        self._has_conv1d = config.get("model_type") in _CONV1D_MODELS
+        naming = naming_of(source.tensors, source.assets, source.metadata)
+        self._has_conv1d = naming.conv1d if naming else config.get("model_type") in _CONV1D_MODELS
+
+    @cached_property
+    def _heads(self) -> set[str]:
+        """A model that has no head of its own multiplies by its embedding instead."""
+        return self._named(OUTPUT_HEAD) or self._named(_TOKEN_EMBEDDING)
+
+    @cached_property
+    def _staying_f32(self) -> set[str]:
+        """A router is kept too in a model that has such tensors, or that is otherwise narrower."""
+        tensors, names = self._source.tensors, self._named(_STAYS_F32)
+        if names or any(t.dtype.is_float and t.dtype.block_bytes == 2 for t in tensors.values()):
+            names |= set(filter(_SENSITIVE["router"].search, tensors))
+        return {name for name in names if tensors[name].dtype is F32}
+
+    def _named(self, pattern: re.Pattern[str]) -> set[str]:
+        return {name for name in self._source.tensors if pattern.fullmatch(plain_name(name))}
+
+    def is_head(self, name: str) -> bool:
+        return name in self._heads
 
     def type_for(self, name: str, dtype: DType) -> DType:
-        return _for_output_layer(dtype) if name in self._output_heads else dtype
+        if dtype.is_plain:
+            return F32 if name in self._staying_f32 else dtype
+        return _for_output_layer(dtype) if self.is_head(name) else dtype
 
     def reason_to_keep(self, name: str, shape: tuple[int, ...], dtype: DType) -> str | None:
+        name = plain_name(name)
         for reason, pattern in _SENSITIVE.items():
             if pattern.search(name):
                 return reason
@@ -70,7 +100,7 @@ class TorchConventions:
         return None if is_matrix else "not a matrix"
 
     def is_transposed(self, name: str) -> bool:
-        return self._has_conv1d and bool(_CONV1D_WEIGHT.search(name))
+        return self._has_conv1d and bool(_CONV1D_WEIGHT.search(plain_name(name)))
 
 
 class MarianConventions:
@@ -83,8 +113,11 @@ class MarianConventions:
         output = next(filter(None, map(tensors.get, _MARIAN_OUTPUT_LAYERS)), None)
         self._output_names = {name for name, tensor in tensors.items() if tensor == output}
 
+    def is_head(self, name: str) -> bool:
+        return name in self._output_names
+
     def type_for(self, name: str, dtype: DType) -> DType:
-        if name in self._output_names:
+        if self.is_head(name):
             return _for_output_layer(dtype)
         # Neither an alpha nor a table that is only looked up is multiplied by activations.
         is_operand = not (marian.is_embedding(name) or name.endswith(marian.ALPHA_SUFFIX))

@@ -1,17 +1,22 @@
 """Choosing each tensor's type."""
 
 import fnmatch
+import glob
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...format.dtypes import DTYPES, DType
+from ...format.dtypes import BF16, DTYPES, F16, DType
 from ...format.errors import FormatError
 from ...format.specs import TensorSpec
 from ..arrays.lazy import swap_last_two
 from ..tensors import Source, Tensor
 from .conventions import DOES_NOT_FIT, Conventions
+from .fragile_head import has_fragile_head
+from .mixes import MIXES
+from .parts import MixedTypes
 from .retyping import keeps_integers
 from .type_names import KEEP, TYPE_NAMES, checked_name
 
@@ -26,23 +31,33 @@ class Choices:
     changes: dict[str, Choice] = field(default_factory=dict)
     unquantized: dict[str, str] = field(default_factory=dict)  # name: reason
     notices: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def choose_types(
-    source: Source, conventions: Conventions, dtype: str | None, patterns: Mapping[str, str]
+    source: Source,
+    conventions: Conventions,
+    dtype: str | None,
+    patterns: Mapping[str, str],
+    *,
+    has_importance: bool = False,
 ) -> Choices:
-    """Tied names get one type, so that they stay tied, unless patterns tell them apart."""
-    default = DTYPES[dtype] if dtype else None
+    """Tied names get one type, so that they stay tied, unless patterns tell them apart.
+
+    `dtype` names a type or a mix. Some mixes spend their bits differently if `has_importance`,
+    which says that the rounding will be calibrated.
+    """
     choices = Choices()
+    defaults = _Defaults(source, conventions, dtype, has_importance, choices) if dtype else None
     overrides = _match_patterns(source, conventions, patterns)
     ties: dict[Tensor, list[str]] = defaultdict(list)
-    for name, tensor in source.tensors.items() if default or overrides else ():
+    for name, tensor in source.tensors.items() if defaults or overrides else ():
         ties[tensor].append(name)
 
     for tensor, names in ties.items():
         shared = next((overrides[name] for name in names if name in overrides), None)
-        if not shared and default:
-            shared = _by_default(names, tensor, default, conventions, choices)
+        if not shared and defaults:
+            shared = defaults.choose(names, tensor)
         for name in names:
             choice = overrides.get(name, shared)
             if choice and choice.dtype != tensor.dtype:
@@ -56,28 +71,75 @@ def choose_types(
         and not keeps_integers(source.tensors[name].dtype, new)
     ]
     if again:
-        choices.notices.append(
-            f"{len(again)} tensors were quantised already; starting from floats would lose less"
-        )
+        loss = f"{len(again)} tensors were quantised already; starting from floats would lose less"
+        choices.notices.append(loss)
+        choices.warnings.append(loss)
     return choices
 
 
-def _by_default(
-    names: list[str], tensor: Tensor, dtype: DType, conventions: Conventions, choices: Choices
-) -> Choice | None:
-    if tensor.dtype is not dtype:
-        stand_ins = (conventions.type_for(name, dtype) for name in names)
-        dtype = next((other for other in stand_ins if other is not dtype), dtype)
-    choice = _fit(names[0], tensor, dtype, conventions)
-    if not dtype.is_quantized or keeps_integers(tensor.dtype, dtype):
-        return None if isinstance(choice, str) else choice
-    reason = conventions.reason_to_keep(names[0], tensor.model_shape, dtype)
-    if tensor.dtype.is_float and tensor.dtype.block_bytes == 1:
-        reason = "float8"  # no smaller when quantised, and it has scales of its own
-    if isinstance(choice, Choice) and not reason:
+class _Defaults:
+    """What `--dtype` makes of each tensor that no pattern matches. Reasons go to `choices`."""
+
+    def __init__(
+        self,
+        source: Source,
+        conventions: Conventions,
+        dtype: str,
+        has_importance: bool,
+        choices: Choices,
+    ) -> None:
+        self._source, self._conventions, self._choices = source, conventions, choices
+        mix = MIXES.get(dtype)
+        self._dtype = DTYPES[mix.base if mix else dtype]
+        self._mixed = MixedTypes(mix, source, has_importance=has_importance) if mix else None
+
+    def choose(self, names: list[str], tensor: Tensor) -> Choice | None:
+        dtype = self._type_for(names, tensor)
+        choice = _fit(names[0], tensor, dtype, self._conventions)
+        if self._dtype.is_plain and dtype is not self._dtype:
+            self._choices.unquantized |= dict.fromkeys(names, f"the model needs it in {dtype}")
+        if self._dtype.is_plain or keeps_integers(tensor.dtype, dtype):
+            return None if isinstance(choice, str) else choice
+        reason = self._reason_to_keep(names[0], tensor, dtype)
+        if reason or isinstance(choice, str):
+            self._choices.unquantized |= dict.fromkeys(names, reason or str(choice))
+            return None
+        is_head = any(map(self._conventions.is_head, names))
+        if is_head and dtype.has_blocks and has_fragile_head(self._source):
+            return self._for_fragile_head(names[0], tensor, choice)
         return choice
-    choices.unquantized |= dict.fromkeys(names, reason or str(choice))
-    return None
+
+    def _type_for(self, names: list[str], tensor: Tensor) -> DType:
+        dtype, conventions = self._dtype, self._conventions
+        if self._mixed and len(tensor.shape) >= 2:
+            is_transposed = not tensor.transposed and conventions.is_transposed(names[0])
+            inputs = tensor.shape[-2 if is_transposed else -1]
+            is_head = any(map(conventions.is_head, names))
+            return self._mixed.type_for(names[0], inputs, is_head=is_head)
+        if tensor.dtype is dtype:
+            return dtype
+        stand_ins = (conventions.type_for(name, dtype) for name in names)
+        return next((other for other in stand_ins if other is not dtype), dtype)
+
+    def _reason_to_keep(self, name: str, tensor: Tensor, dtype: DType) -> str | None:
+        if tensor.dtype.is_float and tensor.dtype.block_bytes == 1:
+            return "float8"  # no smaller when quantised, and it has scales of its own
+        if reason := self._conventions.reason_to_keep(name, tensor.model_shape, dtype):
+            return reason
+        if self._mixed and self._mixed.keeps(name):
+            return "table of positions or token types"
+        # A mix falls back to f16 for rows that fit no block, which gains nothing over bf16.
+        return DOES_NOT_FIT if dtype.is_plain and tensor.dtype is BF16 else None
+
+    def _for_fragile_head(self, name: str, tensor: Tensor, choice: Choice) -> Choice | None:
+        """A mix must have llama-quantize's size, so there the user decides."""
+        cause = f"'{name}' gives the logits, and this model's final norm magnifies its errors"
+        if self._mixed or tensor.dtype.is_quantized:
+            flag = shlex.quote(f"{glob.escape(name)}=f16")
+            self._choices.warnings.append(f"{cause}; --tensor-type {flag} gives a closer model")
+            return choice
+        self._choices.notices.append(f"{cause}, so it stays in 16-bit floats")
+        return None if tensor.dtype is BF16 else Choice(F16)
 
 
 def _fit(name: str, tensor: Tensor, dtype: DType, conventions: Conventions) -> Choice | str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from ...models.naming import plain_name
 from ..quantizing.conventions import OUTPUT_HEAD
 
 # `layers.3.`, `blk.3.`, and Marian's `encoder_l3_`
@@ -35,7 +36,7 @@ def forward_order(names: Iterable[str]) -> list[str]:
 
     def place(name: str) -> tuple[int, ...]:
         in_decoder = "decoder" in name
-        if OUTPUT_HEAD.fullmatch(name):
+        if OUTPUT_HEAD.fullmatch(plain_name(name)):
             return (True, _HEAD)
         layer = _LAYER.search(name)
         if layer:
