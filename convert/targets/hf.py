@@ -20,9 +20,9 @@ from ..sources.folders.asset_names import (
     parsed_json,
 )
 from ..steps.editing import set_config_key
+from ..steps.from_meta import from_meta
 from ..tensors import Source, Tensor
 from . import safetensors
-from .hf_meta import from_meta
 from .output_plan import OutputPlan, Request
 from .shards import shard_name, shard_pattern
 

@@ -7,7 +7,7 @@ from ...tensors import Source
 from ..output_plan import OutputPlan, Request
 from .content import RefusalError
 from .file import plan_file
-from .llama import llama_content
+from .export import llama_content
 from .reexport import reexport_content
 
 
