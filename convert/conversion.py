@@ -25,6 +25,7 @@ from .running.pipeline import Pipeline
 from .sources import open_source
 from .sources.gguf.codes import TYPES_ASSET
 from .steps.editing import set_chat_template, set_known_keys
+from .steps.text_model import text_model
 from .targets import OURS, TARGETS, check_options, suffix_warnings, target_name
 from .targets.output_plan import Request
 
@@ -102,6 +103,8 @@ def convert(
     if chat_template is not None:
         source = set_chat_template(source, Path(chat_template))
     source, edits = set_known_keys(source, metadata or {}, keeps_gguf_keys=target in (OURS, "gguf"))
+    if target == "gguf":
+        source = text_model(source)
     source, given_alphas = add_alphas(source, None if alphas is None else Path(alphas), path)
 
     choices = choose_types(source, conventions_of(source, target), dtype, tensor_types or {})

@@ -1,13 +1,18 @@
 """Recognising a model, and finding the tensor for each of its slots."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..format.errors import FormatError
+from ..format.wording import listed
 from . import meta
-from .config import CONFIG, family_of, settings_from_config
+from .config import CONFIG, family_of, settings_from_config, supported_family
 from .errors import UnsupportedModelError
+from .families import BIAS_SWITCHES
+from .family import Config, Family
 from .gguf_metadata import (
     ARCHITECTURE_KEY,
     ROPE_TENSORS,
@@ -31,7 +36,8 @@ from .settings import Settings
 
 Shapes = Mapping[str, tuple[int, ...]]
 _MAX_SLOTS = 1 << 20
-_LISTED = 24  # names of each kind in a message
+_LISTED = 64  # names of each kind in a message; beyond that, those alike are shown as one
+_NUMBER = re.compile(r"(?<=\.)[0-9]{1,6}(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class Binding:
     names: Mapping[Slot, str]  # as the file has them, in the order of a forward pass
     left_out: tuple[str, ...] = ()  # tensors of other parts, such as an image encoder
     notices: tuple[str, ...] = ()  # what had to be assumed
+    config: Config = field(default_factory=dict)  # config.json, or its equivalent for Meta's names
 
     def name(
         self, role: Role, layer: int | None = None, expert: int | None = None, *, bias: bool = False
@@ -64,11 +71,15 @@ def naming_of(
         return gguf_naming(family) if family else None
     if meta.has_meta_names(set(map(plain_name, names))):
         return META_NAMING
+    family = stated_family(assets)
+    return hugging_face_naming(family) if family else None
+
+
+def stated_family(assets: Mapping[str, bytes]) -> Family | None:
     try:
-        family = family_of(parse_json_object(assets.get(CONFIG, b"{}"), CONFIG, CONFIG))
+        return family_of(parse_json_object(assets.get(CONFIG, b"{}"), CONFIG, CONFIG))
     except FormatError:
         return None
-    return hugging_face_naming(family) if family else None
 
 
 def recognise(
@@ -85,35 +96,47 @@ def recognise(
     unknown family or setting, and FormatError for tensors that do not fit.
     """
     try:
-        settings, naming, notices = _settings(shapes, assets, metadata, where, read)
-        return replace(bind(settings, naming, shapes), notices=tuple(notices))
+        if has_gguf_names(shapes, metadata):
+            settings = settings_from_gguf(metadata, shapes, read)
+            return bind(settings, gguf_naming(settings.family), shapes)
+        return _bind_by_config(shapes, assets, metadata, where)
     except FormatError as error:
         raise type(error)(f"{where}: {str(error).removeprefix(f'{where}: ')}") from None
 
 
-def _settings(
-    shapes: Shapes,
-    assets: Mapping[str, bytes],
-    metadata: Mapping[str, Any],
-    where: object,
-    read: ReadVector,
-) -> tuple[Settings, Naming, list[str]]:
-    if has_gguf_names(shapes, metadata):
-        settings = settings_from_gguf(metadata, shapes, read)
-        return settings, gguf_naming(settings.family), []
+def _bind_by_config(
+    shapes: Shapes, assets: Mapping[str, bytes], metadata: Mapping[str, Any], where: object
+) -> Binding:
     plain = {plain_name(name): shape for name, shape in shapes.items()}
     is_meta = meta.has_meta_names(plain)
     if is_meta and (translation := meta.config_of(plain, assets, metadata, where)):
-        return settings_from_config(translation.config), META_NAMING, translation.notices
-    if CONFIG not in assets:
+        config, notices = translation
+    elif CONFIG in assets:
+        config, notices = parse_json_object(assets[CONFIG], where, CONFIG), []
+    else:
         raise UnsupportedModelError(
             f"its architecture is unknown without {CONFIG} or params.json; "
-            "convert the model's whole folder"
+            "convert the model's whole folder, or name one with --config"
         )
-    config = parse_json_object(assets[CONFIG], where, CONFIG)
+    family = supported_family(config)
+    naming = META_NAMING if is_meta else hugging_face_naming(family)
+    for key in _unstated_biases(config, family, naming, shapes):
+        config[key] = True
+        notices.append(f"{CONFIG} has no '{key}', but the model has those biases, so they are used")
     modules = sentence_modules(assets, where)
     settings = settings_from_config(config, modules.pooling if modules else None)
-    return settings, META_NAMING if is_meta else hugging_face_naming(settings.family), []
+    return replace(bind(settings, naming, shapes), notices=tuple(notices), config=config)
+
+
+def _unstated_biases(config: Config, family: Family, naming: Naming, shapes: Shapes) -> list[str]:
+    """Llamas with biases are older than the keys that announce them."""
+    biases = (naming.locate(name) for name in shapes if name.endswith(".bias"))
+    biased = {slot.role for slot in biases if slot}
+    return [
+        key
+        for key, roles in BIAS_SWITCHES.items()
+        if family.defaults.get(key) is False and key not in config and roles <= biased
+    ]
 
 
 def slots(settings: Settings, roles: Collection[Role], *, numbered: bool) -> Iterator[Slot]:
@@ -147,7 +170,7 @@ def bind(settings: Settings, naming: Naming, shapes: Shapes) -> Binding:
         slot = naming.locate(name)
         if slot and slot not in found:
             found[slot] = name
-        elif _is_other_part(name, settings):
+        elif naming.kind == "hf" and other_part(name, settings.family):
             left_out.append(name)
         elif not is_computed(name) and not (naming.kind == "gguf" and name in ROPE_TENSORS):
             extra.append(name)
@@ -180,8 +203,10 @@ def bind(settings: Settings, naming: Naming, shapes: Shapes) -> Binding:
     return Binding(settings, naming, names, tuple(left_out))
 
 
-def _is_other_part(name: str, settings: Settings) -> bool:
-    return base_name(name).partition(".")[0] in settings.family.other_parts
+def other_part(name: str, family: Family) -> str | None:
+    """Name the part, such as an image encoder, if a tensor is not of the language model."""
+    part = base_name(name).partition(".")[0]
+    return part if part in family.other_parts else None
 
 
 def _stored_roles(naming: Naming, present: set[Role]) -> set[Role]:
@@ -204,5 +229,24 @@ def _expected_name(settings: Settings, naming: Naming, slot: Slot) -> str:
 
 
 def _listed(kind: str, items: list[str]) -> str:
-    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
-    return f"{len(items)} {kind} ({', '.join(items[:_LISTED])}{more})"
+    shown = items if len(items) <= _LISTED else _with_ranges(items)
+    return f"{len(items)} {kind} ({listed(shown, _LISTED)})"
+
+
+def _with_ranges(items: list[str]) -> list[str]:
+    """Show names that differ only in their layers and experts as one: `layers.{2..31}.…`."""
+    groups: dict[tuple[str, ...], list[list[int]]] = defaultdict(list)
+    for item in items:
+        groups[tuple(_NUMBER.split(item))].append(list(map(int, _NUMBER.findall(item))))
+    shown = []
+    for texts, numbers in groups.items():
+        ranges = [_ranges(set(place)) for place in zip(*numbers, strict=True)]
+        shown.append("".join(map("".join, zip(texts, [*ranges, ""], strict=True))))
+    return shown
+
+
+def _ranges(numbers: set[int]) -> str:
+    starts = sorted(n for n in numbers if n - 1 not in numbers)
+    ends = sorted(n for n in numbers if n + 1 not in numbers)
+    runs = ",".join(f"{a}..{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+    return runs if len(numbers) == 1 else f"{{{runs}}}"

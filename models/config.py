@@ -48,7 +48,7 @@ def _classes(config: Config) -> list[str]:
 
 
 def settings_from_config(config: Config, pooling: str | None = None) -> Settings:
-    family = _supported_family(config)
+    family = supported_family(config)
     if config.get("model_type") in TEXT_MODELS:
         outer = {key: config[key] for key in (*_FIXED, "tie_word_embeddings") if key in config}
         config = {**Values(config, CONFIG).section("text_config").table, **outer}
@@ -105,7 +105,7 @@ def embedding_scale(family: Family, width: int) -> float:
     return math.sqrt(width) if family.scales_embedding else 1.0
 
 
-def _supported_family(config: Config) -> Family:
+def supported_family(config: Config) -> Family:
     family, classes = family_of(config), _classes(config)
     if family is None or any(name.lower() not in _CLASSES for name in classes):
         named = f" ({', '.join(classes):.200})" if classes else ""

@@ -28,7 +28,8 @@ ReadVector = Callable[[str], Sequence[float]]  # gives the values of one of ROPE
 
 _DEFAULT_BASE = 10_000.0
 _YARN_TURNS = (1.0, 32.0)
-_LLAMA3_TURNS, _LLAMA3_CONTEXT = (1.0, 4.0), 8192
+_LLAMA3_TURNS = (1.0, 4.0)
+_LLAMA3_CONTEXTS = (8192, *(1 << power for power in range(3, 21)))  # Meta's own comes first
 _PATTERN = "attention.sliding_window_pattern"
 # Keys that stand for one key of config.json, and exist only for the families that read that.
 _SWITCHES = {
@@ -245,9 +246,11 @@ def _scaled(rope: Rope, stated: Values, divisors: Values) -> Rope:
 def _as_llama3(rope: Rope) -> Rope:
     """GGUF keeps only the divisors. Give Llama 3's parameters if those yield them."""
     stated = rope.short_divisors
-    llama3 = Rope(rope.base, rope.width, "llama3", max(stated), _LLAMA3_CONTEXT, _LLAMA3_TURNS)
-    # llama.cpp's converter computes them in f32, which costs a few of the last bits.
-    return llama3 if np.allclose(llama3.divisors(), stated, rtol=1e-5, atol=0) else rope
+    for context in _LLAMA3_CONTEXTS:
+        llama3 = Rope(rope.base, rope.width, "llama3", max(stated), context, _LLAMA3_TURNS)
+        if llama3.turns_like(rope):
+            return llama3
+    return rope
 
 
 def gguf_from_settings(settings: Settings) -> tuple[dict[str, Any], dict[str, Sequence[float]]]:
@@ -313,6 +316,8 @@ def _rope_keys(settings: Settings) -> tuple[dict[str, Any], dict[str, Sequence[f
         keys |= {"rope.scaling.type": rope.kind, "rope.scaling.factor": rope.factor}
     if rope.kind in ("yarn", "longrope"):
         keys["rope.scaling.original_context_length"] = rope.original_context
+    if rope.kind == "yarn" and rope.magnitude != yarn_magnitude(rope.factor):
+        keys["rope.scaling.attn_factor"] = rope.magnitude / yarn_magnitude(rope.factor)
     if rope.kind not in family.gguf.rope_tensors:
         return keys, {}
     if rope.kind == "llama3":

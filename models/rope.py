@@ -15,6 +15,8 @@ from .values import Values
 
 KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
+# GGUF holds f32, and llama.cpp's converter computes in it, which costs a few of the last bits.
+TOLERANCE = 1e-5
 _TURN = Decimal("6.283185307179586476925286766559")
 
 
@@ -51,6 +53,17 @@ class Rope:
             shares = self._kept_by_llama3() if self.kind == "llama3" else self._kept_by_yarn()
             kept = [min(max(float(share), 0.0), 1.0) for share in shares]
         return tuple(1 / ((1 - share) / self.factor + share) for share in kept)
+
+    def turns_like(self, other: "Rope") -> bool:
+        """Whether the two do the same, however they are described."""
+        if self.width != other.width:
+            return False
+        pairs = zip(self._effect(), other._effect(), strict=True)
+        return all(math.isclose(mine, theirs, rel_tol=TOLERANCE) for mine, theirs in pairs)
+
+    def _effect(self) -> tuple[float, ...]:
+        switch = self.original_context if self.short_divisors != self.long_divisors else 0
+        return self.base, self.magnitude, switch, *self.divisors(), *self.divisors(long=True)
 
     def _unstretched(self) -> list[Decimal]:
         ratio = (-2 * Decimal(self.base).ln() / self.width).exp()
@@ -141,6 +154,8 @@ def scaling_for_config(rope: Rope, context: int) -> dict[str, Any] | None:
         scaling["low_freq_factor"], scaling["high_freq_factor"] = rope.turns
     elif rope.kind == "yarn":
         scaling["beta_slow"], scaling["beta_fast"] = rope.turns
+        if not rope.truncate:
+            scaling["truncate"] = False
         if rope.magnitude != yarn_magnitude(rope.factor):
             scaling["attention_factor"] = rope.magnitude
     elif rope.kind == "longrope":

@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 
 from ..format.errors import FormatError
 from .jsonfiles import parse_json_object
+from .settings import Settings
 
 MODULES = "modules.json"
 _POOLING_FOLDER = "1_Pooling"
+_OPTIONS = "sentence_bert_config.json"
+_KEPT_OPTIONS = {"max_seq_length": int, "do_lower_case": bool}
+_GGUF_PREFIX = "sentence_transformers."
 # The switches in a pooling module's config, in the order in which their results are joined.
 _POOLING_SWITCHES = {
     "cls": "pooling_mode_cls_token",
@@ -50,15 +54,37 @@ def sentence_modules(assets: Mapping[str, bytes], where: object) -> SentenceModu
     return SentenceModules(pooling, after)
 
 
-def sentence_files(pooling: str, width: int) -> dict[str, Any]:
-    """Give the JSON files of a model that pools and normalises, as llama.cpp does by default."""
-    folders = {"Transformer": "", "Pooling": _POOLING_FOLDER, "Normalize": "2_Normalize"}
+def sentence_keys(assets: Mapping[str, bytes], where: object) -> dict[str, Any]:
+    """Give GGUF keys for what llama.cpp leaves to its caller, so that an import restores it."""
+    modules = sentence_modules(assets, where)
+    if modules is None:
+        return {}
+    stated = parse_json_object(assets.get(_OPTIONS, b"{}"), where, _OPTIONS)
+    keys = {
+        key: stated[key] for key, kind in _KEPT_OPTIONS.items() if type(stated.get(key)) is kind
+    }
+    keys["normalize"] = any(kind == "Normalize" for kind, _ in modules.after)
+    return {_GGUF_PREFIX + key: value for key, value in keys.items()}
+
+
+def sentence_files(settings: Settings, metadata: Mapping[str, Any]) -> dict[str, bytes]:
+    """Give the files of a model from GGUF. As in llama.cpp, it normalises by default."""
+    if settings.pooling is None:
+        return {}
+    folders = {"Transformer": "", "Pooling": _POOLING_FOLDER}
+    if metadata.get(f"{_GGUF_PREFIX}normalize", True):
+        folders["Normalize"] = "2_Normalize"
     modules = [
         {"idx": n, "name": str(n), "path": folder, "type": f"sentence_transformers.models.{kind}"}
         for n, (kind, folder) in enumerate(folders.items())
     ]
-    switches = {key: mode == pooling for mode, key in _POOLING_SWITCHES.items()}
-    return {
-        MODULES: modules,
-        f"{_POOLING_FOLDER}/config.json": {"word_embedding_dimension": width} | switches,
+    switches = {key: mode == settings.pooling for mode, key in _POOLING_SWITCHES.items()}
+    kept = {
+        key: metadata[name] for key in _KEPT_OPTIONS if (name := _GGUF_PREFIX + key) in metadata
     }
+    files = {
+        MODULES: modules,
+        f"{_POOLING_FOLDER}/config.json": {"word_embedding_dimension": settings.width} | switches,
+        _OPTIONS: {"max_seq_length": settings.context} | kept,
+    }
+    return {name: json.dumps(content, indent=2).encode() for name, content in files.items()}

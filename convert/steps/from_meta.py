@@ -4,43 +4,34 @@ import json
 from dataclasses import replace
 
 from ...format.errors import FormatError, printable
-from ...models import meta as meta_llama
-from ...models.jsonfiles import parse_json_object
+from ...models.config import CONFIG
+from ...models.meta import PARAMS
+from ...models.naming import hugging_face_naming
 from ...models.tokenizers.from_meta import meta_tokenizer_assets
-from ..arrays.rotary import deinterleave_rows
 from ..tensors import Source
+from .translating import recognise_source, translated
 
-_PARAMS, _VOCABULARY = "params.json", "tokenizer.model"
+_VOCABULARY = "tokenizer.model"
 
 
 def from_meta(source: Source) -> tuple[Source, list[str]]:
     """Give the translated model, and notices of what had to be assumed."""
-    if _PARAMS not in source.assets:
+    if source.assets.keys().isdisjoint((PARAMS, CONFIG)):
         raise FormatError(
-            f"{source.path}: it has Meta's names but no {_PARAMS} to make a config.json from; "
-            f"convert a folder that holds consolidated.00.pth and its {_PARAMS}"
+            f"{source.path}: it has Meta's names but no {PARAMS} to make a {CONFIG} from; "
+            f"convert a folder that holds consolidated.00.pth and its {PARAMS}"
         )
-    params = parse_json_object(source.assets[_PARAMS], source.path, _PARAMS)
-    shapes = {name: tensor.model_shape for name, tensor in source.tensors.items()}
-    config, notices = meta_llama.hugging_face_config(params, shapes, source.path)
-    tensors = {}
-    for old, new in meta_llama.hugging_face_names(source.tensors, source.path).items():
-        tensors[new] = source.tensors[old]
-        if heads := meta_llama.rotary_heads(new, config):
-            if shapes[old][:1] != (heads * config["head_dim"],):
-                raise FormatError(
-                    f"{source.path}: tensor '{old}' has shape {shapes[old]}, which does not fit "
-                    f"{_PARAMS}; convert all of the model's shards, with its own {_PARAMS}"
-                )
-            tensors[new] = deinterleave_rows(tensors[new], heads)
+    binding = recognise_source(source)
+    settings, notices = binding.settings, list(binding.notices)
+    tensors = translated(source.tensors, binding, hugging_face_naming(settings.family))
 
     # With params.json beside them, some engines would expect Meta's names.
-    assets = {name: content for name, content in source.assets.items() if name != _PARAMS}
-    assets["config.json"] = json.dumps(config, indent=1).encode()
+    assets = {name: content for name, content in source.assets.items() if name != PARAMS}
+    assets[CONFIG] = json.dumps(binding.config, indent=1).encode()
     if _VOCABULARY in assets:
-        content, since_3_1 = assets.pop(_VOCABULARY), config["rope_scaling"] is not None
-        size = config["vocab_size"]
+        content, since_3_1 = assets.pop(_VOCABULARY), bool(binding.config.get("rope_scaling"))
+        size = settings.vocabulary
         assets |= meta_tokenizer_assets(content, size, source.path, since_3_1=since_3_1)
-    else:
+    elif "tokenizer.json" not in assets:
         notices.append(f"the model has no {_VOCABULARY}, so the folder has no tokenizer")
     return replace(source, tensors=tensors, assets=assets), list(map(printable, notices))

@@ -8,8 +8,9 @@ from typing import Any
 
 from ...format.errors import FormatError, printable
 from ...format.filenames import stays_inside
-from ...models import meta as meta_llama
+from ...models.binding import has_gguf_names
 from ...models.jsonfiles import parse_json_object
+from ...models.meta import has_meta_names
 from ..provenance import METADATA_KEY, encode_provenance
 from ..quantizing.conventions import is_marian
 from ..sources.folders.asset_names import (
@@ -20,7 +21,9 @@ from ..sources.folders.asset_names import (
     parsed_json,
 )
 from ..steps.editing import set_config_key
+from ..steps.from_gguf import from_gguf
 from ..steps.from_meta import from_meta
+from ..steps.unwrap import unwrap
 from ..tensors import Source, Tensor
 from . import safetensors
 from .output_plan import OutputPlan, Request
@@ -37,8 +40,10 @@ _TORCH_FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "
 
 
 def plan(source: Source, request: Request) -> OutputPlan:
-    notices: list[str] = []
-    if meta_llama.has_meta_names(source.tensors):
+    source, notices = unwrap(source)
+    if has_gguf_names(source.tensors, source.metadata):
+        source, notices = from_gguf(source)
+    elif has_meta_names(source.tensors):
         source, notices = from_meta(source)
     _check_openable(source)
     tensors, widened = safetensors.storable(source)

@@ -1,4 +1,4 @@
-"""Writing GGUF: a model that came from it as it was, or a Llama that llama.cpp runs."""
+"""Writing GGUF: a model that came from it as it was, or one of a known family, for llama.cpp."""
 
 from ....format.errors import FormatError
 from ....format.extras import needs_extra
@@ -6,16 +6,16 @@ from ...sources.gguf.codes import TYPES_ASSET
 from ...tensors import Source
 from ..output_plan import OutputPlan, Request
 from .content import RefusalError
+from .export import export_content
 from .file import plan_file
-from .export import llama_content
 from .reexport import reexport_content
 
 
 def plan(source: Source, request: Request) -> OutputPlan:
     with needs_extra("gguf"):
         import gguf  # noqa: F401 (the modules below import it where they use it)
-    describe = reexport_content if TYPES_ASSET in source.assets else llama_content
+    describe = reexport_content if TYPES_ASSET in source.assets else export_content
     try:
-        return plan_file(describe(source), request)
+        return plan_file(describe(source, request.file_type), request)
     except RefusalError as error:
         raise FormatError(f"{source.path}: cannot export to GGUF: {error}") from None
