@@ -1,0 +1,48 @@
+"""Running a model in llama.cpp and in transformers, to compare the two."""
+
+import json
+import subprocess
+
+import numpy as np
+
+_EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", 1, "--no-warmup")
+
+
+def run(program, *arguments, text=""):
+    done = subprocess.run([program, *map(str, arguments)], input=text.encode(), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done.stdout.decode(errors="replace")
+
+
+def llama_cpp_ids(llama_cpp, path, text):
+    options = ("--ids", "--stdin", "--no-escape")
+    return json.loads(run(llama_cpp("llama-tokenize"), "-m", path, *options, text=text))
+
+
+def llama_cpp_output(llama_cpp, path, text, *options):
+    """Give the text's ids, and the last token's logits or, with --embedding, the text's vector."""
+    folder = path.with_name(f"{path.stem}-output")
+    saving = ("--save-logits", "--logits-output-dir", folder)
+    run(llama_cpp("llama-debug"), "-m", path, "-p", text, *saving, *_EXACT, *options)
+    stem = f"llamacpp-{path.stem}{'-embeddings' * ('--embedding' in options)}"
+    ids = np.fromfile(folder / f"{stem}-tokens.bin", np.int32).tolist()
+    return ids, np.fromfile(folder / f"{stem}.bin", np.float32)
+
+
+def transformers_output(folder, ids):
+    """Give each token's logits or, for BERT, its last hidden state. No weight may go unused."""
+    import torch
+    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+    is_bert = AutoConfig.from_pretrained(folder).model_type == "bert"
+    model, report = (AutoModel if is_bert else AutoModelForCausalLM).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not [name for name in report["missing_keys"] if "pooler" not in name]
+    assert not report["unexpected_keys"]
+    with torch.no_grad():
+        return model(torch.tensor([ids]))[0][0].numpy()
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
