@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from llama_convert import native
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -23,6 +25,15 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("LLAMA_CONVERT_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(params=native.ISAS)
+def isa(request):
+    """Run the test on each instruction set."""
+    if request.param not in native.supported_isas():
+        pytest.skip(f"this CPU lacks {request.param}")
+    with native.using_isa(request.param):
+        yield request.param
 
 
 @pytest.fixture(scope="session")

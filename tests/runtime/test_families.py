@@ -1,0 +1,122 @@
+"""Every decoder family gives transformers' logits, under each naming of its tensors."""
+
+import numpy as np
+import pytest
+import torch
+
+from llama_convert.convert import convert
+from llama_convert.loader import load
+from llama_convert.models.families import FAMILIES
+from llama_convert.runtime import Decoder
+from support.running import outputs, pretrained
+from support.tiny_models import DECODERS, VOCABULARY, tiny_family
+
+TOLERANCE = 0.005  # of the logits' norm; the f16 cache takes about a fifth of it
+ORIGINAL = {"original_max_position_embeddings": 32}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "short_factor": np.linspace(1, 2, 8).tolist(),
+    "long_factor": np.linspace(2, 9, 8).tolist(),
+}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+SETTINGS = {
+    "linear": ("llama", rope("linear", factor=4.0)),
+    "llama3": (
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL),
+    ),
+    "yarn": ("qwen2", rope("yarn", factor=8.0, **ORIGINAL)),
+    "part of a head turns": ("phi3", {"partial_rotary_factor": 0.5}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "one key head": ("llama", {"num_key_value_heads": 1}),
+    "odd widths": ("llama", {"hidden_size": 60, "head_dim": 10, "intermediate_size": 77}),
+    "window": ("mistral", {"sliding_window": 5}),
+    "window in later layers": ("qwen3", QWEN_WINDOW),
+    "experts not renormalised": ("qwen3_moe", {"norm_topk_prob": False}),
+    "stacked experts": ("mixtral", {"fused": True}),
+}
+
+
+def tokens(count):
+    return np.random.default_rng(0).integers(2, VOCABULARY, count).tolist()
+
+
+def expected(folder, ids):
+    model = pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return outputs(model, torch.tensor([ids]))[0].numpy()
+
+
+def error(found, wanted):
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+
+def converted(source, **options):
+    convert(source, source.with_suffix(".bin"), **options)
+    return source.with_suffix(".bin")
+
+
+def logits(path, ids):
+    """Read a prompt, and then the last tokens one at a time."""
+    context = Decoder(path).context()
+    return np.vstack(
+        [context.feed(ids[:-3], all_logits=True), *(context.feed([id_]) for id_ in ids[-3:])]
+    )
+
+
+@pytest.fixture(scope="module", params=DECODERS)
+def family(request, tmp_path_factory):
+    """Give a model's folder, some tokens, and transformers' logits for them."""
+    folder = tiny_family(tmp_path_factory.mktemp("family") / "model", request.param)
+    return folder, tokens(40), expected(folder, tokens(40))
+
+
+def test_every_decoder_family_has_a_row():
+    assert set(DECODERS) == {name for name, family in FAMILIES.items() if family.causal}
+
+
+def test_with_hugging_faces_names(family):
+    folder, ids, wanted = family
+    assert error(logits(converted(folder), ids), wanted) < TOLERANCE
+
+
+def test_with_ggufs_names(family, tmp_path):
+    folder, ids, wanted = family
+    convert(folder, tmp_path / "model.gguf", dtype="f32")
+    path = converted(tmp_path / "model.gguf")
+    assert "token_embd.weight" in load(path)
+    assert error(logits(path, ids), wanted) < TOLERANCE
+
+
+def test_quantised(family):
+    folder, ids, wanted = family
+    rows = zip(logits(converted(folder, dtype="q8_0"), ids), wanted, strict=True)
+    # The median, because rounding may tip a router to another expert for a few tokens.
+    assert TOLERANCE / 5 < np.median([error(*pair) for pair in rows]) < 0.06
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_settings(name, tmp_path):
+    model_type, settings = SETTINGS[name]
+    folder, ids = tiny_family(tmp_path / "model", model_type, **settings), tokens(70)
+    assert error(logits(converted(folder), ids), expected(folder, ids)) < TOLERANCE
+
+
+@pytest.mark.parametrize("window", [None, 100, 300])
+def test_texts_of_several_pages(window, tmp_path):
+    settings = {"sliding_window": window, "max_position_embeddings": 1024}
+    folder, ids = tiny_family(tmp_path / "model", "mistral", **settings), tokens(700)
+    found, wanted = logits(converted(folder), ids), expected(folder, ids)
+    assert max(map(error, found, wanted)) < TOLERANCE
+
+
+def test_long_rope_changes_frequencies_when_a_text_outgrows_the_original_context(tmp_path):
+    folder = tiny_family(tmp_path / "model", "phi3", rope_parameters=LONG_ROPE, **ORIGINAL)
+    context, ids = Decoder(converted(folder)).context(), tokens(34)
+    for start, end in [(0, 31), (31, 32), (32, 33), (33, 34)]:
+        assert error(context.feed(ids[start:end]), expected(folder, ids[:end])[-1]) < TOLERANCE
