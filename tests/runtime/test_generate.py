@@ -99,7 +99,9 @@ def test_a_stream_that_is_dropped_leaves_a_context_that_resumes(decoder):
     assert decoder.context(state).feed([7]).tobytes() == context.feed([7]).tobytes() == wanted
 
 
-@pytest.mark.parametrize("options", [{"max_tokens": -1}, {"temperature": -1}, {"top_p": 0}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"max_tokens": -1}, {"temperature": -1}, {"top_p": 0}], ids=str
+)
 def test_bad_options_are_refused_before_anything_is_fed(decoder, options):
     context = decoder.context()
     with pytest.raises(ValueError, match=next(iter(options))):
