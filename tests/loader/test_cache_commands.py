@@ -1,5 +1,11 @@
+import json
+
+import pytest
+
+from llama_convert import native
 from llama_convert.loader import load
-from support.packed_files import write_model
+from llama_convert.loader.opening import Options, open_model
+from support.packed_files import TENSORS, flip_byte, write_model
 
 
 def test_warm_builds_what_a_load_then_uses(cli, path, cache_folder):
@@ -48,3 +54,31 @@ def test_list_survives_a_damaged_variant(cli, path, cache_folder):
 def test_a_bad_size_is_a_usage_error(cli):
     result = cli("cache", "prune", "--max-size", "plenty")
     assert (result.exit_code, "is not a size" in result.output) == (2, True)
+
+
+@pytest.mark.parametrize("skip_experts", [False, True])
+def test_verify_finds_a_damaged_variant_and_warm_rebuilds_it(
+    cli, tmp_path, cache_folder, skip_experts
+):
+    other_layout = "avx2" if native.native_layout() == "portable" else "portable"
+    tensors = TENSORS | {"layers.0.experts.0.up": ("q8_0", (16, 32))}
+    path = write_model(tmp_path / "moe.bin", other_layout, tensors)
+    open_model(path, Options(skip_experts=skip_experts)).close()
+    (variant,) = cache_folder.glob("*.variant")
+    sound = variant.read_bytes()
+    flip_byte(variant, len(sound) // 2)
+    result = cli("verify", path)
+    assert result.exit_code == 1
+    assert variant.name in result.output
+    assert "llama-convert warm" in result.output
+    assert cli("warm", path).exit_code == 0
+    assert variant.read_bytes() == sound
+    assert cli("verify", path).exit_code == 0
+
+
+def test_list_as_json(cli, path, cache_folder):
+    load(path, "avx2").close()
+    (variant,) = cache_folder.glob("*.variant")
+    report = json.loads(cli("cache", "list", "--json").stdout)
+    assert (report["folder"], report["size"]) == (str(cache_folder), variant.stat().st_size)
+    assert [(v["path"], v["source"]) for v in report["variants"]] == [(str(variant), str(path))]

@@ -88,10 +88,15 @@ def test_a_half_cached_file_is_not_resident(large, populated, monkeypatch):
     assert populated
 
 
-def test_a_spinning_disk_gets_one_reader(large, populated, monkeypatch):
-    monkeypatch.setattr(system, "is_rotational", lambda _: True)
+@pytest.mark.parametrize(("spins", "count"), [(True, 1), (False, prefetch._READERS)])
+def test_a_spinning_disk_gets_one_reader(large, populated, monkeypatch, spins, count):
+    disk = threading.Event()
+    monkeypatch.setattr(system, "populate", lambda view: disk.wait(20))
+    monkeypatch.setattr(system, "is_rotational", lambda _: spins)
     with load(large):
-        assert len(readers()) <= 1
+        started = len(readers())
+        disk.set()
+    assert started == count
 
 
 def test_neither_experts_nor_reordered_originals_are_read(tmp_path, populated, cache_folder):
@@ -117,6 +122,7 @@ def test_close_stops_the_readers(large, populated, monkeypatch):
     monkeypatch.setattr(prefetch, "_CHUNK_BYTES", 4096)
     with load(large) as model:
         weights = model["w"]
+        assert readers()
     assert not readers()
     assert sum(populated) < WEIGHTS.nbytes
     np.testing.assert_array_equal(weights, WEIGHTS)
@@ -157,23 +163,27 @@ print(threading.active_count() > 1)
 @linux_only
 @pytest.mark.parametrize("writable", [False, True])
 def test_locked_pages_stay_shared(path, writable):
+    import resource
+
     from llama_convert.native.system.posix import call_on_pages
 
     if writable and call_on_pages("mlock2", memoryview(system.allocate(1)), 1):
         pytest.skip("this kernel or emulator has no mlock2")
-    try:
-        model = load(path, "portable", lock=True, writable=writable)
-    except OSError as error:
-        pytest.skip(str(error))
-    with model:
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    if 0 <= limit < 2 * path.stat().st_size:
+        pytest.skip(f"RLIMIT_MEMLOCK is only {limit} bytes")
+    with load(path, "portable", lock=True, writable=writable):
         assert mapped_kib(path, "Locked") * 1024 >= path.stat().st_size
         assert mapped_kib(path, "Anonymous") == 0
 
 
 @pytest.mark.parametrize("io", ["mmap", "read"])
-def test_a_small_model_can_be_locked(tmp_path, io):
+def test_a_small_model_can_be_locked(tmp_path, monkeypatch, io):
     path = write_model(tmp_path / "small.bin", tensors={"w": ("q8_0", (16, 32))})
+    views, lock = [], system.lock_memory
+    monkeypatch.setattr(system, "lock_memory", lambda view: (lock(view), views.append(view)))
     locked = load(path, "avx2", io=io, lock=True)
+    assert any(np.shares_memory(view, locked["w"].data) for view in views)
     np.testing.assert_array_equal(locked["w"].dequantize(), load(path)["w"].dequantize())
 
 

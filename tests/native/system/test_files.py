@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from llama_convert.format.atomic import publishing
 from llama_convert.native import system
 from llama_convert.native.system.extents import count_fragments
 
@@ -49,7 +50,9 @@ def test_partial_transfers_are_continued(tmp_path, closing, monkeypatch):
 def test_an_uncached_read_stops_at_an_unaligned_end(path, closing):
     try:
         fd = closing(system.open_read(path, uncached=True))
-    except OSError:
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
         pytest.skip("this filesystem has no uncached reads")
     buffer = system.allocate(1 << 17)
     assert buffer[: system.read_at(fd, buffer, 4096)] == CONTENT[4096:]
@@ -149,6 +152,33 @@ def test_shared_locks_exclude_only_exclusive_ones(path, closing):
     assert system.try_lock(closing(system.open_write(path, create=False))) is False
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_reader_can_tell_whether_a_file_is_locked(path, closing, shared):
+    holder, asker = system.open_write(path, create=False), closing(system.open_read(path))
+    assert system.try_lock(holder, shared=shared) is True
+    assert system.is_locked(asker)
+    os.close(holder)
+    assert not system.is_locked(asker)
+
+
+def test_another_reader_gets_the_same_file_whatever_its_path_names(path, closing):
+    fd, buffer = closing(system.open_read(path)), bytearray(9)
+    system.replace(path, path.with_name("moved"))
+    path.write_bytes(bytes(9))
+    other = system.open_reader(fd)
+    assert (other != fd) == (sys.platform == "win32")
+    system.read_at(other if other == fd else closing(other), buffer, 5)
+    assert buffer == CONTENT[5:14]
+
+
+def test_a_file_is_published_where_its_partial_name_passes_260_characters(tmp_path):
+    target = tmp_path / ("f" * (250 - len(str(tmp_path)))) / "a.bin"
+    os.mkdir(system.long_path(target.parent))
+    with publishing(target, 3) as partial:
+        assert len(str(target)) < 260 < len(str(partial.path))
+    assert os.listdir(system.long_path(target.parent)) == ["a.bin"]
+
+
 def test_a_file_that_is_being_written_can_be_published(path, closing):
     fd = closing(system.open_write(path.with_name("new"), create=True))
     system.write_at(fd, b"new", 0)
@@ -215,10 +245,13 @@ def test_extents_of_a_real_file(path):
 
 @linux_only
 def test_residency_follows_the_page_cache(path, closing):
+    from llama_convert.native.system import linux_residency
+
     fd = closing(system.open_read(path))
     system.read_at(fd, bytearray(len(CONTENT)), 0)
-    if not system.is_cached(fd, 50_000):
-        pytest.skip("this filesystem does not report what is cached")
+    assert system.is_cached(fd, 50_000)
+    if linux_residency._is_on_tmpfs(fd):
+        pytest.skip("the temporary folder is in memory, so no file in it is ever cold")
     os.fsync(fd)
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
     assert not system.is_cached(fd, 50_000)
