@@ -61,7 +61,7 @@ def load_model(
     """
     # transformers takes seconds to import, and the rest of this package does without it.
     from . import settings
-    from .expert_names import MappedExperts
+    from .mixtures import MappedExperts
 
     if dtype not in (None, *_COMPUTE_TYPES.values()):
         raise ValueError(f"dtype must be one of {list(_COMPUTE_TYPES.values())}, not {dtype!r}")
