@@ -1,5 +1,8 @@
 """Saving a generation in mid-flow, and resuming it."""
 
+import json
+import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,6 +17,15 @@ if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
 
 _KIND = "transformers generation"
+# Keys of a configuration that have no bearing on the keys and values in a cache.
+_HARMLESS = re.compile(
+    r"_.*|architectures|transformers_version|(torch_)?dtype|use_cache|return_dict|output_.*"
+    r"|(bos|eos|pad|sep|decoder_start)_token_id|.*dropout.*|.*_pdrop|initializer_.*|id2label"
+    r"|label2id|problem_type|task_specific_params|chunk_size_feed_forward|router_aux_loss_coef"
+)
+# Releases of transformers add and drop keys, so one that only one side has counts only if it
+# concerns positions.
+_POSITIONAL = re.compile(r"rope|rotary|window")
 
 
 class Generation(NamedTuple):
@@ -24,11 +36,13 @@ class Generation(NamedTuple):
 def save_generation(model: "PreTrainedModel", target: Place, tokens: Tensor, cache: "Cache") -> int:
     """Save tokens, their KV cache and torch's random state to a path or buffer; give the size.
 
-    `model` comes from `load_model`, and the state is bound to its weights in any layout.
+    `model` comes from `load_model`, and the state is bound to its settings and its weights, in
+    any layout.
     """
     arrays = {"tokens": as_array(tokens), "random": as_array(torch.get_rng_state())}
     parts = {name: _describe(name, part, arrays) for name, part in _parts(cache).items()}
-    metadata = {"kind": _KIND, "dtype": str(model.dtype), "caches": parts}
+    metadata: dict[str, Any] = {"kind": _KIND, "dtype": str(model.dtype), "caches": parts}
+    metadata["settings"] = _settings(model)
     return save_state(arrays, target, model=_content_id(model), metadata=metadata)
 
 
@@ -38,7 +52,7 @@ def load_generation(
     """Give what `save_generation` saved, with the cache mapped copy-on-write.
 
     Unless `restore_rng` is false, torch's random state is set so that sampling goes on as it
-    would have. State saved for another model or compute type raises FormatError.
+    would have. State saved for other weights, settings or compute type raises FormatError.
     """
     state = load_state(source, model=_content_id(model))
     label = state._container.label
@@ -49,6 +63,8 @@ def load_generation(
             f"{label}: the state was computed in {saved}, but the model runs in {model.dtype}; "
             "give load_model that dtype"
         )
+    if isinstance(saved := state.metadata.get("settings"), dict):  # release 1.0 saved none
+        _check_settings(saved, _settings(model), label)
     try:
         generation = Generation(as_tensor(state["tokens"], "tokens"), _restore(state))
         if restore_rng:
@@ -64,6 +80,29 @@ def _content_id(model: Any) -> str:
     if not hasattr(model, "content_id"):
         raise TypeError("state is bound to a converted file; give a model from load_model")
     return str(model.content_id)
+
+
+def _settings(model: Any) -> dict[str, Any]:
+    def flattened(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in table.items():
+            if _HARMLESS.fullmatch(key):
+                continue
+            if isinstance(value, dict):
+                yield from flattened(value, f"{prefix}{key}.")
+            else:
+                yield prefix + key, value
+
+    return dict(flattened(json.loads(model.config.to_json_string(use_diff=False)), ""))
+
+
+def _check_settings(saved: dict[str, Any], own: dict[str, Any], label: str) -> None:
+    for key in sorted(saved.keys() | own.keys()):
+        counts = (key in saved and key in own) or _POSITIONAL.search(key)
+        if counts and saved.get(key) != own.get(key):
+            raise FormatError(
+                f"{label}: the state was computed with {key} = {saved.get(key)!r:.80}, but this "
+                f"model has {own.get(key)!r:.80}; load that model, or compute the state again"
+            )
 
 
 def _parts(cache: Any) -> dict[str, Any]:

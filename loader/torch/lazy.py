@@ -24,7 +24,7 @@ class Source:
 
     name: str
     shape: tuple[int, ...]
-    packed_types: frozenset[str]  # those that the kernels run for it
+    packed_types: frozenset[str] = frozenset()  # those that the kernels run for it
 
     def dense(self) -> Tensor:
         raise NotImplementedError

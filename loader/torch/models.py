@@ -4,12 +4,10 @@ transformers does the loading, so names, prefixes, ties and buffers come out as 
 keeps a tensor that already has the right type, and so nothing is copied.
 """
 
-import copy
-import threading
+import shlex
 import warnings
 from collections import Counter
 from collections.abc import Collection
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,14 +16,14 @@ from torch import Tensor
 from ...format.container import StrPath
 from ...format.errors import FormatError, printable
 from ...format.wording import A_FEW, listed
-from ...models import meta as meta_llama
+from ...native import system
+from ..memory.writable import writable_tensors
 from ..model import Model
 from ..opening import Options, open_model
-from .lazy import LazyWeight
 from .linear import adopt_linears
 from .norms import adopt_norms
-from .sources import ReorderedRows
 from .tensors import tensors_of, warn_of_opaque_types
+from .threads import manage_threads, without_team
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -38,8 +36,6 @@ _COMPUTE_TYPES = {
 }
 # What a model may compute for itself, such as masks and position tables, beyond its file's size.
 _SPARE_ELEMENTS = 1 << 28
-_SPARE_MODULES = 1000
-_MODULES_PER_TENSOR = 16  # real models have about one or two
 
 
 def load_model(
@@ -54,53 +50,63 @@ def load_model(
 
     dtype: the type to compute in; by default the file's own, and float32 if it is quantised.
     expert_budget: bytes, or a size such as "2G", for a cache through which experts are read.
-    architecture: the name of a transformers class, instead of the one in config.json.
+    architecture: the name of a transformers class, instead of the one that the file implies.
     layout: as for `load`.
 
     A file that lacks a weight or a usable configuration raises FormatError.
     """
     # transformers takes seconds to import, and the rest of this package does without it.
-    from . import settings
+    from . import classes, settings, weights
     from .mixtures import MappedExperts
 
     if dtype not in (None, *_COMPUTE_TYPES.values()):
         raise ValueError(f"dtype must be one of {list(_COMPUTE_TYPES.values())}, not {dtype!r}")
-    file = open_model(path, Options(layout, writable=True, skip_experts=expert_budget is not None))
-    dtype = dtype or _own_dtype(file)
-    described = settings.read_settings(file)
+    is_paged = expert_budget is not None
+    # torch needs writable memory, but the experts of a paged model are never read from here.
+    in_parts = is_paged and system.CHARGES_COPY_ON_WRITE
+    file = open_model(path, Options(layout, writable=not in_parts, skip_experts=is_paged))
+    writable = writable_tensors(path, file._container) if in_parts else {}
+    dtype, label = dtype or _own_dtype(file), file._label
+    described, recipes = settings.describe(file)
     warn_of_opaque_types(file)
-    with settings.quietly():
+    # The kernels round in their own way, and a lossless file must give transformers' very logits.
+    is_packed = any(spec.dtype.multipliable for spec in file._container.index.specs)
+    with settings.quietly(), without_team():
         config = settings.build_config(file, described)
-        model_class = settings.find_class(file, config, architecture)
-        with settings.as_format_error(file._label, "config.json"):
-            skeleton = _skeleton(model_class, config, file)
-        experts = MappedExperts(file, skeleton)
+        skeleton = classes.build_skeleton(file, config, architecture)
+        weights.refuse_unapplied_scales(file, skeleton)
+        experts = MappedExperts(file, skeleton, recipes)
         cache = None if expert_budget is None else experts.open_cache(path, expert_budget, layout)
-        weights = tensors_of(file, (name for name in file if name not in experts.names))
-        if settings.is_meta_llama(file):
-            weights = _from_meta(weights, described, dtype, file._label)
-        weights |= experts.weights(dtype)
-        _check_size(skeleton, weights, file._label)
-        with settings.as_format_error(file._label, "weights"):
-            model, report = model_class.from_pretrained(
+        state = tensors_of(file, (name for name in file if name not in experts.names), writable)
+        if recipes:
+            state = weights.translated(state, recipes, dtype)
+        else:
+            state = weights.unwrapped(state, skeleton, label)
+        if is_packed and dtype is torch.float32:
+            state |= weights.keep_half_floats(state, skeleton)
+        state |= experts.weights(dtype)
+        _check_size(skeleton, state, label)
+        with settings.as_format_error(label, "weights"):
+            model, report = type(skeleton).from_pretrained(
                 None,
                 config=config,
-                state_dict=weights,
+                state_dict=state,
                 dtype=dtype,
                 use_kernels=False,  # those are code from the Hub
                 ignore_mismatched_sizes=True,  # reported below, by name
                 output_loading_info=True,
+                **classes.class_options(type(skeleton), file),
             )
-        _check_report(model, report, file._label)
+        _check_report(model, report, label)
         if model.can_generate():
             model.generation_config = settings.generation_config(file, described)
-    model.requires_grad_(False)
-    adopt_linears(model)
-    # The kernel rounds in its own way, and a lossless file must give transformers' very logits.
-    if any(spec.dtype.multipliable for spec in file._container.index.specs):
-        adopt_norms(model)
+        model.requires_grad_(False)
+        adopt_linears(model)
+        if is_packed:
+            adopt_norms(model)
+            manage_threads(model)
     experts.install(model, cache)
-    model.name_or_path = model.config.name_or_path = file._label
+    model.name_or_path = model.config.name_or_path = label
     model.content_id = file.content_id
     model.expert_cache = cache
     return model  # type: ignore[no-any-return]
@@ -115,40 +121,6 @@ def _own_dtype(file: Model) -> torch.dtype:
         if spec.dtype.name in _COMPUTE_TYPES:
             sizes[_COMPUTE_TYPES[spec.dtype.name]] += spec.size
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
-
-
-def _skeleton(model_class: Any, config: Any, file: Model) -> Any:
-    """Build the model without memory, to learn its names and shapes."""
-    from transformers.initialization import meta_device_safe_creation_ops, no_init_weights
-
-    built, limit = count(), _SPARE_MODULES + _MODULES_PER_TENSOR * len(file)
-    this_thread = threading.get_ident()
-
-    def watch(*registration: object) -> None:
-        if threading.get_ident() == this_thread and next(built) > limit:
-            raise FormatError(
-                f"{file._label}: config.json describes far more layers than its {len(file)} "
-                "tensors can fill; convert the whole model, with its own config.json"
-            )
-
-    watching = torch.nn.modules.module.register_module_module_registration_hook(watch)
-    with watching, torch.device("meta"), meta_device_safe_creation_ops(), no_init_weights():
-        return model_class(copy.deepcopy(config))
-
-
-def _from_meta(
-    weights: dict[str, Tensor], settings: dict[str, Any], dtype: torch.dtype, label: str
-) -> dict[str, Tensor]:
-    renamed = {}
-    for name, new_name in meta_llama.hugging_face_names(weights, label).items():
-        weight = weights[name]
-        heads = meta_llama.rotary_heads(new_name, settings)
-        # A matrix of another shape is left for the check of shapes to name.
-        if heads and weight.shape[:-1] == (heads * settings["head_dim"],):
-            order = torch.from_numpy(meta_llama.hugging_face_row_order(len(weight), heads))
-            weight = LazyWeight(ReorderedRows(name, weight.to(dtype), order), dtype)
-        renamed[new_name] = weight
-    return renamed
 
 
 def _check_size(skeleton: Any, weights: dict[str, Tensor], label: str) -> None:
@@ -175,9 +147,16 @@ def _check_report(model: Any, report: dict[str, Any], label: str) -> None:
         )
     tensors = (*model.named_parameters(), *model.named_buffers())
     if missing := report["missing_keys"] or [name for name, tensor in tensors if tensor.is_meta]:
+        if keys := _keys_holding(min(missing), report["unexpected_keys"]):
+            remedy = f"its names begin with {_some(keys)}, so convert with --key {shlex.quote(min(keys))}"
         raise FormatError(f"{label}: {kind} needs {_some(missing)}, which it lacks; {remedy}")
     if unused := report["unexpected_keys"]:
         warnings.warn(printable(f"{label}: {kind} does not use {_some(unused)}"), stacklevel=3)
+
+
+def _keys_holding(name: str, unused: Collection[str]) -> list[str]:
+    """Give the parts of a training checkpoint, such as "ema", under which a tensor lies."""
+    return [other.removesuffix(f".{name}") for other in unused if other.endswith(f".{name}")]
 
 
 def _some(names: Collection[str]) -> str:

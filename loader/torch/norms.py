@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ... import native
 from .sources import as_floats
+from .threads import kernel_threads
 
 _PROBE_TOLERANCE = 1e-5  # relative: the order of a float32 sum accounts for a tenth of this
 
@@ -53,6 +54,6 @@ def _forward(module: Any, hidden_states: Tensor) -> Tensor:
         return type(module).forward(module, x)  # type: ignore[no-any-return]
     values = as_floats(x)
     out = x.new_empty(*values.shape)
-    epsilon, threads = module.variance_epsilon, torch.get_num_threads()
+    epsilon, threads = module.variance_epsilon, kernel_threads()
     native.rms_norm(values, as_floats(weight), epsilon, out.numpy(), threads)
     return out

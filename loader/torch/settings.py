@@ -1,4 +1,4 @@
-"""From a file's assets to a transformers class and its configuration, running nothing of theirs."""
+"""From a file's assets to a transformers configuration, running none of their code."""
 
 import json
 import re
@@ -9,17 +9,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from logging import CRITICAL
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from transformers.utils import logging
 
 from ...format.errors import FormatError, printable
 from ...models import meta as meta_llama
+from ...models.binding import has_gguf_names, recognise
+from ...models.config import config_from_settings
+from ...models.naming import hugging_face_naming, plain_name
+from ...models.tokenizers.from_gguf import special_token_ids
+from ...models.translation import Recipe, translate
 from ..model import Model
+from ..packed import PackedTensor
 
+_TESTED_TRANSFORMERS = "5.27"
+# transformers' defaults for these belong to one release of each family.
+_NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
 # Settings that would have transformers fetch code, or open a file of the model's choosing.
 _UNSAFE_KEY = re.compile(r"auto_map|fusion_config|.*_files?|_?(attn|experts)_implementation.*")
+_CALLER_OF_LOAD_MODEL = 4  # as a warning's stack level
 _MAX_NESTING = 32
 # A configuration makes lists as long as these counts.
 _COUNT = re.compile(r"(.*_)?(layers?|blocks|depth|experts|labels)")
@@ -27,6 +37,11 @@ _MAX_COUNT = 1_000_000
 
 # Loading changes transformers' logging and torch's default type, which are the whole process's.
 _global_settings = threading.RLock()
+
+
+class Description(NamedTuple):
+    config: dict[str, Any]  # the content of config.json, or its equivalent
+    recipes: dict[str, Recipe] | None = None  # unless the tensors have Hugging Face's names
 
 
 def read_json(model: Model, name: str) -> dict[str, Any]:
@@ -81,35 +96,62 @@ def quietly() -> Iterator[None]:
             logging.set_verbosity(verbosity)
 
 
-def is_meta_llama(model: Model) -> bool:
-    return meta_llama.has_meta_names(model) and "params.json" in model.assets
+def untested_transformers(problem: object) -> ImportError:
+    return ImportError(
+        f"mixtures of experts rest on private parts of transformers, which differ in version "
+        f"{transformers.__version__} ({problem}); install the tested one with "
+        f"pip install 'transformers=={_TESTED_TRANSFORMERS}.*'"
+    )
 
 
-def read_settings(model: Model) -> dict[str, Any]:
-    """Give the content of config.json, or its equivalent."""
+def foreign_quantization(label: str, evidence: str) -> FormatError:
+    return FormatError(
+        f"{label}: its weights were quantised by another library ({evidence}); expand them by "
+        "converting the original with --dtype, such as bf16 or q8_0"
+    )
+
+
+def describe(model: Model) -> Description:
     label = model._label
-    if is_meta_llama(model):
-        shapes = {name: model[name].shape for name in model}
-        settings, notices = meta_llama.hugging_face_config(
-            read_json(model, "params.json"), shapes, label
-        )
-        for notice in notices:
-            warnings.warn(printable(f"{label}: {notice}"), stacklevel=3)
-        return settings
+    if "hf_quant_config.json" in model.assets:
+        raise foreign_quantization(label, "it has hf_quant_config.json")
+    shapes = {name: model[name].shape for name in model}
+    plain = {plain_name(name): shape for name, shape in shapes.items()}
+    if "token_embd.weight" in shapes and has_gguf_names(shapes, model.metadata):
+        return _translate(model, shapes, None)
+    if meta_llama.has_meta_names(plain) and (
+        params := meta_llama.config_of(plain, model.assets, model.metadata, label)
+    ):
+        return _translate(model, shapes, params.config)
     if "config.json" not in model.assets:
         raise FormatError(
-            f"{label}: it has no config.json, so its architecture is unknown (GGUF files and lone "
-            "checkpoints have none); convert the model's Hugging Face folder, or Meta's with its "
-            "params.json, or use load_state_dict"
+            f"{label}: it has no config.json, so its architecture is unknown; convert the model's "
+            "Hugging Face folder, Meta's with its params.json or a GGUF file, or use "
+            "load_state_dict"
         )
     settings = read_json(model, "config.json")
     if settings.get("quantization_config"):
-        raise FormatError(
-            f"{label}: its weights were quantised by another library (config.json has a "
-            "quantization_config); convert the model's floating-point release"
-        )
+        raise foreign_quantization(label, "config.json has a quantization_config")
     _check_counts(settings, label)
-    return settings
+    return Description(settings)
+
+
+def _translate(
+    model: Model, shapes: dict[str, tuple[int, ...]], config: dict[str, Any] | None
+) -> Description:
+    def read(name: str) -> list[float]:
+        vector = model[name]
+        values = vector.dequantize() if isinstance(vector, PackedTensor) else vector
+        return list(map(float, values))
+
+    binding = recognise(shapes, model.assets, model.metadata, model._label, read)
+    for notice in binding.notices:
+        warnings.warn(printable(f"{model._label}: {notice}"), stacklevel=_CALLER_OF_LOAD_MODEL)
+    if config is None:
+        token_ids = _NO_TOKEN_IDS | special_token_ids(model.metadata)
+        config = config_from_settings(binding.settings) | token_ids
+    naming = hugging_face_naming(binding.settings.family, stacked=True)
+    return Description(config, translate(binding, naming))
 
 
 def _check_counts(settings: dict[str, Any], label: str) -> None:
@@ -134,19 +176,6 @@ def build_config(model: Model, settings: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory() as folder, as_format_error(model._label, "config.json"):
         Path(folder, "config.json").write_text(json.dumps(settings))
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-
-
-def find_class(model: Model, config: Any, architecture: str | None) -> Any:
-    listed = config.architectures
-    name = architecture or (listed[0] if isinstance(listed, list) and listed else None)
-    found = getattr(transformers, str(name), None)
-    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
-        problem = f"transformers has no model class {name!r}" if name else "it names no model class"
-        raise FormatError(
-            f"{model._label}: {problem}; give load_model one as architecture=, or put it under "
-            '"architectures" in config.json and convert again'
-        )
-    return found
 
 
 def generation_config(model: Model, settings: dict[str, Any]) -> Any:

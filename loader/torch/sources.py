@@ -1,5 +1,7 @@
 """What can stand behind a lazy weight."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,9 +9,10 @@ from torch import Tensor
 from ... import native
 from ...format.dtypes import Array
 from ...format.errors import printable
+from ..multiply import kernel_matrix
 from ..packed import PackedTensor
 from .lazy import LazyWeight, Source, dense, linear
-from .threads import share_torch_threads
+from .threads import kernel_threads, share_torch_threads
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -25,27 +28,24 @@ def as_floats(tensor: Tensor) -> Array:
     return tensor.float().contiguous().numpy(force=True)
 
 
-class Packed(Source):
-    def __init__(self, name: str, packed: PackedTensor) -> None:
-        self.name, self.shape, self.packed = name, packed.shape, packed
-        self.packed_types = frozenset([packed.dtype])
+class _OnKernels(Source):
+    """A matrix that the kernels multiply where it lies."""
+
+    def __init__(self, name: str, stored: Any) -> None:
+        self.name, self.shape, self._stored = name, stored.shape, stored
+        self._matrix: native.Matrix | None = None
         share_torch_threads()
 
-    def __reduce__(self) -> tuple[type["Packed"], tuple[str, PackedTensor]]:
-        return Packed, (self.name, self.packed)  # the receiving process shares its threads too
-
-    def dense(self) -> Tensor:
-        return torch.from_numpy(self.packed.dequantize())
-
-    def rows(self, ids: Tensor) -> Tensor:
-        return torch.from_numpy(self.packed.rows(ids.numpy()))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, self._stored)  # the receiving process shares its threads too
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if x.dtype is not torch.float32:
             if not x.is_floating_point():
                 raise TypeError(f"'{printable(self.name)}' multiplies floats, not {x.dtype}")
             return self.multiply(x.float(), bias).to(x.dtype)
-        matrix = self.packed._matrix or self.packed._prepare()
+        if self._matrix is None:
+            self._matrix = kernel_matrix(self._stored, fused=True)
         outputs, inputs = self.shape
         values = as_floats(x)
         if values.shape[-1:] != (inputs,):
@@ -55,19 +55,41 @@ class Packed(Source):
         addend = None if bias is None else as_floats(bias)
         # torch's memory, not numpy's: some of torch's results depend on an operand's alignment.
         out = x.new_empty(*values.shape[:-1], outputs)
-        native.matmul(values, matrix, addend, out.numpy(), torch.get_num_threads())
+        native.matmul(values, self._matrix, addend, out.numpy(), kernel_threads())
         return out
 
 
-class ReorderedRows(Source):
-    """`matrix[order]`, got by reordering each product, so that the matrix is never copied."""
+class Packed(_OnKernels):
+    def __init__(self, name: str, packed: PackedTensor) -> None:
+        super().__init__(name, packed)
+        self.packed, self.packed_types = packed, frozenset([packed.dtype])
 
-    def __init__(self, name: str, matrix: Tensor, order: Tensor) -> None:
-        self.name, self.shape = name, tuple(matrix.shape)
-        self._matrix, self._order = matrix, order
-        self.packed_types = frozenset()
-        if isinstance(matrix, LazyWeight):
-            self.packed_types = matrix.source.packed_types
+    def dense(self) -> Tensor:
+        return torch.from_numpy(self.packed.dequantize())
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return torch.from_numpy(self.packed.rows(ids.numpy()))
+
+
+class HalfFloats(_OnKernels):
+    """A float16 or bfloat16 matrix in a model that computes in float32."""
+
+    def dense(self) -> Tensor:
+        return torch.from_numpy(self._stored.astype(np.float32))
+
+    def rows(self, ids: Tensor) -> Tensor:
+        if ids.numel() and ids.min() < 0:  # numpy would count from the end
+            raise IndexError(f"'{printable(self.name)}' has no row {int(ids.min())}")
+        return torch.from_numpy(self._stored[ids.numpy()].astype(np.float32))
+
+
+class SelectedRows(Source):
+    """`matrix[rows]`, got by selecting from each product, so that the matrix is never copied."""
+
+    def __init__(self, name: str, matrix: Tensor, rows: Tensor) -> None:
+        self.name, self.shape = name, (len(rows), matrix.shape[1])
+        self._matrix, self._order = matrix, rows
+        self.packed_types = _packed_types([matrix])
 
     def dense(self) -> Tensor:
         return dense(self._matrix)[self._order]
@@ -75,3 +97,24 @@ class ReorderedRows(Source):
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         product = linear(x, self._matrix.to(x.dtype))[..., self._order]
         return product if bias is None else product + bias
+
+
+class JoinedRows(Source):
+    """`torch.cat(matrices)`, got by joining their products."""
+
+    def __init__(self, name: str, matrices: list[Tensor]) -> None:
+        self.name, self.shape = name, (sum(map(len, matrices)), matrices[0].shape[1])
+        self._matrices = matrices
+        self.packed_types = _packed_types(matrices)
+
+    def dense(self) -> Tensor:
+        return torch.cat(list(map(dense, self._matrices)))
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        product = torch.cat([linear(x, matrix.to(x.dtype)) for matrix in self._matrices], dim=-1)
+        return product if bias is None else product + bias
+
+
+def _packed_types(matrices: list[Tensor]) -> frozenset[str]:
+    lazy = (matrix for matrix in matrices if isinstance(matrix, LazyWeight))
+    return frozenset(name for matrix in lazy for name in matrix.source.packed_types)

@@ -1,7 +1,7 @@
 """A file's tensors as torch's, and torch's as arrays, without copying."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -42,8 +42,10 @@ def load_state_dict(path: StrPath, *, layout: str = "auto") -> dict[str, Tensor]
     return tensors_of(model, model)
 
 
-def tensors_of(model: Model, names: Iterable[str]) -> dict[str, Tensor]:
-    """Tied names get the same tensor."""
+def tensors_of(
+    model: Model, names: Iterable[str], instead: Mapping[str, Array] = {}
+) -> dict[str, Tensor]:
+    """Tied names get the same tensor. `instead` has other views of some of the model's arrays."""
     index = model._container.index
     owners: list[int] = index.records["owner"].tolist()
     tensors: dict[str, Tensor] = {}
@@ -53,7 +55,7 @@ def tensors_of(model: Model, names: Iterable[str]) -> dict[str, Tensor]:
         key = owners[number], index.spec(number)
         if key not in made:
             try:
-                made[key] = as_tensor(model[name], name)
+                made[key] = as_tensor(instead[name] if name in instead else model[name], name)
             except TypeError as error:
                 raise FormatError(f"{model._label}: {error}; read it with load") from None
         tensors[name] = made[key]
@@ -62,7 +64,9 @@ def tensors_of(model: Model, names: Iterable[str]) -> dict[str, Tensor]:
 
 def warn_of_opaque_types(model: Model) -> None:
     specs = model._container.index.specs
-    if opaque := {spec.dtype.name for spec in specs if spec.dtype.stored_as_gguf}:
+    if opaque := {
+        spec.dtype.name for spec in specs if spec.dtype.is_quantized and not spec.dtype.multipliable
+    }:
         warnings.warn(
             printable(
                 f"{model._label}: the kernels do not run {', '.join(sorted(opaque))}, so those "

@@ -18,7 +18,8 @@ try_lock           an advisory lock, held until the descriptor closes: whether i
                    where there are no locks. Unless `shared`, it needs a writable descriptor
 is_locked          whether another descriptor holds such a lock; a read-only one can tell
 count_extents      the separate regions of the disk that hold a file, or None if unknown
-map_file
+map_file           `offset` is a multiple of mmap.ALLOCATIONGRANULARITY
+CHARGES_COPY_ON_WRITE  whether such a mapping counts in full against a limit on memory
 allocate           private, zeroed, page-aligned memory
 prefer_huge_pages  a hint, to give before the first touch
 populate           a hint to read mapped pages in; it blocks where the system has such a call
@@ -65,6 +66,7 @@ try_lock = _system.try_lock
 is_locked = _system.is_locked
 count_extents = _system.count_extents
 map_file = _system.map_file
+CHARGES_COPY_ON_WRITE = _system.CHARGES_COPY_ON_WRITE
 allocate = _system.allocate
 prefer_huge_pages = _system.prefer_huge_pages
 populate = _system.populate

@@ -14,6 +14,7 @@ from .extents import count_fragments
 from .linux_limits import available_memory, cpu_quota
 from .linux_residency import is_cached
 from .posix import (
+    CHARGES_COPY_ON_WRITE,
     POPULATE_COPIES,
     StrPath,
     flush,
@@ -31,6 +32,7 @@ from .posix import (
 )
 
 __all__ = [
+    "CHARGES_COPY_ON_WRITE",
     "POPULATE_COPIES",
     "available_memory",
     "cpu_quota",
@@ -123,11 +125,11 @@ def _extents(fd: int) -> Iterator[tuple[int, int]]:
             start = in_file + length
 
 
-def map_file(fd: int, size: int, *, copy_on_write: bool = False) -> mmap.mmap:
+def map_file(fd: int, size: int, *, offset: int = 0, copy_on_write: bool = False) -> mmap.mmap:
     if not copy_on_write:
-        return posix.map_file(fd, size)
+        return posix.map_file(fd, size, offset=offset)
     # Without MAP_NORESERVE, a writable mapping larger than memory and swap is refused.
-    return mmap.mmap(fd, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return mmap.mmap(fd, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE, offset=offset)
 
 
 def allocate(size: int, *, huge_pages: bool = True) -> mmap.mmap:

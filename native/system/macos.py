@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from . import posix
 from .extents import count_fragments
 from .posix import (
+    CHARGES_COPY_ON_WRITE,
     StrPath,
     allocate,
     available_memory,
@@ -35,6 +36,7 @@ from .posix import (
 )
 
 __all__ = [
+    "CHARGES_COPY_ON_WRITE",
     "allocate",
     "available_memory",
     "cpu_quota",

@@ -15,6 +15,7 @@ StrPath = str | os.PathLike[str]
 
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY})
 POPULATE_COPIES = False
+CHARGES_COPY_ON_WRITE = False
 _READ_AHEAD_STEP = 128 << 10  # Linux cuts MADV_WILLNEED off at the device's limit, often this
 
 
@@ -116,8 +117,9 @@ def count_extents(path: StrPath) -> int | None:
     return None
 
 
-def map_file(fd: int, size: int, *, copy_on_write: bool = False) -> mmap.mmap:
-    return mmap.mmap(fd, size, access=mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ)
+def map_file(fd: int, size: int, *, offset: int = 0, copy_on_write: bool = False) -> mmap.mmap:
+    access = mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ
+    return mmap.mmap(fd, size, access=access, offset=offset)
 
 
 def allocate(size: int, *, huge_pages: bool = True) -> mmap.mmap:

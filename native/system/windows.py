@@ -24,6 +24,7 @@ __all__ = ["long_path"]
 StrPath = str | os.PathLike[str]
 
 POPULATE_COPIES = False
+CHARGES_COPY_ON_WRITE = True
 _LOCKED_BYTE = 1 << 62  # beyond any data, because Windows enforces locks on reads and writes
 _IN_USE = (win32.ERROR_ACCESS_DENIED, win32.ERROR_SHARING_VIOLATION, win32.ERROR_USER_MAPPED_FILE)
 # In seconds, about 15 in all: a virus scanner holds a new file until it has read it.
@@ -192,8 +193,9 @@ def _extents(handle: int) -> Iterator[tuple[int, int]]:
             cluster = next_cluster
 
 
-def map_file(fd: int, size: int, *, copy_on_write: bool = False) -> mmap.mmap:
-    return mmap.mmap(fd, size, access=mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ)
+def map_file(fd: int, size: int, *, offset: int = 0, copy_on_write: bool = False) -> mmap.mmap:
+    access = mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ
+    return mmap.mmap(fd, size, access=access, offset=offset)
 
 
 def allocate(size: int, *, huge_pages: bool = True) -> mmap.mmap:
