@@ -148,7 +148,8 @@ def _check_report(model: Any, report: dict[str, Any], label: str) -> None:
     tensors = (*model.named_parameters(), *model.named_buffers())
     if missing := report["missing_keys"] or [name for name, tensor in tensors if tensor.is_meta]:
         if keys := _keys_holding(min(missing), report["unexpected_keys"]):
-            remedy = f"its names begin with {_some(keys)}, so convert with --key {shlex.quote(min(keys))}"
+            key = shlex.quote(min(keys))
+            remedy = f"such tensors lie under {_some(keys)}, so convert with --key {key}"
         raise FormatError(f"{label}: {kind} needs {_some(missing)}, which it lacks; {remedy}")
     if unused := report["unexpected_keys"]:
         warnings.warn(printable(f"{label}: {kind} does not use {_some(unused)}"), stacklevel=3)

@@ -1,5 +1,4 @@
 import os
-import threading
 import tracemalloc
 from multiprocessing.shared_memory import SharedMemory
 
@@ -10,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from llama_convert.format import FormatError, save, validate
+from llama_convert.format import FormatError, parallel, save, validate
 from llama_convert.format.atomic import publishing
 from llama_convert.format.container import map_container
 from llama_convert.format.dtypes import Q8_0
@@ -233,7 +232,7 @@ def test_an_interrupted_save_leaves_no_state_in_a_buffer(monkeypatch):
 
 
 def test_small_state_starts_no_thread(place, monkeypatch):
-    monkeypatch.setattr(threading.Thread, "start", lambda _: pytest.fail("a thread was started"))
+    monkeypatch.setattr(parallel, "start_thread", lambda _: pytest.fail("a thread was started"))
     save_state(kv_cache(), place)
     assert_same(load_state(place), kv_cache())
 

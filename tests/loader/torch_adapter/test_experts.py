@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from llama_convert.convert import convert
 from llama_convert.format import FormatError
 from llama_convert.loader import ExpertCache, load
 from llama_convert.loader.torch import load_model
@@ -56,7 +57,7 @@ def test_one_slot_is_enough_and_a_prompt_reads_each_expert_once(mixtral, convert
     path = converted(mixtral, "q8_0")
     paged, resident = load_model(path, expert_budget=budget_for(path, 1)), load_model(path)
     assert torch.equal(outputs(paged), outputs(resident))
-    assert paged.expert_cache.stats.bytes_read <= budget_for(path, 8)
+    assert 0 < paged.expert_cache.stats.bytes_read <= budget_for(path, 8)
     options = {"max_new_tokens": 5, "do_sample": False}
     wanted = resident.generate(TOKENS[:1], **options)
     assert torch.equal(paged.generate(TOKENS[:1], **options), wanted)
@@ -86,11 +87,21 @@ def test_transposed_experts_with_biases(tmp_path, converted):
         assert relative_error(found, outputs(pretrained(folder))) < 1e-5
 
 
-def test_stacks_under_other_names_stay_packed(tmp_path, converted):
+@pytest.mark.parametrize("is_marked", [True, False], ids=["marked", "as release 1.0 wrote it"])
+def test_granites_experts(tmp_path, monkeypatch, is_marked):
     settings = SHAPE | {"num_local_experts": 2, "num_experts_per_tok": 2}
-    folder = save_tiny(tmp_path, "GraniteMoeForCausalLM", settings)
-    found = outputs(load_model(converted(folder, "q8_0")))  # an expansion would warn
+    folder, path = save_tiny(tmp_path / "folder", "GraniteMoeForCausalLM", settings), tmp_path / "x"
+    with monkeypatch.context() as patch:
+        if not is_marked:
+            patch.setattr("llama_convert.format.experts._is_regular", lambda *_: False)
+        convert(folder, path, dtype="q8_0")
+    found = outputs(load_model(path))  # an expansion would warn
     assert relative_error(found, outputs(pretrained(folder))) < 0.06
+    if is_marked:
+        assert torch.equal(outputs(load_model(path, expert_budget=budget_for(path, 1))), found)
+    else:
+        with pytest.raises(FormatError, match="convert it again"):
+            load_model(path, expert_budget="1G")
 
 
 def test_the_state_dict_is_whole(mixtral, converted):

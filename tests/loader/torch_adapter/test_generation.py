@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from llama_convert.format import FormatError
-from llama_convert.loader import save_state
+from llama_convert.loader import load_state, save_state
 from llama_convert.loader.torch import load_generation, load_model, save_generation
-from support.running import TOKENS, pretrained
+from support.running import TOKENS, pretrained, rewritten
 from support.tiny_models import SHAPE, save_tiny
 
 RESUME = """
@@ -91,3 +91,35 @@ def test_state_that_does_not_belong_is_refused(llama, converted, tmp_path):
         load_generation(model, state)
     with pytest.raises(TypeError, match="cannot save a StaticCache"):
         save_generation(model, state, TOKENS, transformers.StaticCache(model.config, 8))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}, "rope_theta"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "factor"),
+        ({"rms_norm_eps": 0.01}, "rms_norm_eps"),
+        ({"eos_token_id": 7, "attention_dropout": 0.1, "note": "tuned"}, None),
+    ],
+)
+def test_state_belongs_to_the_settings_that_shape_it(llama, converted, tmp_path, change, named):
+    path = rewritten(converted(llama), tmp_path / "a.bin")
+    model, state = load_model(path), tmp_path / "state"
+    wanted = interrupted(model, state)
+    other = load_model(rewritten(path, tmp_path / "b.bin", config=change))
+    assert other.content_id == model.content_id
+    if named:
+        with pytest.raises(FormatError, match=f"computed with .*{named}"):
+            load_generation(other, state)
+    else:
+        assert torch.equal(load_generation(other, state).tokens, wanted[:, :-12])
+
+
+def test_state_without_settings_still_loads(llama, converted, tmp_path):
+    model, older = load_model(converted(llama)), tmp_path / "older"
+    wanted = interrupted(model, tmp_path / "state")
+    state = load_state(tmp_path / "state")
+    del state.metadata["settings"]
+    save_state(state, older, model=model.content_id, metadata=state.metadata)
+    tokens, cache = load_generation(model, older)
+    assert torch.equal(sample(model, tokens, 12, cache=cache).sequences, wanted)
