@@ -48,12 +48,11 @@ def warm(file: Path, layout: str, cache_dir: Path | None) -> None:
     start = time.perf_counter()
     options = Options(layout, prefetch="wait", verify=True, cache_dir=cache_dir, require_cache=True)
     with open_model(file, options) as model:
-        for _, lacks_experts in cached_variants(model._container, layout, Cache(cache_dir)):
-            if lacks_experts:  # the one that an expert budget uses
-                open_model(file, options._replace(skip_experts=True)).close()
-        if model.layout == model._container.header.layout:
-            state = "needs no variant"
-        else:
+        variants = cached_variants(model._container, options)
+        for others in set(variants.values()) - {options}:
+            open_model(file, others._replace(prefetch="none")).close()
+        state = "needs no variant"
+        if variants:
             state = f"has its {model.layout} variant in {Cache(cache_dir).folder}"
     click.echo(printable(f"{file} is warm and {state} ({time.perf_counter() - start:.2f} s)"))
 

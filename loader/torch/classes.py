@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from ...format.errors import FormatError
-from ...models.config import model_classes
+from ...models.config import _classes as model_classes
 from ...models.naming import base_name
 from ..model import Model
 from .settings import as_format_error

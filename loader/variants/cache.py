@@ -178,7 +178,7 @@ def _open_if_sound(
 
 def _keep_private(image: MappedFile, variant: Variant) -> None:
     """Follow a model whose permissions were narrowed after its variant was built from it."""
-    allowed = variant._source.access.for_copy()
+    allowed = variant.access
     has_more_readers = image.access.mode & ~allowed.mode & _OTHER_READERS
     if has_more_readers and image.container.metadata().get("source") == variant.label:
         allowed.apply(image.fd)

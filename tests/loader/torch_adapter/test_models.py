@@ -15,6 +15,7 @@ from llama_convert.convert import convert
 from llama_convert.format import FormatError
 from llama_convert.loader.torch import Linear, load_model, load_state_dict, load_tokenizer
 from llama_convert.loader.torch.lazy import LazyWeight
+from support.packed_files import write_model
 from support.running import outputs, pretrained, relative_error, rewritten
 from support.tiny_models import PROSE, SHAPE, save_tiny, tiny_llama
 
@@ -250,3 +251,15 @@ def test_without_torch_the_error_names_the_extra():
     script = "import sys; sys.modules['torch'] = None; import llama_convert.loader.torch"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install 'llama-convert[torch]'" in result.stderr
+
+
+def test_every_block_type_multiplies_packed(tmp_path):
+    types = ["q4_K", "q5_K", "q6_K", "q3_K", "q2_K", "q5_0", "q5_1", "q4_1", "iq4_nl", "iq4_xs"]
+    tensors = {name: (name, (32, 256)) for name in (*types, "mxfp4")}
+    weights = load_state_dict(write_model(tmp_path / "blocks.bin", tensors=tensors))
+    x = torch.randn(3, 256, generator=torch.Generator().manual_seed(0))
+    for weight in weights.values():
+        assert isinstance(weight, LazyWeight)
+        assert 0 < relative_error(Linear(weight)(x), x @ weight.clone().T) < 0.03
+        rows = torch.nn.functional.embedding(torch.tensor([31, 2]), weight)
+        assert torch.equal(rows, weight.clone()[[31, 2]])
