@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import math
 import threading
+from collections import Counter
 from contextlib import ExitStack, suppress
 from itertools import count
 from typing import Any
@@ -12,7 +14,6 @@ import transformers
 
 from ...format.errors import FormatError
 from ...models.config import _classes as model_classes
-from ...models.naming import base_name
 from ..model import Model
 from .settings import as_format_error
 
@@ -75,12 +76,11 @@ def _no_class(label: str, problem: str) -> FormatError:
 
 
 def _misfits(skeleton: Any, file: Model) -> int:
-    """Count the names that only the class has, or only the file."""
-
-    def bare(names: Any) -> set[str]:
-        return {base_name(name).removeprefix(f"{skeleton.base_model_prefix}.") for name in names}
-
-    return len((bare(skeleton.state_dict()) ^ bare(file)) - bare(skeleton.all_tied_weights_keys))
+    """Count the tensors that only one of the two has. Names may differ, so go by sizes."""
+    tied = skeleton.all_tied_weights_keys
+    wanted = Counter(t.numel() for name, t in skeleton.state_dict().items() if name not in tied)
+    found = Counter(math.prod(file[name].shape) for name in file)
+    return (wanted - found).total() + (found - wanted).total()
 
 
 def _build(model_class: Any, config: Any, file: Model) -> Any:

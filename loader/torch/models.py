@@ -4,6 +4,7 @@ transformers does the loading, so names, prefixes, ties and buffers come out as 
 keeps a tensor that already has the right type, and so nothing is copied.
 """
 
+import re
 import shlex
 import warnings
 from collections import Counter
@@ -147,7 +148,7 @@ def _check_report(model: Any, report: dict[str, Any], label: str) -> None:
         )
     tensors = (*model.named_parameters(), *model.named_buffers())
     if missing := report["missing_keys"] or [name for name, tensor in tensors if tensor.is_meta]:
-        if keys := _keys_holding(min(missing), report["unexpected_keys"]):
+        if keys := _keys_holding(missing, report["unexpected_keys"]):
             key = shlex.quote(min(keys))
             remedy = f"such tensors lie under {_some(keys)}, so convert with --key {key}"
         raise FormatError(f"{label}: {kind} needs {_some(missing)}, which it lacks; {remedy}")
@@ -155,9 +156,11 @@ def _check_report(model: Any, report: dict[str, Any], label: str) -> None:
         warnings.warn(printable(f"{label}: {kind} does not use {_some(unused)}"), stacklevel=3)
 
 
-def _keys_holding(name: str, unused: Collection[str]) -> list[str]:
-    """Give the parts of a training checkpoint, such as "ema", under which a tensor lies."""
-    return [other.removesuffix(f".{name}") for other in unused if other.endswith(f".{name}")]
+def _keys_holding(missing: Collection[str], unused: Collection[str]) -> set[str]:
+    """Give the parts of a training checkpoint, such as "ema", under which missing tensors lie."""
+    wanted = set(missing)
+    splits = ((name, dot.end()) for name in unused for dot in re.finditer(r"\.", name))
+    return {name[: end - 1] for name, end in splits if name[end:] in wanted}
 
 
 def _some(names: Collection[str]) -> str:

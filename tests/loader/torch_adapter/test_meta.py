@@ -86,10 +86,10 @@ _SCALED = {"rope_theta": 5e5, "use_scaled_rope": True, "n_kv_heads": 8}
         ((1024, 4, 128256), _SCALED, 131072, 8, "rope_scaling_factor"),
         (
             (1024, 4, 128256),
-            _SCALED | {"sliding_window": 9, "rope_scaling_factor": 4},
+            _SCALED | {"use_qk_norm": True, "rope_scaling_factor": 4},
             131072,
             4,
-            "sliding",
+            "use_qk_norm",
         ),
     ],
 )

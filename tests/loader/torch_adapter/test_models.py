@@ -184,7 +184,7 @@ REFUSALS = {
     "config.json is not a JSON object": {"assets": {"config.json": b"[1"}},
     "own code is never run": {"config": {"model_type": "mine", "auto_map": {"AutoModel": "m.M"}}},
     "no model class 'pipeline'": {"config": {"architectures": ["pipeline"]}},
-    "names no model class": {"config": {"architectures": None, "model_type": "clip_text_model"}},
+    "names no model class": {"config": {"architectures": None, "model_type": "blip_text_model"}},
     "another library": {"config": {"quantization_config": {"quant_method": "gptq"}}},
     "cannot use its config.json": {"config": {"hidden_act": "none\x1b[2J"}},
     "but the file holds": {"config": {"vocab_size": 10**10}},
