@@ -65,7 +65,11 @@ def open_reader(fd: int, *, uncached: bool = False) -> int:
     )
     if handle == win32.INVALID_HANDLE_VALUE:
         return fd
-    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+    other = msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+    if os.path.sameopenfile(other, fd):  # Wine goes by the name, which may be another file's by now
+        return other
+    os.close(other)
+    return fd
 
 
 def open_write(path: StrPath, *, create: bool, mode: int = 0o666) -> int:

@@ -163,12 +163,13 @@ def test_a_reader_can_tell_whether_a_file_is_locked(path, closing, shared):
 
 def test_another_reader_gets_the_same_file_whatever_its_path_names(path, closing):
     fd, buffer = closing(system.open_read(path)), bytearray(9)
+    readers = [system.open_reader(fd)]
+    assert (readers[0] != fd) == (sys.platform == "win32")
     system.replace(path, path.with_name("moved"))
-    path.write_bytes(bytes(9))
-    other = system.open_reader(fd)
-    assert (other != fd) == (sys.platform == "win32")
-    system.read_at(other if other == fd else closing(other), buffer, 5)
-    assert buffer == CONTENT[5:14]
+    path.write_bytes(bytes(99))
+    for reader in (*readers, system.open_reader(fd)):
+        system.read_at(reader if reader == fd else closing(reader), buffer, 5)
+        assert buffer == CONTENT[5:14]
 
 
 def test_a_file_is_published_where_its_partial_name_passes_260_characters(tmp_path):
