@@ -11,8 +11,12 @@ from .records import Entry, Expert
 _NUMBERED = re.compile(
     r"(?P<block>(?:.*?\.)??experts)\.(?P<number>0|[1-9][0-9]{0,5})(?P<rest>\..+)"
 )
-# transformers 5: `….experts.gate_up_proj`; GGUF: `blk.0.ffn_up_exps.weight`
-_STACKED = re.compile(r"(?P<block>(?:.*?\.)??experts)\..+|(?P<gguf>.*)\.ffn_\w+_exps\.\w+")
+# Each has one group, which is the block.
+_STACKED = re.compile(
+    r"((?:.*?\.)??experts)\..+"  # transformers 5: `….experts.gate_up_proj`
+    r"|(.*)\.ffn_\w+_exps\.\w+"  # GGUF: `blk.0.ffn_up_exps.weight`
+    r"|(.*block_sparse_moe)\.(?:in|out)put_linear\.weight"  # Granite
+)
 _LAYER_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,6}(?![0-9])")
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -33,12 +37,12 @@ def find_experts(shapes: Shapes) -> dict[str, Expert]:
     """Give each expert tensor's layer and number. Irregular layers count as ordinary tensors."""
     blocks: dict[str, dict[str, int | None]] = defaultdict(dict)
     for name, shape in shapes.items():
-        if "exp" not in name:  # far cheaper than the patterns
+        if "exp" not in name and "moe" not in name:  # far cheaper than the patterns
             continue
         if match := _NUMBERED.fullmatch(name):
             blocks[match["block"]][name] = int(match["number"])
         elif (match := _STACKED.fullmatch(name)) and _can_be_stack(name, shape):
-            blocks[match["block"] or match["gguf"]][name] = None
+            blocks[match[match.lastindex or 0]][name] = None
     regular = [block for block in sorted(blocks) if _is_regular(blocks[block], shapes)]
     return {
         name: Expert(layer, number)
