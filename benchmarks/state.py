@@ -1,9 +1,11 @@
 """Sizing and saving 512 MB of state."""
 
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from llama_convert import native
 from llama_convert.loader import load_state, save_state, state_size
 
 from .harness import Result, interleave, timed
@@ -40,16 +42,23 @@ def sizing():
     return Result("state_size of 512 MB", "of 1 MB", *micros.values(), "µs", at_most=1.1)
 
 
+def copy_on_threads(target, source, threads):
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(np.copyto, np.array_split(target, threads), np.array_split(source, threads)))
+
+
 def saving(label, arrays):
     buffer = np.ones(state_size(arrays), np.uint8)
-    source = np.ones_like(buffer)
+    source, threads = np.ones_like(buffer), native.usable_cores()
     contenders = {
         "ours": timed(lambda: save_state(arrays, buffer)),
         "copy": timed(lambda: np.copyto(buffer, source)),
+        "threads": timed(lambda: copy_on_threads(buffer, source, threads)),
     }
-    millis = [1e3 * seconds for seconds in interleave(contenders, ROUNDS).values()]
-    work = f"save_state of 512 MB to a buffer, {label}"
-    yield Result(work, "one plain copy", *millis, "ms", at_most=1.5)
+    ours, copy, threaded = (1e3 * seconds for seconds in interleave(contenders, ROUNDS).values())
+    work = f"save_state of 512 MB to a buffer, {label}, on {threads} threads"
+    yield Result(work, "a plain copy, on one", ours, copy, "ms", at_most=1.5)
+    yield Result(work, "that copy, split among as many", ours, threaded, "ms")
     peak = peak_allocation(lambda: save_state(arrays, buffer))
     yield Result(f"{work}: temporaries", "the state", peak, buffer.size / MB, "MB", at_most=0.002)
     if not all(np.array_equal(arrays[name], found) for name, found in load_state(buffer).items()):

@@ -1,6 +1,7 @@
-"""Workers that start together on an empty cache: how many build, and what memory each adds."""
+"""Workers that start together on an empty cache: how many build, and what memory each holds."""
 
 import multiprocessing
+import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
@@ -13,14 +14,15 @@ from llama_convert.loader.variants.variant import Variant
 from .harness import WORK, Result
 from .models import converted
 
-WORKERS = 8
+WORKERS, ROUNDS = 8, 3
 MB = 1e6
 _barrier = None  # in a worker
 
 
 class Report(NamedTuple):
     builds: int
-    private_bytes: int
+    private_bytes: int  # of the whole process, with Python and numpy
+    added_bytes: int  # those of them that loading and multiplying added
 
 
 def private_bytes():
@@ -44,7 +46,8 @@ def work(path, reorder, cache):
         if isinstance(weights, PackedTensor):
             matmul(np.ones(weights.shape[-1], np.float32), weights)
     _barrier.wait()
-    return Report(len(builds), private_bytes() - before)
+    after = private_bytes()
+    return Report(len(builds), after, after - before)
 
 
 def start_together(count, path, reorder):
@@ -57,14 +60,21 @@ def start_together(count, path, reorder):
         return [future.result() for future in futures]
 
 
+def largest(rounds, field):
+    """Give the median over the rounds of the largest worker's figure, in MB."""
+    return statistics.median(max(getattr(r, field) for r in reports) for reports in rounds) / MB
+
+
 def run():
     path = converted("llama-q8_0.bin", dtype="q8_0")
     load(path, "portable", prefetch="wait").close()
-    shared, private = start_together(WORKERS, path, "cache"), start_together(1, path, "memory")
-    who, peer = f"{WORKERS} workers on an empty cache", "a worker that repacks privately"
-    builds = sum(report.builds for report in shared)
+    shared = [start_together(WORKERS, path, "cache") for _ in range(ROUNDS)]
+    private = [start_together(1, path, "memory") for _ in range(ROUNDS)]
+    who = f"{WORKERS} workers on an empty cache"
+    builds = max(sum(report.builds for report in reports) for reports in shared)
     yield Result(f"{who}: builds", "one build", builds, 1, "builds", at_least=1, at_most=1)
-    growth, peer_growth = (max(r.private_bytes for r in run) / MB for run in (shared, private))
-    work = f"{who}: most private memory added"
-    yield Result(work, "the model's size", growth, path.stat().st_size / MB, "MB", at_most=0.02)
-    yield Result(work, peer, growth, peer_growth, "MB")
+    whole = (largest(rounds, "private_bytes") for rounds in (shared, private))
+    work = f"{who}: the largest one's whole private memory"
+    yield Result(work, 'a worker with reorder="memory"', *whole, "MB")
+    sizes = largest(shared, "added_bytes"), path.stat().st_size / MB
+    yield Result("What loading added to that", "the model's size", *sizes, "MB", at_most=0.02)
