@@ -1,5 +1,6 @@
 """The packages and the C extension. Everything else about the package is in pyproject.toml."""
 
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, find_packages, setup
@@ -13,6 +14,9 @@ FOLDERS = ["convert", "runtime", "loader", "models", "format", "native"]
 # instructions are enabled a file at a time in the source, so no -march belongs here.
 MSVC_FLAGS = ["/std:c11", "/O2", "/fp:precise"]
 GNU_FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden"]
+
+# One wheel serves Python 3.11 and every later one, but free-threaded builds have no limited API.
+LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class BuildExtension(build_ext):
@@ -35,10 +39,10 @@ setup(
             "llama_convert.native._core",
             sources=sorted(glob("native/src/**/*.c", recursive=True)),
             depends=sorted(glob("native/src/**/*.h", recursive=True)),
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            py_limited_api=True,
+            define_macros=[("Py_LIMITED_API", "0x030B0000")] if LIMITED_API else [],
+            py_limited_api=LIMITED_API,
         )
     ],
     cmdclass={"build_ext": BuildExtension},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"} if LIMITED_API else {}},
 )

@@ -215,5 +215,8 @@ PyMODINIT_FUNC PyInit__core(void) {
                     PyModule_AddFunctions(module, rounding_methods) == 0 &&
                     PyModule_AddFunctions(module, runtime_methods) == 0))
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED /* every binding already does its work without the GIL */
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
     return module;
 }
