@@ -38,7 +38,7 @@ class Container:
         return Planes(tensor[piece.data], tensor[piece.side])
 
     def check_piece(self, number: int, piece_number: int, planes: Planes) -> None:
-        """Hold bytes, wherever they were read to, against a piece's checksum."""
+        """Compare bytes, wherever they were read to, with a piece's checksum."""
         if checksum(planes) != self.index.checksum(number, piece_number):
             raise FormatError(
                 f"{self.label}: {self.index.describe(number)} is damaged "

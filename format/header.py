@@ -51,7 +51,7 @@ class Header(NamedTuple):
 
 
 def decode_label(field: bytes) -> str:
-    """Give "" for what no release can have written: that is damage, and no upgrade would help."""
+    """Give "" for bytes that no release can have written, so that they are reported as damage."""
     match = _LABEL.fullmatch(field)
     return match[1].decode() if match else ""
 

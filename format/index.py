@@ -134,7 +134,7 @@ class Index:
         return specs
 
     def _per_record(self, values: list[int] | list[bool], dtype: type[np.generic]) -> Array:
-        """Spread one value a form over the records."""
+        """Given a value for each form, give the value for each record."""
         return np.array(values, dtype)[self._spec_numbers]
 
     def _check_placement(self) -> None:

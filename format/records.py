@@ -45,7 +45,7 @@ class Expert(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """All that the index says of a tensor, its place in the file aside."""
+    """What the index says about a tensor, apart from its offset."""
 
     name: str
     spec: TensorSpec
@@ -71,7 +71,7 @@ def encode_spec(spec: TensorSpec) -> bytes:
 
 @functools.lru_cache(maxsize=1024)  # a model and its variant, opened together, share most forms
 def decode_spec(encoded: bytes, layout: str) -> TensorSpec | str:
-    """Give the form, or else what is wrong with it."""
+    """Decode a form (a type, shape and tiling), or give text that says what is wrong."""
     label, rank, flags, tile_rows, tile_run, *axes = SPEC.unpack(encoded)
     name = decode_label(label)
     dtype = dtype_named(name)

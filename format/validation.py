@@ -16,7 +16,7 @@ def validate(path: StrPath) -> None:
 
 
 def check_data(container: Container) -> None:
-    """Check all that opening the file did not."""
+    """Check the checksums and padding, which opening the file does not read."""
     index = container.index
     owners = index.owners.tolist()
     check_records(container, owners)

@@ -22,15 +22,15 @@ class Model(Mapping[str, Array | PackedTensor]):
     def __init__(
         self,
         source: Container,
-        moved: VariantTensors | None,
+        reordered: VariantTensors | None,
         prefetch: Prefetch | None,
         reopen: Reopen | None,
     ) -> None:
         self.dtype: str = source.header.dtype
-        self.layout: str = (moved.variant if moved else source).header.layout
+        self.layout: str = (reordered.variant if reordered else source).header.layout
         self.content_id: str = source.header.content_id.hex()
         self._label = source.label
-        self._views: Views | None = Views(source, moved)
+        self._views: Views | None = Views(source, reordered)
         self._metadata: dict[str, Any] | None = None
         self._prefetch, self._reopen = prefetch, reopen
 

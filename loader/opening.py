@@ -99,9 +99,9 @@ def open_model(
             raise ValueError(f"unknown {name} {value!r}; use {', '.join(choices)}")
     layout = resolve_layout(options.layout)
     with ExitStack() as files:
-        image = _open_source(source, options)
-        files.callback(image.close)
-        container = image.container
+        file = _open_source(source, options)
+        files.callback(file.close)
+        container = file.container
         if content_id not in (None, container.header.content_id):
             raise FormatError(
                 f"{container.label}: the file was replaced by another model after this one was "
@@ -109,17 +109,17 @@ def open_model(
             )
         skipped = container.index.records["expert_layer"] != UNSET if options.skip_experts else None
         if options.verify:
-            _verify(image, skipped)
+            _verify(file, skipped)
 
-        variant = moved = None
+        variant = reordered = None
         wanted = None if skipped is None else ~skipped
-        if recipe := needed_variant(image, layout, skipped, kernel_forms=options.kernel_forms):
-            variant, moved = _obtain(recipe, options)
+        if recipe := needed_variant(file, layout, skipped, kernel_forms=options.kernel_forms):
+            variant, reordered = _obtain(recipe, options)
             files.callback(variant.close)
-            if isinstance(image, MappedFile) and not image.mapped:
-                moved = moved._replace(source_is_readable=False)
-            wanted = ~recipe.moved if wanted is None else wanted & ~recipe.moved
-        needed = [(image, image.spans(wanted))]
+            if isinstance(file, MappedFile) and not file.mapped:
+                reordered = reordered._replace(source_is_readable=False)
+            wanted = ~recipe.reordered if wanted is None else wanted & ~recipe.reordered
+        needed = [(file, file.spans(wanted))]
         if variant:
             needed.append((variant, variant.spans()))
 
@@ -137,7 +137,7 @@ def open_model(
         if options.cache_dir:
             options = options._replace(cache_dir=_anchored(os.path.expanduser(options.cache_dir)))
         reopen = open_model, (_anchored(source), options, container.header.content_id)
-    return Model(container, moved, reading, reopen)
+    return Model(container, reordered, reading, reopen)
 
 
 def _anchored(path: StrPath) -> str:
@@ -157,22 +157,22 @@ def _open_source(source: "StrPath | system.Buffer | SharedMemory", options: Opti
     return lend_buffer(view, writable=options.writable)
 
 
-def _verify(image: FileBytes, skipped: Array | None) -> None:
+def _verify(file: FileBytes, skipped: Array | None) -> None:
     if skipped is None:
-        image.fill(image.spans())
-        check_data(image.container)
+        file.fill(file.spans())
+        check_data(file.container)
     else:
-        owners = image.container.index.owners
-        image.fill(image.spans(~skipped))
-        check_records(image.container, owners[~skipped[owners]].tolist())
+        owners = file.container.index.owners
+        file.fill(file.spans(~skipped))
+        check_records(file.container, owners[~skipped[owners]].tolist())
 
 
 def needed_variant(
-    image: FileBytes, layout: str, skipped: Array | None, *, kernel_forms: bool = True
+    file: FileBytes, layout: str, skipped: Array | None, *, kernel_forms: bool = True
 ) -> Variant | None:
     """Describe the variant that `layout` needs, if any tensor changes."""
-    index = image.container.index
-    retiles = layout != image.container.header.layout
+    index = file.container.index
+    retiles = layout != file.container.header.layout
     kernel_forms = kernel_forms and kernel_form_tiling(layout) != ROW_MAJOR
     changes = [
         retiles if spec.dtype.in_planes else kernel_forms and spec.has_kernel_form
@@ -181,10 +181,10 @@ def needed_variant(
     if not any(changes):
         return None
     every = np.array(changes)[index.records["spec"]]
-    moved = every if skipped is None else every & ~skipped
-    count = np.count_nonzero(moved)
+    reordered = every if skipped is None else every & ~skipped
+    count = np.count_nonzero(reordered)
     partial = bool(count < np.count_nonzero(every))
-    return Variant(image, moved, layout, partial=partial) if count else None
+    return Variant(file, reordered, layout, partial=partial) if count else None
 
 
 def _obtain(recipe: Variant, options: Options) -> tuple[FileBytes, VariantTensors]:
@@ -211,9 +211,9 @@ def _obtain(recipe: Variant, options: Options) -> tuple[FileBytes, VariantTensor
 
 def _lock(needed: Sequence[tuple[FileBytes, Sequence[Span]]], label: str) -> None:
     try:
-        for image, spans in needed:
+        for file, spans in needed:
             for start, stop in spans:
-                system.lock_memory(image.container.bytes[start:stop].data)
+                system.lock_memory(file.container.bytes[start:stop].data)
     except OSError as error:
         total = sum(stop - start for _, spans in needed for start, stop in spans)
         raise OSError(

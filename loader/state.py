@@ -87,10 +87,10 @@ def load_state(source: Place, *, model: Model | str | None = None, verify: bool 
     """
     wanted = None if model is None else _content_id(model)
     if isinstance(source, str | os.PathLike):
-        with closing(MappedFile(source, "mmap", writable=True)) as image:
-            _check_identity(image.container.header, wanted, image.container.label)
-            image.fill(image.spans())
-        container = image.container
+        with closing(MappedFile(source, "mmap", writable=True)) as file:
+            _check_identity(file.container.header, wanted, file.container.label)
+            file.fill(file.spans())
+        container = file.container
     else:
         view = _bytes_of(source)
         header = decode_header(bytes(view[:HEADER_BYTES]), len(view), _BUFFER)

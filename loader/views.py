@@ -19,7 +19,7 @@ class VariantTensors(NamedTuple):
 class Views:
     """Holds the records as lists, which Python indexes far faster than arrays."""
 
-    def __init__(self, source: Container, moved: VariantTensors | None) -> None:
+    def __init__(self, source: Container, reordered: VariantTensors | None) -> None:
         self.source = source
         records = source.index.records
         specs, offsets = records["spec"], records["offset"]
@@ -27,15 +27,17 @@ class Views:
             (spec, spec.dtype.is_plain, source.header.layout, source.bytes)
             for spec in source.index.specs
         ]
-        self._source_is_readable = bool(moved and moved.source_is_readable)
-        if moved:
+        self._source_is_readable = bool(reordered and reordered.source_is_readable)
+        if reordered:
             specs, offsets = specs.copy(), offsets.copy()
-            specs[moved.numbers] += len(self._kinds)
-            offsets[moved.numbers] = moved.variant.index.records["offset"][moved.matches]
+            specs[reordered.numbers] += len(self._kinds)
+            offsets[reordered.numbers] = reordered.variant.index.records["offset"][
+                reordered.matches
+            ]
             offsets = offsets[records["owner"]]  # tied names share memory in any variant
-            layout = moved.variant.header.layout
+            layout = reordered.variant.header.layout
             self._kinds += [
-                (spec.for_kernels(layout), False, layout, moved.variant.bytes)
+                (spec.for_kernels(layout), False, layout, reordered.variant.bytes)
                 for spec in source.index.specs
             ]
         self._numbers = source.index.tensors

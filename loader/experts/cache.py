@@ -64,7 +64,7 @@ class ExpertCache:
         self._close_file = file.close
         self._workers = Workers()
         try:
-            container = file.image.container
+            container = file.mapped.container
             self._label = printable(container.label)
             layers = expert_layers(container)
             self.content_id: str = container.header.content_id.hex()

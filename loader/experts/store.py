@@ -28,13 +28,13 @@ class ExpertFile:
     """The file as it was when opened, whatever its path names later."""
 
     def __init__(self, path: StrPath) -> None:
-        self.image = _UncachedImage(path)
+        self.mapped = _UncachedFile(path)
         # Reads in flight hold this object, so dropping a cache cannot close the file under them.
-        self.close = weakref.finalize(self, self.image.close)
+        self.close = weakref.finalize(self, self.mapped.close)
         self.close.atexit = False
 
 
-class _UncachedImage(MappedFile):
+class _UncachedFile(MappedFile):
     """Only the index is read through the mapping. `copy_out` bypasses the page cache."""
 
     def __init__(self, path: StrPath) -> None:
@@ -63,7 +63,7 @@ class SlotStore:
         self._starts = [0, *accumulate(role.room for role in layer.roles)]
         self._memory = memory.reshape(-1, layer.slot_bytes)
         self.experts, self.slots = layer.experts, len(self._memory)
-        self.readers = file.image.count_readers()
+        self.readers = file.mapped.count_readers()
         if max(role.room for role in layer.roles) >= _LARGE_READ_BYTES:
             self.readers = min(self.readers, _LARGE_READERS)
         self.weights: Weights = MappingProxyType(
@@ -90,7 +90,7 @@ class SlotStore:
         first, last = self._roles[read.roles[0]], self._roles[read.roles[-1]]
         start, stop = first.offsets[read.expert], last.offsets[read.expert] + last.spec.size
         target = self._memory[read.slot, self._starts[read.roles[0]] :]
-        self._file.image.copy_out(start, stop, target)
+        self._file.mapped.copy_out(start, stop, target)
 
     def finish(self, read: Read) -> None:
         """Check what was fetched, and reorder it in place."""
@@ -99,7 +99,7 @@ class SlotStore:
 
     def _finish_role(self, number: int, expert: int, slot: int) -> None:
         role, tiling = self._roles[number], self._specs[number].tiling
-        spec, container = role.spec, self._file.image.container
+        spec, container = role.spec, self._file.mapped.container
         record, first_piece = role.locate(expert)
         tensor = self._memory[slot, self._starts[number] :]
         for piece_number, piece in enumerate(spec.pieces(), first_piece):

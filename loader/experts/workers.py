@@ -21,7 +21,7 @@ class Workers:
         self.reset()
 
     def reset(self) -> None:
-        """Have no threads, as in a forked child."""
+        """Forget every thread: a forked child inherits none."""
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._idle: deque[None] = deque()  # a token for each thread that is free for a job
 

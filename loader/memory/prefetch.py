@@ -23,11 +23,11 @@ class Prefetch:
 
     def __init__(self, wanted: Wanted) -> None:
         self._chunks: deque[Array] = deque()
-        for image, spans in wanted:
-            mapping = image.bytes_to_populate()
+        for file, spans in wanted:
+            mapping = file.bytes_to_populate()
             self._chunks.extend(mapping[start:stop] for start, stop in chunks(spans, _CHUNK_BYTES))
         self._readers = min(
-            len(self._chunks), *(image.count_readers(_READERS) for image, _ in wanted)
+            len(self._chunks), *(file.count_readers(_READERS) for file, _ in wanted)
         )
         self._threads: list[threading.Thread] = []
 
@@ -72,8 +72,8 @@ def prefetch(wanted: Wanted, *, wait: bool) -> Prefetch | None:
             missing = []
         elif sum(_total(spans) for _, spans in wanted) > system.available_memory():
             return None  # its end would push its own start out of the page cache
-    for image, spans in wanted:
-        image.prefer_huge_pages(spans)
+    for file, spans in wanted:
+        file.prefer_huge_pages(spans)
     if not missing:
         return None
     reading = Prefetch(missing)
@@ -88,12 +88,12 @@ def _total(spans: Sequence[Span]) -> int:
     return sum(stop - start for start, stop in spans)
 
 
-def _is_resident(image: MappedFile, spans: Sequence[Span]) -> bool:
+def _is_resident(file: MappedFile, spans: Sequence[Span]) -> bool:
     step = _total(spans) // _PROBES + 1
     ahead = step // 2  # wanted bytes before the next probe
     for start, stop in spans:
         while start + ahead < stop:
-            if not system.is_cached(image.fd, start + ahead):
+            if not system.is_cached(file.fd, start + ahead):
                 return False
             ahead += step
         ahead -= stop - start

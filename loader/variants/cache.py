@@ -161,24 +161,24 @@ def _open_if_sound(
     path: str, variant: Variant, io: str, writable: bool, verify: bool
 ) -> Opened | None:
     with suppress(OSError, FormatError):
-        image = MappedFile(path, io, writable=writable)
+        file = MappedFile(path, io, writable=writable)
         try:
-            moved = variant.locate(image.container)
-            system.try_lock(image.fd, shared=True)  # the mapping keeps a duplicate of `fd` open
-            _keep_private(image, variant)
+            reordered = variant.locate(file.container)
+            system.try_lock(file.fd, shared=True)  # the mapping keeps a duplicate of `fd` open
+            _keep_private(file, variant)
             if verify:
-                image.fill(image.spans())
-                check_data(image.container)
+                file.fill(file.spans())
+                check_data(file.container)
         except BaseException:
-            image.close()
+            file.close()
             raise
-        return image, moved
+        return file, reordered
     return None
 
 
-def _keep_private(image: MappedFile, variant: Variant) -> None:
+def _keep_private(file: MappedFile, variant: Variant) -> None:
     """Follow a model whose permissions were narrowed after its variant was built from it."""
     allowed = variant.access
-    has_more_readers = image.access.mode & ~allowed.mode & _OTHER_READERS
-    if has_more_readers and image.container.metadata().get("source") == variant.label:
-        allowed.apply(image.fd)
+    has_more_readers = file.access.mode & ~allowed.mode & _OTHER_READERS
+    if has_more_readers and file.container.metadata().get("source") == variant.label:
+        allowed.apply(file.fd)

@@ -32,9 +32,9 @@ def cached_conversion(source: StrPath, build: Callable[[Path], object]) -> Itera
 
     def attempt() -> MappedFile | None:
         with suppress(OSError, FormatError):
-            image = MappedFile(cache.path(key), "mmap", writable=False)
-            system.try_lock(image.fd, shared=True)
-            return image
+            file = MappedFile(cache.path(key), "mmap", writable=False)
+            system.try_lock(file.fd, shared=True)
+            return file
         return None
 
     def write(path: str) -> None:

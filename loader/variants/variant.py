@@ -41,14 +41,14 @@ class _Step(NamedTuple):
 
 
 class Variant:
-    """The recipe for one: the records of `source` flagged in `moved`, put into `layout`."""
+    """The recipe for one: the records of `source` flagged in `reordered`, put into `layout`."""
 
-    def __init__(self, source: FileBytes, moved: Array, layout: str, *, partial: bool) -> None:
-        self._source, self.moved, self._layout = source, moved, layout
+    def __init__(self, source: FileBytes, reordered: Array, layout: str, *, partial: bool) -> None:
+        self._source, self.reordered, self._layout = source, reordered, layout
         self._parent_id = source.container.header.content_id
         # The key names the contents, so copies of a model in different layouts share a variant.
         index = source.container.index
-        specs = [index.specs[number] for number in set(index.records["spec"][moved].tolist())]
+        specs = [index.specs[number] for number in set(index.records["spec"][reordered].tolist())]
         self.key = f"{self._parent_id.hex()}-{layout}-v{LAYOUT_VERSION}"
         if any(spec.has_kernel_form for spec in specs):
             scope = "all" if any(spec.dtype.in_planes for spec in specs) else "blocks"
@@ -59,11 +59,11 @@ class Variant:
         self.label = source.container.label
 
     def locate(self, candidate: Container) -> VariantTensors:
-        """Find each moved tensor in a file; raise FormatError if that is not this variant."""
+        """Find each reordered tensor in a file; raise FormatError if that is not this variant."""
         header, ours, theirs = candidate.header, self._source.container.index, candidate.index
-        names = compress(ours.names, self.moved.tolist())
+        names = compress(ours.names, self.reordered.tolist())
         matches = np.fromiter(map(theirs.tensors.get, names, repeat(-1)), np.intp)
-        numbers, found = self.moved.nonzero()[0], theirs.records["spec"][matches]
+        numbers, found = self.reordered.nonzero()[0], theirs.records["spec"][matches]
         pairs = set(zip(ours.records["spec"][numbers].tolist(), found.tolist(), strict=True))
         # Equal tensors may be tied in one copy of a model and apart in another. Apart, a write
         # to one must not reach the other.
@@ -83,7 +83,7 @@ class Variant:
     def plan(self) -> FilePlan:
         index = self._source.container.index
         specs = {spec: spec_in_variant(spec, self._layout) for spec in index.specs}
-        entries = map(index.entry, self.moved.nonzero()[0].tolist())
+        entries = map(index.entry, self.reordered.nonzero()[0].tolist())
         return FilePlan(
             self.label,
             [entry._replace(spec=specs[entry.spec]) for entry in entries],

@@ -70,7 +70,7 @@ def main(folder, scratch):
         logits[name] = load_model(folder / f"{name}.bin")(tokens).logits[0].numpy()
     save_state(logits, folder / "logits.bin")
     model = load_model(folder / "mixtral.bin")
-    cache = model(tokens[:, : models.SAVED_TOKENS]).past_key_values
+    cache = model(tokens[:, : models.SAVED_TOKENS]).cache
     torch.manual_seed(0)
     save_generation(model, folder / "generation.bin", tokens, cache)
     for path in list(folder.iterdir()):

@@ -104,5 +104,5 @@ def test_a_saved_generation_goes_on(adapter, torch, released_logits, tmp_path):
     tokens, cache = adapter.load_generation(model, unpack("generation", tmp_path))
     assert (tokens.tolist(), cache.get_seq_length()) == ([TOKENS], SAVED_TOKENS)
     assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state())
-    logits = model(tokens[:, SAVED_TOKENS:], past_key_values=cache).logits[0]
+    logits = model(tokens[:, SAVED_TOKENS:], cache=cache).logits[0]
     assert_near(logits, released_logits["mixtral"][SAVED_TOKENS:])

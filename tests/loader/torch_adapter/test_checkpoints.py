@@ -88,8 +88,12 @@ def test_weights_never_run_without_their_scales(llama, converted, tmp_path, chan
 
 def test_a_routing_bias_stays_in_float32(tmp_path, converted):
     settings = SHAPE | {
-        "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,
-        "moe_intermediate_size": 32, "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "moe_intermediate_size": 32,
+        "first_k_dense_replace": 1,
     }
     folder = save_tiny(tmp_path / "folder", "Glm4MoeForCausalLM", settings, dtype=torch.bfloat16)
     name, bias = "model.layers.1.mlp.gate.e_score_correction_bias", 5 + np.arange(4) / 1000

@@ -100,7 +100,7 @@ print("late" * native.team_is_resting())
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "q.bin"], text=True)
     if "late" in printed:
         pytest.skip("this host is so busy that the kernels left torch's threads")
-    assert printed == "True set()\n"
+    assert printed.strip() == "True set()"
 
 
 def test_linear_takes_floats_too(packed):
