@@ -5,6 +5,7 @@ They release the GIL, and give the same bytes on every processor.
 
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 
 from . import _core
@@ -21,3 +22,22 @@ def round_blocks(
     `importance` weights each column's squared error. It is float32, positive and near 1.
     """
     return _core.round_blocks(dtype_name, *_floats(src), importance, blocks)
+
+
+def group_size(dtype_name: str) -> int:
+    """Give the number of weights that share a scale: a block, or one of its sub-blocks."""
+    return _core.group_size(dtype_name)
+
+
+def round_with_feedback(
+    dtype_name: str, columns: _Array, order: _Array, costs: _Array, feedback: _Array, blocks: _Array
+) -> int:
+    """Round one block of each row of a matrix, a column at a time, into `blocks`.
+
+    `columns` is float32 (block, rows), and is replaced by the values that were stored. Column i
+    has the place `order[i]` in the block, a group's columns are together, its squared error
+    costs `costs[i]`, and it gives up `feedback[i, j]` times the error of each earlier column j.
+    """
+    parts = (order.astype(np.uint8), costs.astype(np.float32), feedback.astype(np.float32))
+    plan = b"".join(part.tobytes() for part in parts)
+    return _core.round_with_feedback(dtype_name, columns, plan, blocks)

@@ -30,9 +30,9 @@ INLINE Reals table_levels(Reals codes) {
     return _mm256_cvtepi32_ps(_mm256_srai_epi32(_mm256_slli_epi32(low_bytes, 24), 24));
 }
 
-#include "blocks.h"
+#include "feedback.h"
 
 END_TARGET
 
-const Rounders avx2_rounders = {round_blocks};
+const Rounders avx2_rounders = {round_blocks, round_with_feedback};
 #endif

@@ -46,7 +46,50 @@ BINDING(round_blocks) {
     return finish(&call, PyLong_FromLong(status));
 }
 
+/* Whether `order` lists each place in a block once, a group at a time. */
+static bool is_order(const BlockType *type, const uint8_t *order) {
+    bool seen[MAX_BLOCK] = {false};
+    for (int i = 0; i < type->weights; i++) {
+        int place = order[i], leader = order[i - i % type->group];
+        if (place >= type->weights || seen[place] || place / type->group != leader / type->group)
+            return false;
+        seen[place] = true;
+    }
+    return true;
+}
+
+BINDING(round_with_feedback) {
+    BEGIN(4);
+    const BlockType *type = read_block_type(&call);
+    Bytes columns = read_bytes(&call, PyBUF_WRITABLE), plan = read_bytes(&call, PyBUF_SIMPLE);
+    Bytes blocks = read_bytes(&call, PyBUF_WRITABLE);
+    size_t width = (size_t)type->weights, row_bytes = width * sizeof(float);
+    size_t rows = columns.size / row_bytes;
+    require(&call, columns.size % row_bytes == 0 && holds(blocks.size, rows, (size_t)type->bytes),
+            "the floats and the blocks differ in number");
+    if (require(&call, plan.size == width + (1 + width) * row_bytes, "the plan is not one block's"))
+        require(&call, is_order(type, plan.bytes), "the order splits a group or repeats a column");
+    require(&call, apart(columns, blocks) && apart(plan, blocks) && apart(plan, columns),
+            "the output overlaps an input");
+    if (call.failed) return finish(&call, NULL);
+    const uint8_t *costs = plan.bytes + width;
+    Feedback job = {type, rows, columns.bytes, plan.bytes, costs, costs + row_bytes, blocks.bytes};
+    const Rounders *rounders = selected_rounders();
+    const Elementwise *kernels = selected_kernels()->elementwise;
+    QuantizeStatus status;
+    WITHOUT_GIL(status = rounders->round_with_feedback(kernels, &job));
+    return finish(&call, PyLong_FromLong(status));
+}
+
+BINDING(group_size) {
+    BEGIN(1);
+    const BlockType *type = read_block_type(&call);
+    return finish(&call, call.failed ? NULL : PyLong_FromLong(type->group));
+}
+
 PyMethodDef rounding_methods[] = {
+    METHOD(group_size),
+    METHOD(round_with_feedback),
     METHOD(round_blocks),
     {NULL, NULL, 0, NULL},
 };

@@ -90,6 +90,12 @@ INLINE bool round_to_nearest(Levels levels, const BlockType *type, Blocks *block
     return true;
 }
 
+INLINE QuantizeStatus check_range(const Elementwise *kernels, const uint8_t *floats, size_t count) {
+    float peak = kernels->max_abs(floats, count);
+    if (magnitude_bits(peak) >= F32_INFINITY) return NOT_FINITE;
+    return peak < TOO_LARGE ? QUANTIZED : SCALE_OVERFLOW;
+}
+
 /* Spread `width` floats over one lane of as many Reals. */
 INLINE void fill_lane(Reals *to, size_t lane, const uint8_t *floats, size_t width) {
     for (size_t i = 0; i < width; i++) set_lane(to + i, lane, float_at(floats, i));
@@ -101,6 +107,7 @@ static QuantizeStatus round_blocks(const Elementwise *kernels, const Rounding *j
     size_t total = job->weights.count / width;
     uint8_t widened[LANES * MAX_BLOCK * sizeof(float)];
     Blocks blocks;
+    blocks.tries = job->importance ? &type->calibrated : &type->plain;
     for (size_t first = 0; first < total; first += LANES) {
         size_t count = min_size(LANES, total - first);
         const uint8_t *floats = job->weights.bytes + first * width * float_bytes(job->weights.type);
@@ -108,9 +115,8 @@ static QuantizeStatus round_blocks(const Elementwise *kernels, const Rounding *j
             kernels->widen(job->weights.type, floats, count * width, widened);
             floats = widened;
         }
-        float peak = kernels->max_abs(floats, count * width);
-        if (magnitude_bits(peak) >= F32_INFINITY) return NOT_FINITE;
-        if (peak >= TOO_LARGE) return SCALE_OVERFLOW;
+        QuantizeStatus status = check_range(kernels, floats, count * width);
+        if (status != QUANTIZED) return status;
 
         for (size_t i = 0; i < width; i++) blocks.costs[i] = splat(1);
         for (size_t lane = 0; lane < LANES; lane++) {

@@ -31,6 +31,6 @@ INLINE Reals table_levels(Reals codes) {
     EACH_LANE(levels[(int)codes.lane[i]]);
 }
 
-#include "blocks.h"
+#include "feedback.h"
 
-const Rounders portable_rounders = {round_blocks};
+const Rounders portable_rounders = {round_blocks, round_with_feedback};

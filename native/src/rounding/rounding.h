@@ -45,6 +45,13 @@ typedef struct {
     int count;
 } Sweep;
 
+/* The grids that a search tries for a group. Without an offset: the levels that its largest
+ * weight may land on, at either end of the range. With one: every pair of distances, in levels, by
+ * which its lowest and highest weights may overshoot the range. */
+typedef struct {
+    Sweep low_end, high_end;
+} Candidates;
+
 typedef enum {
     EVEN,    /* a code is its own level, and there is no offset */
     SHIFTED, /* the same, with an offset */
@@ -59,10 +66,7 @@ typedef struct {
     int scale_at, offset_at; /* bytes into the block */
     Field fields[MAX_FIELDS];
 
-    /* The candidates of the search. Without an offset, the levels that a group's largest weight
-     * may land on, at either end of the range. With one, by how many levels the group's lowest
-     * and highest weights may overshoot the range. */
-    Sweep low_end, high_end;
+    Candidates plain, calibrated;
     int neighbours; /* how far from the best real multiple to look for the best whole one */
     float emphasis; /* how much more the error of a large weight counts; see `weigh` */
 } BlockType;
@@ -81,8 +85,21 @@ typedef struct {
     uint8_t *blocks;
 } Rounding;
 
+/* One block of each row of a matrix. Columns come in the order in which they are to be rounded,
+ * and a group's are together. All are f32 but `order`. */
+typedef struct {
+    const BlockType *type;
+    size_t rows;
+    uint8_t *columns;        /* (weights, rows): the targets, and afterwards what was stored */
+    const uint8_t *order;    /* u8: each column's place in the block */
+    const uint8_t *costs;    /* of each column's squared error */
+    const uint8_t *feedback; /* (weights, weights): how much of j's error to take from i, at i, j */
+    uint8_t *blocks;
+} Feedback;
+
 typedef struct {
     QuantizeStatus (*round_blocks)(const Elementwise *, const Rounding *);
+    QuantizeStatus (*round_with_feedback)(const Elementwise *, const Feedback *);
 } Rounders;
 
 extern const Rounders portable_rounders, avx2_rounders;

@@ -13,6 +13,7 @@ typedef struct {
     Reals costs[MAX_BLOCK]; /* what each value's squared error is multiplied by */
     Reals integers[MAX_INTEGERS];
     Reals scale, offset;
+    const Candidates *tries;
 } Blocks;
 
 /* What a group can hold: step * level + base. */
@@ -126,8 +127,8 @@ INLINE float candidate(Sweep sweep, int index) {
     return sweep.first + sweep.spacing * (float)index;
 }
 
-INLINE int count_grids(Levels levels, const BlockType *type) {
-    int low = type->low_end.count, high = type->high_end.count;
+INLINE int count_grids(Levels levels, const Candidates *tries) {
+    int low = tries->low_end.count, high = tries->high_end.count;
     return levels == SHIFTED ? low * high : low + high;
 }
 
@@ -144,17 +145,18 @@ INLINE Span span_of(const BlockType *type, const Reals *group) {
     return span;
 }
 
-/* One of the type's `count_grids` candidates for a group. */
-INLINE Grid grid_for(Levels levels, const BlockType *type, Span span, int index) {
-    int lows = type->low_end.count;
+/* One of the `count_grids` candidates for a group. */
+INLINE Grid grid_for(Levels levels, const BlockType *type, const Candidates *tries, Span span,
+                     int index) {
+    int lows = tries->low_end.count;
     if (levels != SHIFTED) {
-        float level = index < lows ? candidate(type->low_end, index)
-                                   : candidate(type->high_end, index - lows);
+        float level = index < lows ? candidate(tries->low_end, index)
+                                   : candidate(tries->high_end, index - lows);
         return (Grid){divide(larger_in_magnitude(span.lowest, span.highest), splat(level)),
                       splat(0)};
     }
-    float under = candidate(type->low_end, index % lows);
-    float over = candidate(type->high_end, index / lows);
+    float under = candidate(tries->low_end, index % lows);
+    float over = candidate(tries->high_end, index / lows);
     Reals steps = splat((float)type->codes.high + under + over);
     Reals step = divide(subtract(span.highest, span.lowest), steps);
     return (Grid){step, add(span.lowest, multiply(step, splat(under)))};
@@ -164,9 +166,9 @@ INLINE Grid grid_for(Levels levels, const BlockType *type, Span span, int index)
 INLINE Grid search_grid(Levels levels, const BlockType *type, const Blocks *blocks, int first) {
     Span span = span_of(type, blocks->values + first);
     Fit best = {{splat(0), splat(0)}, splat(WORST)};
-    int count = count_grids(levels, type);
+    int count = count_grids(levels, blocks->tries);
     for (int index = 0; index <= count; index++) { /* the last try polishes the best */
-        Grid grid = index < count ? grid_for(levels, type, span, index) : best.grid;
+        Grid grid = index < count ? grid_for(levels, type, blocks->tries, span, index) : best.grid;
         keep_better(&best, refit(levels, type, grid, try_grid(levels, type, blocks, first, grid)));
     }
     return best.grid;
