@@ -5,21 +5,24 @@ import time
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ..format.container import StrPath
+from ..format.dtypes import Q8_0
 from ..format.errors import printable
 from ..format.layouts import resolve_layout
 from ..loader.memory.sizes import parse_size
 from .marian.preparing import accuracy_warnings, add_alphas, choose_alphas
 from .provenance import extend_provenance, take_provenance
-from .quantizing.applying import apply_types, clamping_warnings, measure
+from .quantizing.applying import apply_types, clamping_warnings, main_type, measure
 from .quantizing.conventions import conventions_of
 from .quantizing.mixes import MIXES
-from .quantizing.policy import choose_types
+from .quantizing.policy import Choice, choose_types
 from .quantizing.type_names import DTYPE_NAMES, checked_name
+from .reports.divergence import Closeness
 from .running.destination import check_destination, check_room, write_output
 from .running.pipeline import Pipeline
 from .sources import open_source
@@ -27,7 +30,8 @@ from .sources.gguf.codes import TYPES_ASSET
 from .steps.editing import set_chat_template, set_known_keys
 from .steps.text_model import text_model
 from .targets import OURS, TARGETS, check_options, suffix_warnings, target_name
-from .targets.output_plan import Request
+from .targets.output_plan import OutputPlan, Request
+from .tensors import Source
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Summary:
     seconds: float
     files: list[str] = field(default_factory=list)  # the paths of those that hold the tensors
     warnings: list[str] = field(default_factory=list)  # each was also issued as a warning
+    quality: Closeness | None = None  # after calibrating, on text that was held out
 
 
 def convert(
@@ -64,12 +69,16 @@ def convert(
     max_shard_size: int | str | None = None,
     config: StrPath | None = None,
     no_limits: bool = False,
+    calibrate: StrPath | None = None,
+    imatrix: StrPath | None = None,
+    size: int | str | None = None,
 ) -> Summary:
     """Convert a file, a folder or `hf://org/name` into `dst`, in constant memory.
 
     The options are the command's; `tensor_types` maps globs to types, and later ones win. With
     an `executor`, whose workers must see both paths, `threads` is the number of its workers.
     `alphas` is a .json of weights' names and multipliers, or a model with `_QuantMultA` tensors.
+    `calibrate` is "self" or a text file. It and `size` hold one layer in memory at a time.
 
     Raises FormatError for bad input and OSError for trouble with the disk. Either way `dst` is
     as it was.
@@ -94,6 +103,8 @@ def convert(
         "--chat-template": chat_template,
     }
     check_options(target, used)
+    size = _bytes(size, "size")
+    method = _calibration_method(dtype, calibrate, imatrix, size)
 
     source = open_source(
         os.fspath(src), key, config=config, no_limits=no_limits, announce_download=dry_run
@@ -107,44 +118,79 @@ def convert(
         source = text_model(source)
     source, given_alphas = add_alphas(source, None if alphas is None else Path(alphas), path)
 
-    choices = choose_types(source, conventions_of(source, target), dtype, tensor_types or {})
-    changes = choices.changes
-    multipliers = choose_alphas(source, changes, given_alphas, path)
+    conventions, patterns = conventions_of(source, target), tensor_types or {}
+    choices = choose_types(
+        source, conventions, Q8_0.name if size else dtype, patterns, has_importance=bool(method)
+    )
+    multipliers = choose_alphas(source, choices.changes, given_alphas, path)
     provenance = extend_provenance(
-        source, earlier, adapters=[], dtype=request.file_type or dtype, calibration=None
+        source, earlier, adapters=[], dtype=request.file_type or dtype, calibration=method
     )
-    warned = _warn(
-        suffix_warnings(dst, to),
-        source.warnings,
-        choices.warnings,
-        accuracy_warnings(source, changes),
-    )
-
     request = replace(
         request, metadata=edits, from_gguf=TYPES_ASSET in source.assets, provenance=provenance
     )
-    planned = TARGETS[target](apply_types(source, changes, {}, multipliers), request)
+
+    def plan(typed: Source) -> OutputPlan:
+        return TARGETS[target](typed, replace(request, dtype=main_type(typed)) if size else request)
+
+    def draft(changes: Mapping[str, Choice]) -> OutputPlan:
+        return plan(apply_types(source, changes, {}, multipliers))
+
+    planned, calibration, quality = draft(choices.changes), None, None
     removed = check_room(path, planned, force=force)
-    if not dry_run:
-        pipeline = Pipeline([source], path, threads=threads, executor=executor, progress=progress)
-        with pipeline:
-            if largest := measure(source, changes, pipeline):
-                warned += _warn(clamping_warnings(changes, largest))
-                planned = TARGETS[target](
-                    apply_types(source, changes, largest, multipliers), request
-                )
+    pipeline = Pipeline([source], path, threads=threads, executor=executor, progress=progress)
+    with pipeline if size or not dry_run else nullcontext():
+        if method:
+            from .calibration.calibration import Calibration  # it brings in the runtime
+
+            calibration = Calibration(source, choices, pipeline, calibrate, imatrix, size)
+            if size:
+                choices = calibration.fit(size, lambda changes: draft(changes).size)
+                planned = draft(choices.changes)
+                removed = check_room(path, planned, force=force)
+        changes = choices.changes
+        warned = _warn(
+            suffix_warnings(dst, to),
+            source.warnings,
+            choices.warnings,
+            accuracy_warnings(source, changes),
+        )
+        if not dry_run:
+            largest = measure(source, changes, pipeline)
+            warned += _warn(clamping_warnings(changes, largest))
+            rounded = calibration.round(changes) if calibration else {}
+            if largest or calibration:
+                typed = apply_types(source, changes, largest, multipliers, rounded)
+                planned, quality = plan(typed), calibration.assess(typed) if calibration else None
             write_output(path, planned, pipeline)
+    notices = source.notices + choices.notices + (calibration.notices if calibration else [])
     folder = path if planned.is_folder else path.parent
     return Summary(
         planned.size,
         {name: (tensor.dtype.name, tensor.shape) for name, tensor in planned.tensors.items()},
         choices.unquantized,
         source.left_out,
-        source.notices + choices.notices + planned.notices + removed,
+        notices + planned.notices + removed,
         time.perf_counter() - started,
         [str(folder / file.name if file.name else path) for file in planned.files],
         warned,
+        quality,
     )
+
+
+def _calibration_method(
+    dtype: str | None, calibrate: StrPath | None, imatrix: StrPath | None, size: int | None
+) -> str | None:
+    """Name the source of the statistics, as the provenance records it."""
+    if size and dtype:
+        raise ValueError("--size chooses the types itself; leave out --dtype, or use --tensor-type")
+    if imatrix is not None and calibrate is not None:
+        raise ValueError("--calibrate gathers all that --imatrix gives, and more; use only one")
+    if imatrix is not None:
+        return "imatrix"
+    if calibrate is None:
+        return "self" if size else None
+    return "self" if calibrate == "self" else "text"
 
 
 def _bytes(size: int | str | None, name: str) -> int | None:

@@ -60,6 +60,22 @@ def _parse_edits(_: click.Context, __: click.Parameter, edits: list[str]) -> dic
     help=f"Another type, or '{KEEP}', for matching tensors. May be repeated; the last match wins.",
 )
 @_types(
+    "--size",
+    type=SIZE,
+    help="Choose the types that give the closest model within this size, such as 4.5G. "
+    "It implies --calibrate self unless another source is given.",
+)
+@_types(
+    "--calibrate",
+    metavar="self|FILE",
+    help="Round for the closest output, by running the model on its own text or on a UTF-8 file.",
+)
+@_types(
+    "--imatrix",
+    type=click.Path(dir_okay=False),
+    help="Weight the rounding by an importance matrix from llama-imatrix.",
+)
+@_types(
     "--alphas",
     type=click.Path(dir_okay=False),
     help="Activation multipliers for intgemm8shiftedAlpha.",
@@ -156,3 +172,8 @@ def _report(summary: Summary, dst: str, *, dry_run: bool) -> None:
     for notice in summary.notices:
         if notice not in summary.warnings:
             say(f"Note: {notice}")
+    if quality := summary.quality:
+        say(
+            f"On {quality.tokens:,} held-out tokens: KL divergence {quality.kl_divergence:.4g}, "
+            f"top-1 agreement {quality.top1_agreement:.1%}"
+        )

@@ -1,6 +1,7 @@
 """Applying the chosen types, with the first pass over the weights that intgemm's types need."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from ..marian.layout import INTGEMM16
 from ..reports.notices import some_tensors
 from ..running.pipeline import Pipeline
 from ..running.tasks import Task
-from ..tensors import Source
+from ..tensors import Source, Tensor
 from .policy import Choice
 from .retyping import cast, for_kernels, keeps_integers, not_finite, quantize
 
@@ -55,11 +56,17 @@ def apply_types(
     changes: Mapping[str, Choice],
     largest: Mapping[str, float],
     alphas: Mapping[str, float],
+    rounded: Mapping[str, Tensor] | None = None,
 ) -> Source:
-    """Without `largest`, the result is good for planning sizes only."""
+    """Give the source with its new types, taking from `rounded` what calibration has made.
+
+    Without `largest`, the result is good for planning sizes only.
+    """
     tensors = dict(source.tensors)
     for name, (dtype, transpose) in changes.items():
-        if dtype.is_quantized:
+        if rounded and name in rounded:
+            tensors[name] = rounded[name]
+        elif dtype.is_quantized:
             multiplier = _multiplier(dtype, largest.get(name, 0.0))
             tensors[name] = quantize(
                 tensors[name], dtype, transpose=transpose, multiplier=multiplier
@@ -69,6 +76,14 @@ def apply_types(
     for name, alpha in alphas.items():
         tensors[name] = replace(tensors[name], activation_multiplier=alpha)
     return replace(source, tensors=tensors, dtype=None if changes else source.dtype)
+
+
+def main_type(source: Source) -> str | None:
+    """Name the type that most of the weights have."""
+    weights = Counter[str]()
+    for tensor in dict.fromkeys(source.tensors.values()):
+        weights[tensor.dtype.name] += math.prod(tensor.shape)
+    return max(weights, key=weights.__getitem__, default=None)
 
 
 def clamping_warnings(changes: Mapping[str, Choice], largest: Mapping[str, float]) -> list[str]:

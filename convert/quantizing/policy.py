@@ -32,6 +32,7 @@ class Choices:
     unquantized: dict[str, str] = field(default_factory=dict)  # name: reason
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    pinned: set[str] = field(default_factory=set)  # names whose type a pattern gave
 
 
 def choose_types(
@@ -56,13 +57,20 @@ def choose_types(
 
     for tensor, names in ties.items():
         shared = next((overrides[name] for name in names if name in overrides), None)
-        if not shared and defaults:
+        if shared:
+            choices.pinned.update(names)
+        elif defaults:
             shared = defaults.choose(names, tensor)
         for name in names:
             choice = overrides.get(name, shared)
             if choice and choice.dtype != tensor.dtype:
                 choices.changes[name] = choice
 
+    warn_of_requantizing(source, choices)
+    return choices
+
+
+def warn_of_requantizing(source: Source, choices: Choices) -> None:
     again = [
         name
         for name, (new, _) in choices.changes.items()
@@ -74,7 +82,6 @@ def choose_types(
         loss = f"{len(again)} tensors were quantised already; starting from floats would lose less"
         choices.notices.append(loss)
         choices.warnings.append(loss)
-    return choices
 
 
 class _Defaults:

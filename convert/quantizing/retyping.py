@@ -11,7 +11,7 @@ from ...format.dtypes import BF16, F16, F32, Q4_0, Q8_0, Array, DType, dtype_of
 from ...loader.packed import dequantize_blocks
 from ...native.rounding import round_blocks
 from ..arrays.inputs import Reader
-from ..arrays.lazy import GATHER_BYTES, Derived, Transposed
+from ..arrays.lazy import GATHER_BYTES, Constant, Derived, Transposed
 from ..tensors import Tensor, element_dtype
 
 KERNEL_FLOATS = (F32, F16, BF16)
@@ -41,6 +41,19 @@ def check_rounding(status: int, dtype: DType, values: Array) -> None:
         raise not_finite(dtype)
     if status == native.SCALE_OVERFLOW:
         raise _overflow(f"the f16 scales of {dtype}", values)
+
+
+def round_to_nearest(
+    values: Array, dtype: DType, blocks: Array, importance: Array | None = None
+) -> None:
+    """Fill uint8 `blocks`. An importance of zeros is as good as none."""
+    if importance is not None and importance.any():
+        status = round_blocks(dtype.name, values, blocks, importance)
+    elif dtype in _UNSEARCHED:
+        status = native.quantize_blocks(dtype.name, values, blocks)
+    else:
+        status = round_blocks(dtype.name, values, blocks)
+    check_rounding(status, dtype, values)
 
 
 def as_floats(tensor: Tensor) -> Tensor:
@@ -91,6 +104,18 @@ def quantize(
     return Tensor(dtype, array, tensor.transposed != transpose, multiplier)
 
 
+def quantize_by_importance(
+    tensor: Tensor, dtype: DType, importance: Array, *, transpose: bool = False
+) -> Tensor:
+    """Give blocks whose scales favour the columns that matter most.
+
+    `importance` is f32 (inputs,), or (experts, inputs) for a stack, as `round_blocks` takes it.
+    """
+    floats = for_kernels(tensor, transpose=transpose).array
+    array = _Quantized(floats, dtype, 0.0, Constant.of(importance))
+    return Tensor(dtype, array, tensor.transposed != transpose)
+
+
 def _contiguous_like(out: Array) -> Array:
     return out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
 
@@ -133,6 +158,7 @@ def _narrow_doubles(values: Array, *, final: bool) -> Array:
 class _Quantized(Derived):
     target: DType
     multiplier: float
+    importance: Constant | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -148,16 +174,19 @@ class _Quantized(Derived):
 
     def read_into(self, box: Box, out: Array, reader: Reader) -> None:
         block = self.target.block_elements
-        values = self.inner.read(
-            (*box[:-1], slice(box[-1].start * block, box[-1].stop * block)), reader
-        )
+        columns = slice(box[-1].start * block, box[-1].stop * block)
+        values = self.inner.read((*box[:-1], columns), reader)
         result = _contiguous_like(out)
         if self.target.has_multiplier:
             native.quantize_integers(values, self.multiplier, result)
+        elif self.importance:
+            is_stack = len(self.importance.shape) > 1
+            importance = self.importance.read((box[0], columns) if is_stack else (columns,), reader)
+            slabs = zip(values, result, importance, strict=True)
+            for rows, blocks, costs in slabs if is_stack else [(values, result, importance)]:
+                round_to_nearest(rows, self.target, blocks.view(np.uint8), costs)
         else:
-            quantizer = native.quantize_blocks if self.target in _UNSEARCHED else round_blocks
-            status = quantizer(self.target.name, values, result.view(np.uint8))
-            check_rounding(status, self.target, values)
+            round_to_nearest(values, self.target, result.view(np.uint8))
         out[...] = result
 
 

@@ -1,5 +1,6 @@
 """How far one model's predictions are from another's."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,15 @@ class Divergence(NamedTuple):
     agrees: NDArray[np.bool_]  # both favour the same token
     log_total_a: Doubles  # a logit minus this is a log-probability
     log_total_b: Doubles
+
+
+@dataclass(frozen=True)
+class Closeness:
+    """The means of a `Divergence` from the original model over a text."""
+
+    tokens: int
+    kl_divergence: float  # nats
+    top1_agreement: float  # from 0 to 1
 
 
 def divergence(a: Floats, b: Floats) -> Divergence:

@@ -1,20 +1,26 @@
 """Running tasks as independent jobs, on threads or on any executor."""
 
+import math
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ... import native
 from ...format.atomic import scratch_folder
+from ...format.dtypes import Array
 from ...format.errors import FormatError
 from ...format.parallel import JOB_BYTES, batched, run_jobs, workers_for
 from ...format.sinks import FileSink, job_sink
 from ...native import system
 from ..arrays.inputs import CrcSpans, Reader, Region
+from ..arrays.lazy import LazyArray
 from ..quantizing.retyping import UnrepresentableError
 from ..tensors import Source
 from .crc import CrcLedger
@@ -24,6 +30,8 @@ from .tasks import Task
 _EXECUTOR_WORKERS = 32  # an Executor does not tell its size; `threads` overrides this guess
 _GATHERING_WORKERS = 4  # each holds many rows of a transposed tensor
 _NO_FILE = -1
+Advance = Callable[[float], object]  # moves a progress bar on
+_STEPS_BAR = "{l_bar}{bar}| [{elapsed}<{remaining}]"
 
 
 class _Job(NamedTuple):
@@ -40,6 +48,17 @@ class _Outcome(NamedTuple):
     nbytes: int
 
 
+@contextmanager
+def naming_tensor(label: str, name: str) -> Iterator[None]:
+    """Say which tensor did not fit its type, and what to do about it."""
+    try:
+        yield
+    except UnrepresentableError as error:
+        problem, sufficient = error.args
+        rule = shlex.quote(f"{name}={sufficient}")
+        raise FormatError(f"{label}: tensor '{name}' {problem}; add --tensor-type {rule}") from None
+
+
 def _run_job(job: _Job) -> _Outcome:
     with ExitStack() as stack:
         reader = stack.enter_context(Reader(job.inflated))
@@ -50,27 +69,21 @@ def _run_job(job: _Job) -> _Outcome:
             sink = stack.enter_context(job_sink(fd))
         results = []
         for task, step in job.steps:
-            try:
+            with naming_tensor(job.label, task.name):
                 results.append((task.name, task.run(step, reader, sink)))
-            except UnrepresentableError as error:
-                problem, sufficient = error.args
-                raise FormatError(
-                    f"{job.label}: tensor '{task.name}' {problem}; "
-                    f"add --tensor-type {shlex.quote(f'{task.name}={sufficient}')}"
-                ) from None
         if job.output and job.remote:
             system.flush(sink.fd)
     return _Outcome(results, reader.spans, sum(task.step_bytes(step) for task, step in job.steps))
 
 
 @contextmanager
-def _progress_bar(title: str, total: int, wanted: bool) -> Iterator[Callable[[int], object]]:
+def _progress_bar(total: int, wanted: bool, **style: Any) -> Iterator[Advance]:
     if not (wanted and sys.stderr and sys.stderr.isatty()):
         yield lambda nbytes: None
         return
     from tqdm import tqdm  # only now: it is a tenth of the command's start-up
 
-    with tqdm(desc=title, total=total, unit="B", unit_scale=True, leave=False) as bar:
+    with tqdm(total=total, leave=False, **style) as bar:
         yield bar.update
 
 
@@ -89,7 +102,8 @@ class Pipeline:
         executor: Executor | None = None,
         progress: bool = False,
     ) -> None:
-        self._sources, self._near, self._executor = sources, near.absolute(), executor
+        self._sources, self.near, self._executor = sources, near.absolute(), executor
+        self._label = " and ".join(str(source.path) for source in sources)
         self._threads = threads
         self._progress = progress
         self._inflated: dict[Region, Region] = {}
@@ -111,12 +125,16 @@ class Pipeline:
         consume: Callable[[str, Any], object] = lambda name, result: None,
         output: Path | None = None,
     ) -> None:
-        """Run every step, and pass its task's name and its result to `consume`, in order."""
+        """Run every step, and pass its task's name and its result to `consume`, in order.
+
+        Without a title there is no progress bar.
+        """
         if not tasks:
             return
         self._prepare(tasks)
         total = sum(task.nbytes for task in tasks)
-        with _progress_bar(title, total, self._progress) as advance:
+        wanted = self._progress and bool(title)
+        with _progress_bar(total, wanted, desc=title, unit="B", unit_scale=True) as advance:
 
             def collect(outcome: _Outcome) -> None:
                 self._ledger.spans.add(outcome.spans)
@@ -127,6 +145,36 @@ class Pipeline:
             jobs = self._jobs(tasks, output and output.absolute())
             workers = self._threads or self._count_workers(tasks, total)
             run_jobs(_run_job, jobs, collect, workers=workers, executor=self._executor)
+
+    @property
+    def local_threads(self) -> int:
+        """How many threads this process may use for work that is not a task."""
+        return (None if self._executor else self._threads) or native.usable_cores()
+
+    def progress(self, title: str, steps: int) -> AbstractContextManager[Advance]:
+        """Show a bar for work that is not a task, and give the function that advances it."""
+        return _progress_bar(steps, self._progress, desc=title, bar_format=_STEPS_BAR, smoothing=0)
+
+    def scratch_folder(self) -> Path:
+        """Make a folder beside the output, which lasts as long as the `with` block."""
+        return self._cleanup.enter_context(scratch_folder(self.near))
+
+    def read(self, name: str, array: LazyArray) -> Array:
+        """Read the whole of an array into this process."""
+        with self._reading(name, array) as reader:
+            return array.read_flat(0, math.prod(array.shape), reader).reshape(array.shape)
+
+    def read_rows(self, name: str, array: LazyArray, rows: Iterable[int]) -> Array:
+        """Read some rows, which are counted through all axes but the last."""
+        width = array.shape[-1]
+        with self._reading(name, array) as reader:
+            return np.stack([array.read_flat(n * width, (n + 1) * width, reader) for n in rows])
+
+    @contextmanager
+    def _reading(self, name: str, array: LazyArray) -> Iterator[Reader]:
+        self._inflate(array.regions())
+        with Reader(self._inflated) as reader, naming_tensor(self._label, name):
+            yield reader
 
     def check_inputs(self) -> None:
         self.run("checking", self._ledger.plan_rest())
@@ -143,20 +191,19 @@ class Pipeline:
         return min(workers, _GATHERING_WORKERS) if gathers else workers
 
     def _prepare(self, tasks: Sequence[Task]) -> None:
-        compressed: dict[Region, None] = {}  # as a set that keeps its order
         for task in tasks:
             for region in task.regions():
                 self._ledger.expect(region, task.name)
-                if region.compressed and region not in self._inflated:
-                    compressed[region] = None
-        if compressed:
-            folder = self._cleanup.enter_context(scratch_folder(self._near))
-            self._inflated |= inflate(compressed, folder / "inflated")
+        self._inflate(region for task in tasks for region in task.regions())
+
+    def _inflate(self, regions: Iterable[Region]) -> None:
+        compressed = (region for region in regions if region.compressed)
+        if new := dict.fromkeys(region for region in compressed if region not in self._inflated):
+            self._inflated |= inflate(new, self.scratch_folder() / "inflated")
 
     def _jobs(self, tasks: Sequence[Task], output: Path | None) -> Iterator[_Job]:
-        label = " and ".join(str(source.path) for source in self._sources)
         steps = ((task, step) for task in tasks for step in task.steps())
         for batch in batched(steps, lambda item: item[0].step_bytes(item[1])):
             regions = (region for task, _ in batch for region in task.regions())
             inflated = {region: self._inflated[region] for region in regions if region.compressed}
-            yield _Job(label, batch, inflated, output, self._executor is not None)
+            yield _Job(self._label, batch, inflated, output, self._executor is not None)

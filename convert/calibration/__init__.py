@@ -1,0 +1,1 @@
+"""Rounding weights, and choosing their types, by what they do to a model's output."""

@@ -1,0 +1,96 @@
+"""Rounding a matrix so that its products change least: GPTQ, with scales searched in the loop.
+
+With H the second moments of a matrix's inputs, a row's error e costs e·H·eᵀ. Columns are rounded
+one after another, each aiming at the value that best makes up for the errors before it.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ...format.dtypes import Array, DType
+from ...native.rounding import group_size, round_with_feedback
+from ..quantizing.retyping import check_rounding
+from .moments import for_strips
+
+_PANEL = 256  # columns factored at a time
+
+
+class Factor(NamedTuple):
+    """H, with its columns in the order of rounding, as Lᵀ·diag(costs)·L."""
+
+    order: Array  # (inputs,)
+    costs: Array  # (inputs,): of the error that is left in a column after feedback
+    # L, f32 (inputs, inputs), with each block on its diagonal inverted. The rest means nothing.
+    lower: Array
+
+
+def rounding_order(diagonal: Array, dtype: DType) -> Array:
+    """Put costly columns first, where many others can make up for them, keeping blocks whole."""
+    group = group_size(dtype.name)
+    shape = (-1, dtype.block_elements // group, group)
+    columns = np.arange(diagonal.size).reshape(shape)
+    for axis, within in ((2, ()), (1, (2,)), (0, (1, 2))):
+        totals = diagonal[columns].sum(within, keepdims=True)
+        columns = np.take_along_axis(columns, np.argsort(-totals, axis, kind="stable"), axis)
+    return columns.ravel()
+
+
+def factorize(moments: Array, dtype: DType, threads: int) -> Factor:
+    """numpy's Cholesky would make several copies in f64, which for a wide layer take gigabytes."""
+    order = rounding_order(moments.diagonal(), dtype)
+    lower = np.empty_like(moments)
+
+    def gather(rows: slice) -> None:
+        np.take(moments[order[rows]], order, axis=1, out=lower[rows], mode="clip")
+
+    def eliminate(panel: slice, columns: slice) -> None:
+        lower[panel, columns] -= lower[panel.stop :, panel].T @ lower[panel.stop :, columns]
+
+    for_strips(gather, len(order), threads)
+    for stop in range(len(order), 0, -_PANEL):
+        panel = slice(max(stop - _PANEL, 0), stop)
+        for_strips(partial(eliminate, panel), stop, threads)
+        corner = np.linalg.cholesky(lower[panel, panel][::-1, ::-1].astype(np.float64))[::-1, ::-1]
+        left = lower[panel, : panel.start]
+        left[...] = np.linalg.inv(corner).astype(np.float32) @ left
+        lower[panel, panel] = corner.T
+    roots = lower.diagonal().copy()
+    lower /= roots[:, None]
+    for start in range(0, len(order), dtype.block_elements):
+        block = slice(start, start + dtype.block_elements)
+        lower[block, block] = np.linalg.inv(np.tril(lower[block, block]))
+    return Factor(order, roots**2 / np.mean(roots**2), lower)
+
+
+def round_with_factor(weights: Array, factor: Factor, dtype: DType) -> Array:
+    """Give GGUF's blocks for rows of floats, as uint8 (rows, bytes)."""
+    order, costs, lower = factor
+    width = dtype.block_elements
+    errors = np.ascontiguousarray(weights.T[order], np.float32)  # the weights, until rounded
+    carried = np.zeros_like(errors)  # L times the errors so far
+    blocks = np.empty((len(order) // width, len(weights), dtype.block_bytes), np.uint8)
+
+    def round_block(span: slice) -> None:
+        feedback = lower[span, span]
+        targets = errors[span] + feedback @ carried[span]
+        block, places = order[span.start] // width, order[span] % width
+        status = round_with_feedback(
+            dtype.name, targets, places, costs[span], feedback, blocks[block]
+        )
+        check_rounding(status, dtype, weights)
+        errors[span] -= targets
+
+    def round_span(start: int, stop: int) -> None:
+        """Halving the span leaves most of the work in a few large products."""
+        if stop - start == width:
+            round_block(slice(start, stop))
+            return
+        middle = start + (stop - start) // width // 2 * width
+        round_span(start, middle)
+        carried[middle:stop] += lower[middle:stop, start:middle] @ errors[start:middle]
+        round_span(middle, stop)
+
+    round_span(0, len(order))
+    return blocks.swapaxes(0, 1).reshape(len(weights), -1)

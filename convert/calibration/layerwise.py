@@ -1,0 +1,179 @@
+"""Running a model straight from its source, with one layer in memory at a time."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ... import native
+from ...format.atomic import check_space
+from ...format.dtypes import Q8_0, Array
+from ...format.errors import FormatError
+from ...format.layouts import ROW_MAJOR
+from ...format.pieces import Planes, retile, retile_blocks
+from ...format.specs import TensorSpec
+from ...loader.packed import Floats, PackedTensor
+from ...models.errors import UnsupportedModelError
+from ...models.roles import KEPT_IN_F32, Role
+from ...runtime import weights
+from ...runtime.network import Network, Rows, Tap, bind_tensors
+from ...runtime.text import Text
+from ..arrays.tiled import block_fields
+from ..quantizing.retyping import as_floats, for_kernels, quantize
+from ..running.pipeline import Pipeline
+from ..tensors import Source, Tensor
+
+Windows = Sequence[Array]  # token ids; each window is read without the ones before it
+
+_STEP_ROWS = 1024  # enough to keep the products and the sums of moments at full speed
+_USE_IMATRIX = "to weight the rounding without running the model, use --imatrix"
+
+
+class _Loaded(dict[str, weights.Tensor]):
+    """Reads each tensor when the runtime first asks for it."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], pipeline: Pipeline, label: str) -> None:
+        self._tensors, self._pipeline, self._label = tensors, pipeline, label
+
+    def __missing__(self, name: str) -> weights.Tensor:
+        tensor = self._tensors[name]
+        if tensor.dtype.has_blocks and tensor.dtype.multipliable:
+            self[name] = _packed(tensor, self._pipeline.read(name, tensor.array))
+            return self[name]
+        values = self._pipeline.read(name, for_kernels(as_floats(tensor)).array)
+        if not math.isfinite(native.max_abs(values)):
+            raise FormatError(
+                f"{self._label}: tensor '{name}' holds NaN or infinity, so the model's activations "
+                "are not finite; start from a sound copy of the model"
+            )
+        return self.setdefault(name, values)
+
+
+def _packed(tensor: Tensor, blocks: Array) -> PackedTensor:
+    """Arrange GGUF's blocks as this CPU multiplies them fastest."""
+    layout, stacked = native.native_layout(), len(tensor.shape) > 2
+    spec = TensorSpec(tensor.dtype, tensor.shape, transposed=tensor.transposed, stacked=stacked)
+    spec = spec.for_kernels(layout)
+    buffer = np.zeros((spec.slabs, spec.stride), np.uint8)
+    slabs = blocks.reshape(spec.slabs, -1)
+    for slab, rows in zip(buffer[:, : spec.slab_bytes], slabs, strict=True):
+        if spec.dtype.in_planes:
+            planes = Planes(slab[: spec.side_offset], slab[spec.side_offset :])
+            for plane, field in zip(planes[::-1], block_fields(rows), strict=True):
+                plane.view(field.dtype)[: field.size] = field
+            retile(spec, planes, planes, ROW_MAJOR, spec.tiling)
+        else:
+            slab[:] = rows.view(np.uint8)
+            if spec.tiling != ROW_MAJOR:
+                retile_blocks(spec, slab, ROW_MAJOR, spec.tiling)
+    return PackedTensor(spec, layout, buffer.ravel(), 0)
+
+
+class Layerwise:
+    """A language model whose tensors are read for each layer, and dropped after it.
+
+    Raises UnsupportedModelError, which suggests --imatrix, if the runtime cannot run the source.
+    """
+
+    def __init__(self, source: Source, pipeline: Pipeline) -> None:
+        self.source, self.pipeline, self.label = source, pipeline, str(source.path)
+        shapes = {name: tensor.model_shape for name, tensor in source.tensors.items()}
+        try:
+            self.binding = bind_tensors(
+                self.load(source.tensors), source.assets, source.metadata, self.label, shapes
+            )
+        except UnsupportedModelError as error:
+            raise UnsupportedModelError(f"cannot calibrate {error}; {_USE_IMATRIX}") from None
+        self.settings = self.binding.settings
+        if not self.settings.family.causal:
+            raise UnsupportedModelError(
+                f"cannot calibrate {self.label}: a {self.settings.family} model does not predict "
+                f"text; {_USE_IMATRIX}"
+            )
+        self.text = Text(source.assets, source.metadata, self.label)
+        self.longest_window = self.network({}).short_length
+        self.embedding = str(self.binding.name(Role.EMBEDDING))
+        self.head = str(self.binding.name(Role.HEAD))
+
+    @cached_property
+    def matrices(self) -> list[list[str]]:
+        """Name what each layer multiplies by, and last the head."""
+        stages: list[list[str]] = [[] for _ in range(self.settings.layers)]
+        for slot, name in self.binding.names.items():
+            if slot.layer is not None and not slot.bias and slot.role not in KEPT_IN_F32:
+                stages[slot.layer].append(name)
+        return [*stages, [self.head]]
+
+    @cached_property
+    def draft(self) -> dict[str, Tensor]:
+        """The model in q8_0, whose activations are nearly the same and several times as cheap."""
+        tensors = {name: self.source.tensors[name] for name in self.binding.names.values()}
+        for slot, name in self.binding.names.items():
+            tensor = as_floats(tensors[name])
+            if not slot.bias and slot.role not in KEPT_IN_F32:
+                transpose = self.binding.naming.is_transposed(slot)
+                if self.settings.shape(slot.role)[-1] % Q8_0.block_elements == 0:
+                    tensor = quantize(tensor, Q8_0, transpose=transpose)
+            tensors[name] = tensor
+        return tensors
+
+    def load(self, tensors: Mapping[str, Tensor]) -> dict[str, weights.Tensor]:
+        return _Loaded(tensors, self.pipeline, self.label)
+
+    def network(self, loaded: weights.Tensors) -> Network:
+        threads = self.pipeline.local_threads
+        return Network(self.binding, loaded, self.label, threads=threads, fused=True)
+
+    def scratch_array(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
+        """Give zeros that lie in a nameless file beside the output, and not in private memory."""
+        check_space(self.pipeline.near, math.prod(shape) * np.dtype(dtype).itemsize)
+        with tempfile.TemporaryFile(dir=self.pipeline.near.parent) as file:
+            return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+
+    def embed(self, tensors: Mapping[str, Tensor], windows: Windows) -> Floats:
+        network = self.network(self.load(tensors))
+        ids = np.concatenate(windows)
+        hidden = np.empty((len(ids), self.settings.width), np.float32)
+        for span, texts in steps(windows):
+            hidden[span] = network.embed(ids[span], texts)
+        return hidden
+
+    def run_layer(
+        self, network: Network, layer: int, hidden: Floats, windows: Windows, tap: Tap | None = None
+    ) -> None:
+        """Take the windows' rows through one layer, in place."""
+        for span, texts in steps(windows):
+            try:
+                network.run(hidden[span], texts, layers=range(layer, layer + 1), tap=tap)
+                is_finite = math.isfinite(native.max_abs(hidden[span]))
+            except FloatingPointError:
+                is_finite = False
+            if not is_finite:
+                raise self.not_finite(f"layer {layer}")
+
+    def not_finite(self, place: str) -> FormatError:
+        return FormatError(
+            f"{self.label}: the activations of {place} are not finite, so it cannot be calibrated; "
+            f"start from a sound copy of the model, or, {_USE_IMATRIX}"
+        )
+
+    def run(self, tensors: Mapping[str, Tensor], windows: Windows, title: str) -> Floats:
+        """Give the last layer's output."""
+        hidden = self.embed(tensors, windows)
+        with self.pipeline.progress(title, self.settings.layers) as advance:
+            for layer in range(self.settings.layers):
+                self.run_layer(self.network(self.load(tensors)), layer, hidden, windows)
+                advance(1)
+        return hidden
+
+
+def steps(windows: Windows) -> Iterator[tuple[slice, list[Rows]]]:
+    """Group the windows into steps, and give the rows that each covers."""
+    count, start = max(1, _STEP_ROWS // max(map(len, windows))), 0
+    for first in range(0, len(windows), count):
+        texts = [Rows(len(window)) for window in windows[first : first + count]]
+        stop = start + sum(text.length for text in texts)
+        yield slice(start, stop), texts
+        start = stop

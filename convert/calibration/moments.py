@@ -1,0 +1,91 @@
+"""The second moments of a product's inputs, and how far to trust them."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ...format.dtypes import Array
+from ...format.parallel import run_jobs
+
+_STRIP = 512  # columns of one job; fixed, so that sums don't depend on the number of threads
+_FOLDED_ROWS = 2048  # enough for a fast product
+# A few thousand tokens miss much of what other text holds. These shares of a column's own moment
+# and of the median one are added to the diagonal; they gave the least error on unrelated text.
+_OWN_DAMPING, _MEDIAN_DAMPING = 0.05, 0.3
+_SCARCITY_DAMPING = 0.5  # more of its own, for each input a token: sampling noise grows with that
+_LEAST_IMPORTANCE = 1e-6  # of the mean; it keeps sums in f32 meaningful
+
+
+def for_strips(function: Callable[[slice], object], width: int, threads: int) -> None:
+    """Call `function` on threads, with slices that together cover `width` columns."""
+    strips = [slice(start, min(start + _STRIP, width)) for start in range(0, width, _STRIP)]
+    run_jobs(function, reversed(strips), workers=max(1, min(threads, len(strips))))
+
+
+class Moments:
+    """Σ x·xᵀ over tokens, each scaled to length 1.
+
+    Unscaled, the few tokens with huge activations, such as a text's first, would drown the rest.
+    """
+
+    def __init__(self, width: int, threads: int) -> None:
+        self.width, self._threads = width, threads
+        self.tokens = 0
+        self.diagonal = np.zeros(width)
+        self._pending: list[Array] = []  # while there are few, rows take less room than the sum
+        self._lower: Array | None = None
+
+    def add(self, inputs: Array) -> None:
+        """Take (tokens, width). Raises FloatingPointError unless they are finite."""
+        lengths = np.sqrt(np.einsum("ij,ij->i", inputs, inputs))
+        if not np.isfinite(lengths).all():
+            raise FloatingPointError
+        rows = inputs / np.where(lengths > 0, lengths, 1)[:, None]
+        self.tokens += len(rows)
+        self.diagonal += np.einsum("ij,ij->j", rows, rows)
+        self._pending.append(rows)
+        if sum(map(len, self._pending)) >= min(self.width, _FOLDED_ROWS):
+            self._fold()
+
+    def take_matrix(self) -> Array:
+        """Give the sum, as f32 (width, width), and let go of it."""
+        matrix, self._lower = self._fold(), None
+        for start in range(_STRIP, self.width, _STRIP):
+            matrix[:start, start : start + _STRIP] = matrix[start : start + _STRIP, :start].T
+        return matrix
+
+    def _fold(self) -> Array:
+        if self._lower is None:
+            self._lower = np.zeros((self.width, self.width), np.float32)
+        lower = self._lower
+        if self._pending:
+            rows = self._pending[0] if len(self._pending) == 1 else np.concatenate(self._pending)
+            self._pending = []
+
+            def add_strip(strip: slice) -> None:
+                lower[strip, : strip.start] += rows[:, strip].T @ rows[:, : strip.start]
+                lower[strip, strip] += rows[:, strip].T @ rows[:, strip]
+
+            for_strips(add_strip, self.width, self._threads)
+        return lower
+
+
+def damping(diagonal: Array, tokens: float = math.inf) -> Array:
+    """Give what to add to the diagonal of second moments before relying on them."""
+    floor = max(_MEDIAN_DAMPING * np.median(diagonal), _LEAST_IMPORTANCE * diagonal.mean())
+    return np.asarray(
+        (_OWN_DAMPING + _SCARCITY_DAMPING * len(diagonal) / tokens) * diagonal + floor
+    )
+
+
+def importance_of(diagonals: Array) -> Array:
+    """Turn mean squares of inputs, (…, inputs), into what `round_blocks` takes.
+
+    A row of zeros, for inputs that were never seen, stays so.
+    """
+    rows = diagonals.reshape(-1, diagonals.shape[-1]).astype(np.float64)
+    for row in filter(np.any, rows):
+        row += damping(row)
+        row /= row.mean()
+    return rows.astype(np.float32).reshape(diagonals.shape)
