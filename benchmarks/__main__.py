@@ -18,6 +18,7 @@ NAMES = [
     "matmul",
     "kernels",
     "decoding",
+    "busy_host",
     "state",
     "experts",
 ]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...format.container import Container
 from ...format.errors import FETCH_AGAIN, FormatError
-from ...format.experts import number_in_name, role_name
+from ...format.experts import find_experts, number_in_name, role_name
 from ...format.header import MODEL
 from ...format.records import UNSET
 from ...format.specs import PAGE, TensorSpec, round_up
@@ -42,12 +42,24 @@ class ExpertLayer(NamedTuple):
         return sum(role.room for role in self.roles)
 
 
+def refuse_unmarked_experts(container: Container) -> None:
+    """For a file that marks no experts, say so if a new conversion would. Granite's are such."""
+    index = container.index
+    shapes = {name: index.spec(number).shape for name, number in index.tensors.items()}
+    if container.header.kind == MODEL and find_experts(shapes):
+        raise FormatError(
+            f"{container.label}: the release that wrote it did not mark this model's experts, so "
+            "the cache cannot read them; convert it again, or leave the expert budget out"
+        )
+
+
 def expert_layers(container: Container) -> dict[int, ExpertLayer]:
     """Describe each layer that has experts, in ascending order."""
     index = container.index
     layer_of = index.records["expert_layer"]
     marked = (layer_of != UNSET).nonzero()[0]
     if container.header.kind != MODEL or not len(marked):
+        refuse_unmarked_experts(container)
         raise FormatError(f"{container.label}: not a model with experts; open it with load")
     members: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for record, layer in zip(marked.tolist(), layer_of[marked].tolist(), strict=True):

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ...format.container import StrPath
 from ...format.errors import FormatError
-from ...format.experts import find_experts, role_name
+from ...format.experts import role_name
 from ...format.records import UNSET
 from ...models.naming import plain_name
 from ...models.roles import EXPERTS
 from ...models.translation import Recipe
 from ..experts.cache import ExpertCache
+from ..experts.table import refuse_unmarked_experts
 from ..model import Model
 from .experts import Experts, ExpertStack, Piece, as_shape
 from .lazy import LazyWeight
@@ -63,12 +64,8 @@ class MappedExperts:
     def open_cache(self, path: StrPath, budget: int | str, layout: str) -> ExpertCache:
         file, label = self._file, self._file._label
         paged = [role.names[0] for role in self._roles.values() if role.layer != UNSET]
-        if not paged and find_experts({name: file[name].shape for name in file}):
-            raise FormatError(
-                f"{label}: the release that wrote it did not mark this model's experts, so the "
-                "cache cannot read them; convert it again, or leave the expert budget out"
-            )
         if not paged:
+            refuse_unmarked_experts(file._container)
             raise FormatError(
                 f"{label}: it has no experts that the cache can read; leave the expert budget out"
             )

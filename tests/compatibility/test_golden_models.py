@@ -7,7 +7,7 @@ import pytest
 
 from llama_convert.convert import convert
 from llama_convert.format import FormatError, validate
-from llama_convert.loader import load, load_state, matmul
+from llama_convert.loader import ExpertCache, load, load_state, matmul
 from llama_convert.runtime import Decoder
 from support import golden
 from support.gguf_blocks import Blocks
@@ -93,9 +93,12 @@ def test_mixtures_in_torch(name, budget, adapter, torch, released_logits, tmp_pa
 
 
 def test_granite_takes_an_expert_budget_once_it_is_converted_again(released_logits, tmp_path):
+    path = unpack("granite", tmp_path)
+    with pytest.raises(FormatError, match=r"convert .* again"):
+        Decoder(path, expert_budget="1M")
     with pytest.raises(FormatError, match="convert it again"):
-        Decoder(unpack("granite", tmp_path), expert_budget="1M")
-    convert(tmp_path / "granite.bin", tmp_path / "again.bin")
+        ExpertCache(path, slots=1)
+    convert(path, tmp_path / "again.bin")
     assert_near(decoded(tmp_path / "again.bin", expert_budget="1M"), released_logits["granite"])
 
 
