@@ -69,13 +69,13 @@ def hook(monkeypatch, name, before):
 
 
 @posix_only
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_signal_at_every_step(name):
     # Compressed, so that there is a scratch folder to leave behind as well.
     np.savez_compressed("in.npz", w=np.ones((600, 1024), np.float32))
     old, new = content("out.bin"), expected_output("in.npz")
     outcomes, debris_seen = set(), False
-    for nth in itertools.count(step=3 if name == "SIGTERM" else 1):
+    for nth in itertools.count(step=3 if name in ("SIGTERM", "SIGHUP") else 1):
         arguments = [str(int(getattr(signal, name))), str(nth), "in.npz", "out.bin"]
         run = subprocess.run(
             [sys.executable, "-c", SIGNAL_AT_CALL, *arguments], capture_output=True
