@@ -1,5 +1,6 @@
 """Phrases that several messages share."""
 
+import shlex
 from collections.abc import Collection
 from itertools import islice
 
@@ -18,3 +19,9 @@ def counted(count: int, noun: str) -> str:
 
 def with_count(name: str, tensors: int) -> str:
     return f"{name} ({counted(tensors, 'tensor')})"
+
+
+def quoted(argument: str) -> str:
+    """Give text that a POSIX shell reads as this one argument. It always stands in quotes."""
+    safe = shlex.quote(argument)
+    return f"'{argument}'" if safe == argument else safe

@@ -1,6 +1,5 @@
 """The `inspect` and `verify` commands."""
 
-import json
 from typing import Any
 
 import click
@@ -8,17 +7,23 @@ import click
 from ...format.container import map_container
 from ...format.validation import check_data
 from ...format.wording import A_FEW, counted, listed
+from ...loader.variants.checking import check_variants
 from ..reports.description import describe
+from ..reports.folding import folded
 from .options import no_limits_option
-from .printing import say, say_table, shape_text, size_text
+from .printing import say, say_json, say_table, shape_text, size_text
+
+_SCREEN_LINES = 40
+_ASSETS_SHOWN = 6
 
 
 @click.command()
 @click.argument("file", type=click.Path(readable=False))
+@click.option("--all", "in_full", is_flag=True, help="List every tensor and file.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with the metadata in full.")
 @click.option("--key", help="The part of a training checkpoint to describe.")
 @no_limits_option()
-def inspect(file: str, as_json: bool, key: str | None) -> None:
+def inspect(file: str, in_full: bool, as_json: bool, key: str | None) -> None:
     """Describe a converted file, or anything that can be converted.
 
     \b
@@ -28,21 +33,31 @@ def inspect(file: str, as_json: bool, key: str | None) -> None:
     """
     report = describe(file, key)
     if as_json:
-        click.echo(json.dumps(report, indent=2))
+        say_json(report)
         return
-    for label, value in _facts(report).items():
-        if value:
-            say(f"{label + ':':12}{value}")
+    facts = {label: value for label, value in _facts(report, in_full).items() if value}
+    for label, value in facts.items():
+        say(f"{label + ':':12}{value}")
     click.echo()
-    say_table(("tensor", "dtype", "shape", "size", ""), map(_row, report["tensors"]))
+    rows = report["tensors"] if in_full else folded(report["tensors"])
+    room = _SCREEN_LINES - len(facts) - 2  # less the blank line and the table's heading
+    shown = rows if in_full or len(rows) <= room else rows[: room - 1]
+    say_table(("tensor", "dtype", "shape", "size", ""), map(_row, shown))
+    if hidden := sum(row["count"] for row in rows[len(shown) :]):
+        say(f"and {counted(hidden, 'more tensor')}; --all lists them")
 
 
-def _facts(report: dict[str, Any]) -> dict[str, Any]:
+def _facts(report: dict[str, Any], in_full: bool) -> dict[str, Any]:
+    bits, context, mix = report["bits_per_weight"], report["context_length"], report["mix"]
     facts = {
         "file": report["path"],
         "format": report["format"],
         "size": f"{size_text(report['size'])}, {counted(len(report['tensors']), 'tensor')}",
-        "dtype": report["dtype"],
+        "family": report["family"],
+        "parameters": bits and f"{report['parameters']:,}, at {bits:.2f} bits a weight",
+        "context": context and f"{context} tokens",
+        "tokenizer": report["tokenizer"],
+        "dtype": f"{mix} (a mix of types)" if mix else report["dtype"],
         "layout": report.get("layout"),
         "this CPU": f"{report['isa']}, fastest with the {report['native_layout']} layout",
     }
@@ -50,22 +65,31 @@ def _facts(report: dict[str, Any]) -> dict[str, Any]:
         facts["format"] += f" {report['kind']}, version {report['version']}"
         facts["content id"] = report["content_id"]
         facts["padding"] = (
-            f"{size_text(report['padding'])} ({report['padding'] / report['size']:.3%})"
+            f"{size_text(report['padding'])} ({report['padding'] / report['size']:.3%}), "
+            f"extents on disk: {report['extents'] or 'unknown'}"
         )
-        facts["extents"] = report["extents"] or "unknown"
     return facts | {
-        "metadata": listed(report["metadata"], A_FEW),
-        "assets": ", ".join(report["assets"]),
+        "provenance": _plain_text(report["provenance"]),
+        "metadata": listed(report["metadata"], len(report["metadata"]) if in_full else A_FEW),
+        "assets": listed(report["assets"], len(report["assets"]) if in_full else _ASSETS_SHOWN),
         "left out": ", ".join(report["left_out"]),
         "warnings": "; ".join(report["warnings"]),
     }
 
 
+def _plain_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_plain_text(part)}" for key, part in value.items() if part)
+    return f"({'; '.join(map(_plain_text, value))})" if isinstance(value, list) else str(value)
+
+
 def _row(tensor: dict[str, Any]) -> tuple[str, ...]:
+    count, expert = tensor.get("count", 1), tensor.get("expert")
     remarks = [
+        counted(count, "tensor") if count > 1 else "",
         "transposed" if tensor["transposed"] else "",
         f"tied to {tensor['tied_to']}" if tensor["tied_to"] is not None else "",
-        f"expert layer {tensor['expert']['layer']}" if tensor.get("expert") else "",
+        ("experts" if count > 1 else f"expert layer {expert['layer']}") if expert else "",
     ]
     shape, size = shape_text(tensor["shape"]), size_text(tensor["size"])
     return tensor["name"], tensor["dtype"], shape, size, ", ".join(filter(None, remarks))
@@ -73,14 +97,27 @@ def _row(tensor: dict[str, Any]) -> tuple[str, ...]:
 
 @click.command()
 @click.argument("file", type=click.Path(readable=False))
-def verify(file: str) -> None:
-    """Check every byte of a converted file.
+@click.option("--json", "as_json", is_flag=True, help="Print the verdict as one JSON object.")
+def verify(file: str, as_json: bool) -> None:
+    """Check every byte of a converted file, and of its variant in this CPU's cache.
 
     \b
     Example:
       llama-convert verify model.bin
     """
-    container = map_container(file)
-    check_data(container)
+    try:
+        container = map_container(file)
+        check_data(container)
+        variants = check_variants(container)
+    except (OSError, ValueError) as error:
+        if as_json:
+            say_json({"path": file, "ok": False, "error": str(error)})
+        raise
     header = container.header
+    if as_json:
+        facts = {"tensors": header.tensor_count, "size": header.file_size, "variants": variants}
+        say_json({"path": file, "ok": True, "content_id": header.content_id.hex(), **facts})
+        return
     say(f"{file}: OK ({counted(header.tensor_count, 'tensor')}, {size_text(header.file_size)})")
+    for path in variants:
+        say(f"{path}: OK (its variant for this CPU)")

@@ -130,3 +130,26 @@ MIXES = {
     )
 }
 MIXES |= {f"q{bits}_K": MIXES[f"q{bits}_k_m"] for bits in (3, 4, 5)}
+
+# How GGUF labels a file of each mix, with some that only llama-quantize makes.
+FILE_TYPE_KEY = "general.file_type"
+FILE_TYPES = {
+    "q4_1": 3,
+    "q5_0": 8,
+    "q5_1": 9,
+    "q2_K": 10,
+    "q3_k_s": 11,
+    "q3_k_m": 12,
+    "q3_k_l": 13,
+    "q4_k_s": 14,
+    "q4_k_m": 15,
+    "q5_k_s": 16,
+    "q5_k_m": 17,
+    "q6_K": 18,
+    "q2_k_s": 21,
+    "iq3_xs": 22,
+    "iq4_nl": 25,
+    "iq3_m": 27,
+    "iq2_m": 29,
+    "iq4_xs": 30,
+}

@@ -2,7 +2,6 @@
 
 import fnmatch
 import glob
-import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from ...format.dtypes import BF16, DTYPES, F16, DType
 from ...format.errors import FormatError
 from ...format.specs import TensorSpec
+from ...format.wording import quoted
 from ..arrays.lazy import swap_last_two
 from ..tensors import Source, Tensor
 from .conventions import DOES_NOT_FIT, Conventions
@@ -142,7 +142,7 @@ class _Defaults:
         """A mix must have llama-quantize's size, so there the user decides."""
         cause = f"'{name}' gives the logits, and this model's final norm magnifies its errors"
         if self._mixed or tensor.dtype.is_quantized:
-            flag = shlex.quote(f"{glob.escape(name)}=f16")
+            flag = quoted(f"{glob.escape(name)}=f16")
             self._choices.warnings.append(f"{cause}; --tensor-type {flag} gives a closer model")
             return choice
         self._choices.notices.append(f"{cause}, so it stays in 16-bit floats")

@@ -7,8 +7,10 @@ from ... import native
 from ...format.container import map_container
 from ...format.header import HEADER_BYTES, VERSION
 from ...native import system
+from ..provenance import take_provenance
 from ..sources import container, open_source
 from ..tensors import Source, Tensor
+from .overview import overview
 
 
 def describe(path: str, key: str | None = None) -> dict[str, Any]:
@@ -28,12 +30,13 @@ def describe(path: str, key: str | None = None) -> dict[str, Any]:
                 "tied_to": None if owner == name else owner,
             }
         )
-    largest = max(source.tensors.values(), key=lambda tensor: tensor.nbytes, default=None)
+    _, provenance = take_provenance(source)
     report = {
         "path": str(source.path),
         "format": source.format,
         "size": sum(file.size for file in source.files),
-        "dtype": source.dtype or (largest and largest.dtype.name),
+        **overview(source, provenance),
+        "provenance": provenance,
         "isa": native.isa(),
         "native_layout": native.native_layout(),
         "metadata": source.metadata,

@@ -2,7 +2,6 @@
 
 import math
 import os
-import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -18,6 +17,7 @@ from ...format.dtypes import Array
 from ...format.errors import FormatError
 from ...format.parallel import JOB_BYTES, batched, run_jobs, workers_for
 from ...format.sinks import FileSink, job_sink
+from ...format.wording import quoted
 from ...native import system
 from ..arrays.inputs import CrcSpans, Reader, Region
 from ..arrays.lazy import LazyArray
@@ -55,7 +55,7 @@ def naming_tensor(label: str, name: str) -> Iterator[None]:
         yield
     except UnrepresentableError as error:
         problem, sufficient = error.args
-        rule = shlex.quote(f"{name}={sufficient}")
+        rule = quoted(f"{name}={sufficient}")
         raise FormatError(f"{label}: tensor '{name}' {problem}; add --tensor-type {rule}") from None
 
 

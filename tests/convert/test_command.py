@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -179,3 +180,38 @@ def test_progress_appears_on_a_terminal():
     assert b"converting" in os.read(ours, 4096)
     os.close(ours)
     os.close(theirs)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "dtype"),
+    [("FP16", "f16"), ("float32", "f32"), ("torch.bfloat16", "bf16"), ("Q8_0", "q8_0")],
+)
+def test_types_are_taken_as_users_spell_them(cli, spelling, dtype):
+    for flags in (["--dtype", spelling], ["--tensor-type", f"w={spelling}"]):
+        assert (
+            json.loads(cli("in.npz", "out.bin", "--json", *flags).stdout)["tensors"]["w"][0]
+            == dtype
+        )
+
+
+def test_a_mistyped_command_gets_the_nearest(cli):
+    result = cli("inpsect", "in.npz")
+    assert (result.exit_code, "Did you mean 'inspect'" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["out.pth", "out.ONNX"])
+def test_another_formats_suffix_is_warned_of(cli, name):
+    assert "own format" in cli("in.npz", name, "--quiet").stderr
+    assert not cli("in.npz", name, "--quiet", "--to", "llama-convert").stderr
+
+
+@pytest.mark.parametrize("name", ["../../x", "/x", "C:x", "a\\..\\..\\x"])
+def test_no_member_of_an_npz_leads_outside(cli, name):
+    save({name: WEIGHT}, "in.bin")
+    assert (cli("in.bin", "out.npz").exit_code, os.path.exists("out.npz")) == (1, False)
+
+
+def test_advice_can_be_pasted_into_a_shell(cli):
+    save({"it's [1] $x": np.float32([1e9])}, "in.bin")
+    advice = cli("in.bin", "out.bin", "--dtype", "f16").stderr.partition("; add ")[2]
+    assert cli("in.bin", "out.bin", "--dtype", "f16", *shlex.split(advice)).exit_code == 0

@@ -3,6 +3,7 @@
 import re
 
 from ...provenance import CHANGES, METADATA_KEY, encode_provenance
+from ...quantizing.mixes import FILE_TYPE_KEY, FILE_TYPES
 from ...steps.gguf_values import gguf_value
 from ..output_plan import Request
 from .content import Fields
@@ -18,8 +19,10 @@ _MAGIC_NAME = re.compile(r"phi-?3", re.IGNORECASE)
 
 
 def final_fields(fields: Fields, request: Request, *, is_copy: bool) -> tuple[Fields, list[str]]:
-    """Add the name, the licence, the provenance and `--set`'s keys; give notices too."""
+    """Add the mix, the name, the licence, the provenance and `--set`'s keys; give notices too."""
     record, fields, notices = request.provenance, dict(fields), []
+    if request.file_type:
+        fields[FILE_TYPE_KEY] = FILE_TYPES[request.file_type], "u32"
     # Another tool's file, copied with its weights unchanged, keeps exactly the keys that it had.
     if record and (not is_copy or any(map(record.get, CHANGES))):
         name = str(record.get("name") or record.get("source", "")).rpartition("/")[2]

@@ -60,7 +60,7 @@ def test_types_and_size_are_llama_quantizes(exported, llama_cpp, tmp_path, label
     summary = convert(folder, ours, dtype=mix)
     assert types_in(ours) == types_in(theirs)
     assert summary.size == pytest.approx(theirs.stat().st_size, rel=0.005)
-    assert convert(floats, ours, dtype=mix, dry_run=True).tensors == summary.tensors
+    assert convert(floats, tmp_path / "again.gguf", dtype=mix, dry_run=True).tensors == summary.tensors
 
 
 def test_an_unknown_family_is_mixed_by_its_names(tmp_path):
