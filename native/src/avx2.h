@@ -4,7 +4,6 @@
 #define LANES 8
 #define BLOCK_BATCH 4
 #define BLOCK_TILES 2
-#define ROW_STREAMS 4
 #define INT8_BATCH 2
 #define INT8_OUTPUTS 4
 #define FLOAT_BATCH 2
@@ -17,7 +16,6 @@ INLINE Ints load_ints(const uint8_t *from) { return _mm256_loadu_si256((const In
 INLINE Ints splat_int(int32_t value) { return _mm256_set1_epi32(value); }
 INLINE Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
 INLINE Ints high_halves(Ints v) { return _mm256_srai_epi32(v, 16); }
-INLINE Ints top_bytes(Ints v) { return _mm256_srai_epi32(v, 24); }
 INLINE Ints and_ints(Ints a, Ints b) { return _mm256_and_si256(a, b); }
 INLINE Ints or_ints(Ints a, Ints b) { return _mm256_or_si256(a, b); }
 INLINE Ints shift_left(Ints v, unsigned count) { return _mm256_slli_epi32(v, (int)count); }

@@ -12,7 +12,6 @@ INLINE Ints load_ints(const uint8_t *from) { return _mm512_loadu_si512(from); }
 INLINE Ints splat_int(int32_t value) { return _mm512_set1_epi32(value); }
 INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
 INLINE Ints high_halves(Ints v) { return _mm512_srai_epi32(v, 16); }
-INLINE Ints top_bytes(Ints v) { return _mm512_srai_epi32(v, 24); }
 INLINE Ints and_ints(Ints a, Ints b) { return _mm512_and_si512(a, b); }
 INLINE Ints or_ints(Ints a, Ints b) { return _mm512_or_si512(a, b); }
 INLINE Ints shift_left(Ints v, unsigned count) { return _mm512_slli_epi32(v, count); }

@@ -4,13 +4,19 @@
 
 #include "scalar.h"
 
-#define STREAM_AHEAD 4096 /* bytes: a page, since the hardware's own fetching stops at each */
-/* Several streams keep the hardware busy by themselves, and would evict lines fetched earlier. */
-#define SHARED_STREAM_AHEAD 512
+/* Bytes. It covers a walk of the page tables as well as the wait for memory: with one page in place
+ * of two, a Zen 5 in a virtual machine reads the k-quants a quarter slower. */
+#define STREAM_AHEAD 8192
 
-/* One row of activations reads the weights once, in order, `bytes` at a step. */
-INLINE void fetch_stream(const uint8_t *current, size_t bytes, size_t ahead) {
-    UNROLL for (size_t line = 0; line < bytes; line += CACHE_LINE) prefetch(current, ahead + line);
+INLINE void fetch_bytes(const uint8_t *from, size_t count) {
+    NO_UNROLL for (size_t line = 0; line < count; line += CACHE_LINE) prefetch(from, line);
+}
+
+/* One row of activations reads the weights once, in order. A step of that, from byte `start` to
+ * `end` after `current`, fetches as many lines. */
+INLINE void fetch_stream(const uint8_t *current, size_t start, size_t end) {
+    UNROLL for (size_t line = round_up(start, CACHE_LINE); line < end; line += CACHE_LINE)
+        prefetch(current, STREAM_AHEAD + line);
 }
 
 /* A batch passes over a few rows of weights several times, and all the while fetches the next. */

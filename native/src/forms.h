@@ -118,7 +118,7 @@ typedef struct {
  * The others have a nibble of the last four bytes, and the 2 bits left over in the first eight. */
 INLINE IntegerField six_bit_field(unsigned at, unsigned group, unsigned is_offset) {
     unsigned own = at + 4 * is_offset + group % 4;
-    if (group < 4) return (IntegerField){{own, 0, 4}, {own, 4, 2}, 0};
+    if (group < 4) return (IntegerField){.low = {own, 0, 6}};
     return (IntegerField){{at + 4 + group, 4 * is_offset, 4}, {own, 6, 2}, 0};
 }
 

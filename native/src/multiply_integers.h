@@ -46,7 +46,7 @@ INLINE void multiply_tile(WeightType type, size_t rows, size_t outputs, const Pa
     const uint8_t *end = x + panel->row_bytes;
     do {
         if (fetcher) fetch_step(fetcher);
-        else fetch_stream(data, INTGEMM_ROWS * VECTOR_BYTES, STREAM_AHEAD);
+        else fetch_stream(data, 0, INTGEMM_ROWS * VECTOR_BYTES);
         Ints values[INT8_BATCH];
         UNROLL for (size_t r = 0; r < rows; r++)
             values[r] = load_ints(x + r * panel->activation_stride);

@@ -32,7 +32,6 @@ INLINE Ints add_ints(Ints a, Ints b) { /* as unsigned, since it must wrap */
     return vreinterpretq_s32_u32(vaddq_u32(vreinterpretq_u32_s32(a), vreinterpretq_u32_s32(b)));
 }
 INLINE Ints high_halves(Ints v) { return vshrq_n_s32(v, 16); }
-INLINE Ints top_bytes(Ints v) { return vshrq_n_s32(v, 24); }
 INLINE Ints and_ints(Ints a, Ints b) { return vandq_s32(a, b); }
 INLINE Ints or_ints(Ints a, Ints b) { return vorrq_s32(a, b); }
 INLINE Ints shift_left(Ints v, unsigned count) { return vshlq_s32(v, splat_int((int32_t)count)); }

@@ -71,9 +71,9 @@ INLINE void prefetch(const uint8_t *base, size_t offset) {
 #if defined(X86_64) && defined(__GNUC__) && !defined(__clang__)
 #define settled(vector)                                                                            \
     __extension__({                                                                                \
-        __typeof__(vector) v = vector;                                                             \
-        __asm__ volatile("" : "+v"(v));                                                            \
-        v;                                                                                         \
+        __typeof__(vector) v_ = vector;                                                            \
+        __asm__ volatile("" : "+v"(v_));                                                           \
+        v_;                                                                                        \
     })
 #else
 #define settled(vector) (vector)

@@ -23,7 +23,6 @@ INLINE Ints load_ints(const uint8_t *from) { return _mm_loadu_si128((const Ints 
 INLINE Ints splat_int(int32_t value) { return _mm_set1_epi32(value); }
 INLINE Ints add_ints(Ints a, Ints b) { return _mm_add_epi32(a, b); }
 INLINE Ints high_halves(Ints v) { return _mm_srai_epi32(v, 16); }
-INLINE Ints top_bytes(Ints v) { return _mm_srai_epi32(v, 24); }
 INLINE Ints and_ints(Ints a, Ints b) { return _mm_and_si128(a, b); }
 INLINE Ints or_ints(Ints a, Ints b) { return _mm_or_si128(a, b); }
 INLINE Ints shift_left(Ints v, unsigned count) { return _mm_slli_epi32(v, (int)count); }

@@ -6,25 +6,19 @@
 #define RUNS (BLOCK / BLOCK_RUN)
 #define MAX_GROUPS (BLOCK / LEAST_GROUP)
 #define EVERY_BYTE 0x01010101
+#define TOP_BYTE 0x01000000
 
-/* BLOCK weights of each row of a tile. */
-typedef struct {
-    Ints values[RUNS];
-    Reals scales[MAX_GROUPS], offsets[MAX_GROUPS];
-} Unpacked;
-
-/* Keep `count` bits from bit `shift` of each lane, or of each of its bytes, and move them to bit
- * `position`. `ones` marks the lowest bit of each. */
-INLINE Ints move_bits(Ints v, unsigned shift, unsigned count, unsigned position, int32_t ones) {
+/* Keep `count` bits from bit `shift` of each byte, and move them to bit `position`. */
+INLINE Ints move_bits(Ints v, unsigned shift, unsigned count, unsigned position) {
+    if (count == 8) return v;
     if (shift > position) v = shift_right(v, shift - position);
     if (shift < position) v = shift_left(v, position - shift);
-    return and_ints(v, splat_int(ones * (((1 << count) - 1) << position)));
+    return and_ints(v, splat_int(EVERY_BYTE * (((1 << count) - 1) << position)));
 }
 
 INLINE Ints read_codes(const uint8_t *block, CodeField field, unsigned weight, unsigned position) {
     BitRange range = code_bits(field, weight);
-    Ints run = load_ints(block + range.at * LANES);
-    return field.bits == 8 ? run : move_bits(run, range.shift, range.count, position, EVERY_BYTE);
+    return move_bits(load_ints(block + range.at * LANES), range.shift, range.count, position);
 }
 
 /* The values of BLOCK_RUN weights from `weight`, a byte each. */
@@ -35,20 +29,27 @@ INLINE Ints read_values(const Form *form, const uint8_t *block, unsigned weight)
     return form->table ? look_up(form->table, codes) : codes;
 }
 
-INLINE Ints read_range(const Form *form, const uint8_t *block, BitRange range, unsigned position) {
-    bool in_body = form->integers_at >= form->body || range.at >= form->body;
-    unsigned within = range.at % (in_body ? BLOCK_RUN : SCALE_BYTES);
-    const uint8_t *from = block + (range.at - within) * LANES;
-    Ints run = in_body ? load_ints(from) : load_shorts(from);
-    if (range.count == 8) return top_bytes(shift_left(run, 24 - 8 * within));
-    return move_bits(run, 8 * within + range.shift, range.count, position, 1);
+/* The run that holds a range, with that range's bits of every byte moved to `position`. */
+INLINE Ints read_run(const Form *form, const uint8_t *block, BitRange range, unsigned position) {
+    Ints run = range.at >= form->body ? load_ints(block + range.at / BLOCK_RUN * VECTOR_BYTES)
+                                      : shift_left(load_shorts(block + SCALE_BYTES * LANES), 16);
+    return move_bits(run, range.shift, range.count, position);
 }
 
+/* A group's integer times TOP_BYTE: left in the top byte, it needs no step to extend its sign.
+ * Four groups usually share all but the last steps, which the compiler then takes once. */
 INLINE Reals read_integers(const Form *form, const uint8_t *block, IntegerField field) {
-    Ints integers = read_range(form, block, field.low, 0);
-    if (field.high.count)
-        integers = or_ints(integers, read_range(form, block, field.high, field.low.count));
-    return to_reals(add_ints(integers, splat_int(-field.zero)));
+    unsigned low_byte = field.low.at % BLOCK_RUN, high_byte = field.high.at % BLOCK_RUN;
+    Ints run = read_run(form, block, field.low, 0);
+    if (field.high.count) {
+        Ints high = read_run(form, block, field.high, field.low.count);
+        if (high_byte > low_byte) high = shift_right(high, 8 * (high_byte - low_byte));
+        if (high_byte < low_byte) high = shift_left(high, 8 * (low_byte - high_byte));
+        run = or_ints(run, high);
+    }
+    if (low_byte < 3) run = shift_left(run, 24 - 8 * low_byte);
+    if (low_byte > 0) run = and_ints(run, splat_int(-TOP_BYTE));
+    return to_reals(field.zero ? add_ints(run, splat_int(-field.zero * TOP_BYTE)) : run);
 }
 
 /* As power_of_two in forms.c. */
@@ -64,37 +65,30 @@ INLINE Reals short_reals(Reals v) {
     return as_reals(and_ints(raised, splat_int(SHORT_FLOAT_MASK)));
 }
 
-/* What a block's groups multiply their integers by. */
+/* Of a group, or what a block's groups multiply their integers by. */
 typedef struct {
     Reals scale, offset;
-} BlockScales;
+} Scales;
 
-INLINE BlockScales read_block_scales(const Form *form, const uint8_t *block,
-                                     const uint8_t *scale_plane) {
-    const uint8_t *scale = form->scale_plane ? scale_plane : block + form->scale_at * LANES;
-    BlockScales by = {form->packing == EXPONENT ? read_powers_of_two(scale) : load_halves(scale),
-                      splat_real(0)};
-    if (has_offsets(form)) by.offset = load_halves(block + form->offset_at * LANES);
-    if (has_offsets(form) && has_integers(form))
-        by.offset = multiply_reals(by.offset, splat_real(-1));
+INLINE Scales read_block_scales(const Form *form, const uint8_t *block, const uint8_t *plane) {
+    const uint8_t *scale = form->scale_plane ? plane : block + form->scale_at * LANES;
+    Scales by = {form->packing == EXPONENT ? read_powers_of_two(scale) : load_halves(scale),
+                 has_offsets(form) ? load_halves(block + form->offset_at * LANES) : splat_real(0)};
+    if (has_integers(form)) {
+        by.scale = multiply_reals(by.scale, splat_real(1.0f / TOP_BYTE));
+        by.offset = multiply_reals(by.offset, splat_real(-1.0f / TOP_BYTE));
+    }
     return by;
 }
 
-/* Unpack the weights from `first`, a multiple of BLOCK, of a tile's block. */
-INLINE void unpack(const Form *form, const uint8_t *block, BlockScales by, unsigned first,
-                   Unpacked *to) {
-    UNROLL for (unsigned run = 0; run < RUNS; run++)
-        to->values[run] = read_values(form, block, first + run * BLOCK_RUN);
-    UNROLL for (unsigned g = 0; g < BLOCK / form->group; g++) {
-        unsigned group = first / form->group + g;
-        Reals scale = by.scale, offset = by.offset;
-        if (has_integers(form))
-            scale = multiply_reals(scale, read_integers(form, block, scale_field(form, group)));
-        if (has_integers(form) && has_offsets(form))
-            offset = multiply_reals(offset, read_integers(form, block, offset_field(form, group)));
-        if (form->zero) /* a power of two, so FMA changes nothing */
-            offset = multiply_add(scale, splat_real(form->zero), offset);
-        to->scales[g] = scale;
-        to->offsets[g] = short_reals(offset);
-    }
+INLINE Scales read_group_scales(const Form *form, const uint8_t *block, Scales by, unsigned group) {
+    if (has_integers(form))
+        by.scale = multiply_reals(by.scale, read_integers(form, block, scale_field(form, group)));
+    if (!has_offsets(form)) return by;
+    if (has_integers(form))
+        by.offset = multiply_reals(by.offset, read_integers(form, block, offset_field(form, group)));
+    /* The zero is a power of two, so FMA changes nothing. */
+    if (form->zero) by.offset = multiply_add(by.scale, splat_real(form->zero), by.offset);
+    by.offset = short_reals(by.offset);
+    return by;
 }
