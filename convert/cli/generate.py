@@ -51,7 +51,7 @@ def generate(
 
         from ...loader.torch import load_model, load_tokenizer
         from ...loader.torch.settings import as_format_error, quietly
-        from .streaming import Streamer
+        from .generate_in_torch import Streamer
 
     tokenizer: Any = load_tokenizer(file)
     model: Any = load_model(file, expert_budget=expert_budget)

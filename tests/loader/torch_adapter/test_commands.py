@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from llama_convert import native
-from llama_convert.convert.cli.streaming import Streamer
+from llama_convert.convert.cli.generate_in_torch import Streamer
 from llama_convert.convert.reports.quality import compare_on_text
 from llama_convert.format import FormatError
 from llama_convert.loader.torch import load_model, load_tokenizer
