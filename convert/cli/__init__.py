@@ -8,22 +8,27 @@ import signal
 import sys
 import threading
 import warnings
+from collections import UserDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from typing import Any
 
 import click
 
 from ...format.errors import printable
 from ..version import VERSION
-from .cache import cache, warm
-from .compare import diff
-from .conversion import convert_command
-from .describe import inspect, verify
-from .generate import generate
 from .options import write_option_groups
 
 _INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
+
+
+class _ImportedOnUse(UserDict[str, Any]):
+    """Holds each command as "module:function", so that one starts without the others' imports."""
+
+    def __getitem__(self, name: str) -> Any:
+        module, function = self.data[name].split(":")
+        return getattr(import_module(f".{module}", __name__), function)
 
 
 class _Commands(click.Group):
@@ -45,7 +50,7 @@ class _Commands(click.Group):
                 ctx.fail(f"'{word}' is neither a command nor a file. Did you mean '{nearest}'?")
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        write_option_groups(convert_command, ctx, formatter)
+        write_option_groups(self.commands["convert"], ctx, formatter)
         super().format_options(ctx, formatter)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -95,7 +100,15 @@ def _terminating_cleanly() -> Iterator[None]:
 @click.group(
     "llama-convert",
     cls=_Commands,
-    commands=[convert_command, inspect, verify, diff, warm, cache, generate],
+    commands=_ImportedOnUse(
+        convert="conversion:convert_command",
+        inspect="describe:inspect",
+        verify="describe:verify",
+        diff="compare:diff",
+        warm="cache:warm",
+        cache="cache:cache",
+        generate="generate:generate",
+    ),
     subcommand_metavar="IN OUT | COMMAND [ARGS]...",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from ...loader.memory.sizes import parse_size
-from ..sources.limits import limits_lifted
 
 
 class Spelled(click.Choice[str]):
@@ -30,6 +29,8 @@ def no_limits_option(
     option: Callable[..., Callable[[Any], Any]] = click.option,
 ) -> Callable[[Any], Any]:
     """Give `--no-limits`, which holds for every input that its command opens."""
+    from ..sources.limits import limits_lifted  # brings in every reader
+
     return option(
         "--no-limits",
         is_flag=True,
