@@ -87,7 +87,7 @@ def _exp(exponents: NDArray[np.float64]) -> NDArray[np.float64]:
     It squares a short series for e^(x / 1024) ten times. The relative error is under 4e-5.
     """
     small = exponents / 2**_SQUARINGS
-    result = 1 + small * (1 + small * (1 / 2 + small * (1 / 6)))
+    result: NDArray[np.float64] = 1 + small * (1 + small * (1 / 2 + small * (1 / 6)))
     for _ in range(_SQUARINGS):
         result *= result
     return result

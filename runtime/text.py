@@ -53,8 +53,9 @@ class Text:
 
     @property
     def generation_settings(self) -> Mapping[str, Any]:
-        """Older models keep them in config.json."""
-        return self._own.files.generation_config or self._own.files.config
+        """Older models keep them in config.json, and GGUF in keys of its own."""
+        from_gguf = {"repetition_penalty": self._metadata.get("general.sampling.penalty_repeat")}
+        return {**from_gguf, **(self._own.files.generation_config or self._own.files.config)}
 
     @property
     def repetition_penalty(self) -> float:

@@ -1,15 +1,17 @@
 """The `diff` command."""
 
+import math
 from pathlib import Path
+from typing import Any
 
 import click
 
 from ...format.wording import counted
-from ..reports.comparison import Comparison, compare
+from ..reports.comparison import Comparison, compare, named_alike
 from ..sources import open_source
 from ..tensors import Source
 from .options import no_limits_option
-from .printing import say, say_table, shape_text
+from .printing import say, say_json, say_table, shape_text
 
 
 @click.command()
@@ -22,10 +24,17 @@ from .printing import say, say_table, shape_text
 )
 @click.option("--key-a", metavar="KEY", help="The part of training checkpoint A to compare.")
 @click.option("--key-b", metavar="KEY", help="The part of training checkpoint B to compare.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
 @no_limits_option()
 @click.pass_context
 def diff(
-    ctx: click.Context, a: str, b: str, text: Path | None, key_a: str | None, key_b: str | None
+    ctx: click.Context,
+    a: str,
+    b: str,
+    text: Path | None,
+    key_a: str | None,
+    key_b: str | None,
+    as_json: bool,
 ) -> None:
     """Compare the tensors of two models, and exit 1 if they differ.
 
@@ -35,15 +44,22 @@ def diff(
     Examples:
       llama-convert diff in.pth out.bin
       llama-convert diff model-folder q8.bin --text sample.txt
+      llama-convert diff model-folder q4.gguf --text sample.txt --json
     """
     prose = _read_text(text) if text else None
-    left, right = open_source(a, key_a), open_source(b, key_b)
+    left, right = named_alike(open_source(a, key_a), open_source(b, key_b))
     comparison = compare(left, right, progress=True)
-    _report(comparison, left, right)
+    if not as_json:
+        _report(comparison, left, right)
+    quality = None
     if prose is not None:
         from ..reports.quality import compare_on_text
 
         quality = compare_on_text(a, b, prose, key_a, key_b)
+    if as_json:
+        scores = quality and _finite(quality._asdict())
+        say_json(_json_report(comparison, left, right) | {"text": scores})
+    elif quality:
         say(f"On {counted(quality.tokens, 'token')} of {text}:")
         say(f"  perplexity       {quality.perplexity_a:.3f} -> {quality.perplexity_b:.3f}")
         say(f"  KL divergence    {quality.kl_divergence:.5f}")
@@ -79,3 +95,26 @@ def _report(comparison: Comparison, a: Source, b: Source) -> None:
     differing = missing + len(comparison.reshaped) + len(comparison.errors)
     tail = f"; {differing:,} missing or different" if differing else ""
     say(f"{counted(comparison.identical, 'tensor')} identical{tail}")
+
+
+def _json_report(comparison: Comparison, a: Source, b: Source) -> dict[str, Any]:
+    def described(name: str) -> dict[str, Any]:
+        pair = a.tensors[name], b.tensors[name]
+        return {"dtypes": [t.dtype.name for t in pair], "shapes": [t.model_shape for t in pair]}
+
+    return {
+        "differs": comparison.differs,
+        "identical": comparison.identical,
+        "only_in_a": comparison.only_in_a,
+        "only_in_b": comparison.only_in_b,
+        "reshaped": {name: described(name) for name in comparison.reshaped},
+        "errors": {
+            name: described(name) | _finite(error._asdict())
+            for name, error in comparison.errors.items()
+        },
+    }
+
+
+def _finite(numbers: dict[str, float]) -> dict[str, float | None]:
+    """JSON has neither infinity nor NaN."""
+    return {key: number if math.isfinite(number) else None for key, number in numbers.items()}

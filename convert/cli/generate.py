@@ -1,21 +1,32 @@
 """The `generate` command."""
 
+import re
+import sys
 import time
+import warnings
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Self, Unpack
 
 import click
 
-from ... import native
 from ...format.errors import FormatError, printable
 from ...format.extras import needs_extra
-from ...loader.memory.sizes import parse_size
+from ...format.wording import counted
+from ..reports.runnable import as_our_file, starts_with, with_fallback
+from .generating import Engine, Prompt, RuntimeEngine, Sampling, Setup
+from .options import SIZE, GroupedCommand, option_group
+
+_GGUF_MAGIC = b"GGUF"  # importing the reader for this would delay the first token
+_NOT_LAYOUT = re.compile(r"[^\n\t]+")
+
+_text, _sampling, _running = map(option_group, ("Text", "Sampling", "Running"))
 
 
-@click.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.command(cls=GroupedCommand)
+@click.argument("file", type=click.Path())
 @click.argument("prompt")
-@click.option(
+@_text(
     "-n",
     "--max-tokens",
     type=click.IntRange(min=1),
@@ -23,94 +34,130 @@ from ...loader.memory.sizes import parse_size
     show_default=True,
     help="Stop after this many new tokens.",
 )
-@click.option(
+@_text(
     "--chat/--no-chat",
     default=None,
     help="Put PROMPT in the chat template. By default, if the model has one.",
 )
-@click.option(
+@_sampling(
+    "--temperature",
+    type=click.FloatRange(min=0),
+    default=0,
+    metavar="T",
+    help="Draw tokens at random, at this temperature. The default, 0, takes the best one.",
+)
+@_sampling("--top-k", type=click.IntRange(min=1), metavar="K", help="Draw from the best K tokens.")
+@_sampling(
+    "--top-p",
+    type=click.FloatRange(0, 1, min_open=True),
+    metavar="P",
+    help="Draw from the best tokens that together have this probability.",
+)
+@_sampling("--seed", type=int, metavar="S", help="Draw the same tokens on every run.")
+@_running(
+    "--threads",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="By default, the cores that this process may use.",
+)
+@_running(
     "--expert-budget",
-    type=parse_size,
+    type=SIZE,
     metavar="SIZE",
     help="Read a mixture's experts through a cache of this size, such as 2G.",
 )
 def generate(
-    file: Path, prompt: str, max_tokens: int, chat: bool | None, expert_budget: int | None
+    file: str,
+    prompt: str,
+    max_tokens: int,
+    chat: bool | None,
+    threads: int | None,
+    expert_budget: int | None,
+    **sampling: Unpack[Sampling],
 ) -> None:
-    """Run the model in FILE on PROMPT, taking the likeliest token each time.
+    """Run the model in FILE on PROMPT.
 
-    The text goes to stdout; the kernel and the speed go to stderr.
+    FILE is a converted file, or a GGUF file, which is converted once into the cache. The model's
+    own stop tokens and repetition penalty apply. The text goes to stdout, and on a terminal the
+    speeds go to stderr. Only a model that the runtime refuses needs torch.
 
     \b
     Examples:
       llama-convert generate q8.bin "Why is the sky blue?"
+      llama-convert generate model.gguf "Tell a story." --temperature 0.8 --top-p 0.9 --seed 1
       llama-convert generate moe.bin "Once upon a time" --no-chat --expert-budget 2G
     """
+    if not sampling["temperature"] and (sampling["top_k"] or sampling["top_p"]):
+        warnings.warn("--top-k and --top-p have no effect without --temperature", stacklevel=1)
+
+    def run(engine: Engine) -> None:
+        if chat and not engine.has_chat_template:
+            raise ValueError(f"{file}: it has no chat template; leave --chat out")
+        is_chat = engine.has_chat_template and chat is not False
+        given: Prompt = [{"role": "user", "content": prompt}] if is_chat else prompt
+        prompt_tokens = len(engine.tokenize(given))
+        _check_length(file, prompt_tokens, engine.context_length)
+        click.echo(f"kernel: {engine.kernel}, {counted(engine.threads, 'thread')}", err=True)
+        with _Output() as output:
+            engine.run(given, max_tokens, sampling, output.write)
+        report = output.report(prompt_tokens)
+        if engine.expert_cache:
+            stats = engine.expert_cache.stats
+            report += f"; experts: {stats.hits} hits, {stats.misses} misses"
+        click.echo(report, err=True)
+
+    is_gguf = starts_with(file, _GGUF_MAGIC)
+    with as_our_file(file, keep=True) if is_gguf else nullcontext(Path(file)) as path:
+        setup = Setup(path, threads, expert_budget)
+        with_fallback(lambda: run(RuntimeEngine(setup)), lambda: run(_torch_engine(setup)))
+
+
+def _torch_engine(setup: Setup) -> Engine:
     with needs_extra("torch"):
-        import torch
+        from .generate_in_torch import TorchEngine
 
-        from ...loader.torch import load_model, load_tokenizer
-        from ...loader.torch.settings import as_format_error, quietly
-        from .generate_in_torch import Streamer
-
-    tokenizer: Any = load_tokenizer(file)
-    model: Any = load_model(file, expert_budget=expert_budget)
-    if not model.can_generate() or model.main_input_name != "input_ids":
-        raise FormatError(
-            f"{file}: a {type(model).__name__} does not generate text from text; run it with "
-            "load_model"
-        )
-    if chat and not tokenizer.chat_template:
-        raise FormatError(f"{file}: it has no chat template; leave --chat out")
-    if tokenizer.chat_template and chat is not False:
-        with as_format_error(str(file), "chat template"):
-            messages = [{"role": "user", "content": prompt}]
-            encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-    else:
-        encoded = tokenizer(prompt, verbose=False)
-    tokens = torch.tensor([encoded["input_ids"]])
-    limit = min(max_tokens, _room(file, model, tokens.shape[1]))
-
-    click.echo(f"kernel: {_kernel(model)}, {torch.get_num_threads()} threads", err=True)
-    streamer = Streamer(tokenizer)
-    start = time.perf_counter()
-    with torch.inference_mode(), quietly():
-        model.generate(
-            input_ids=tokens,
-            attention_mask=torch.ones_like(tokens),
-            max_new_tokens=limit,
-            do_sample=False,
-            num_beams=1,
-            num_return_sequences=1,
-            streamer=streamer,
-        )
-    seconds = time.perf_counter() - start
-    report = f"{streamer.count} tokens in {seconds:.2f} s ({streamer.count / seconds:.1f} tokens/s)"
-    if model.expert_cache:
-        stats = model.expert_cache.stats
-        report += f"; experts: {stats.hits} hits, {stats.misses} misses"
-    click.echo(report, err=True)
+        return TorchEngine(setup)
 
 
-def _room(file: Path, model: Any, prompt_tokens: int) -> float:
-    """Count the tokens that the model's context has left."""
+def _check_length(file: str, prompt_tokens: int, context: int | None) -> None:
     if not prompt_tokens:
         raise click.UsageError("PROMPT is empty")
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if not context or context < 0:
-        return float("inf")
-    if prompt_tokens >= context:
+    if context and prompt_tokens >= context:
         raise ValueError(
-            f"{printable(str(file))}: the prompt's {prompt_tokens} tokens fill the model's "
-            f"context of {context}; shorten it"
+            f"{file}: the prompt's {prompt_tokens} tokens fill the model's context of {context}; "
+            "shorten it"
         )
-    return int(context) - (1 if model.config.is_encoder_decoder else prompt_tokens)
 
 
-def _kernel(model: Any) -> str:
-    from ...loader.torch.lazy import LazyWeight
+class _Output:
+    """Prints a model's text as it comes, and times it."""
 
-    weights = (weight for weight in model.parameters() if isinstance(weight, LazyWeight))
-    if types := set().union(*(weight.source.packed_types for weight in weights)):
-        return f"{native.isa()} ({', '.join(sorted(types))})"
-    return f"torch ({str(model.dtype).removeprefix('torch.')})"
+    def __init__(self) -> None:
+        self.count = self._first_count = 0
+        self._start = self._first = self._last = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.count:
+            click.echo()
+            if isinstance(error, FormatError):  # another engine must not start the text again
+                raise ValueError(error) from None
+
+    def write(self, text: str, count: int) -> None:
+        self.count, self._last = count, time.perf_counter()
+        if not self._first_count:
+            self._first_count, self._first = count, self._last
+        # A model's output is as untrusted as its file, so control codes are escaped.
+        click.echo(_NOT_LAYOUT.sub(lambda run: printable(run[0]), text), nl=False)
+
+    def report(self, prompt_tokens: int) -> str:
+        report = f"{counted(self.count, 'token')} in {self._last - self._start:.2f} s"
+        if not sys.stderr.isatty():
+            return report
+        report += f"; prompt of {prompt_tokens}: "
+        report += f"{prompt_tokens / (self._first - self._start):.0f} tokens/s"
+        if decoded := self.count - self._first_count:
+            report += f"; decoding: {decoded / (self._last - self._first):.1f} tokens/s"
+        return report

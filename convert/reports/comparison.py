@@ -11,12 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ...format.dtypes import Array
+from ...format.errors import FormatError
 from ...format.sinks import Sink
+from ...models.binding import has_gguf_names
+from ...models.naming import gguf_naming
 from ..arrays.inputs import Reader, Region
 from ..arrays.lazy import LazyArray
 from ..quantizing.retyping import as_floats
 from ..running.pipeline import Pipeline
 from ..running.tasks import Task
+from ..steps.translating import recognise_source, translated
 from ..tensors import Source, Tensor
 
 _SLICE_ELEMENTS = 1 << 16  # widened to doubles at once; they stay in L2
@@ -83,6 +87,23 @@ def _sums(a: Array, b: Array) -> tuple[float, float, float]:
             difference[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
             magnitude[~np.isfinite(magnitude)] = 0
         return np.square(difference).sum(), np.square(magnitude).sum(), difference.max()
+
+
+def named_alike(a: Source, b: Source) -> tuple[Source, Source]:
+    """If only one of two models has GGUF's names and row order, give them to the other too."""
+    is_gguf_a, is_gguf_b = (has_gguf_names(s.tensors, s.metadata) for s in (a, b))
+    if is_gguf_a == is_gguf_b:
+        return a, b
+    return (a, _as_in_gguf(b)) if is_gguf_a else (_as_in_gguf(a), b)
+
+
+def _as_in_gguf(source: Source) -> Source:
+    try:
+        binding = recognise_source(source)
+        tensors = translated(source.tensors, binding, gguf_naming(binding.settings.family))
+    except FormatError:  # a model of no known family is compared by the names that it has
+        return source
+    return replace(source, tensors=tensors | {n: source.tensors[n] for n in binding.left_out})
 
 
 def compare(a: Source, b: Source, *, progress: bool = False) -> Comparison:

@@ -1,20 +1,23 @@
 """What quantising cost, measured by running two language models on one text."""
 
-import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...format.errors import FormatError
 from ...format.extras import needs_extra
-from ...format.header import MAGIC
-from ..conversion import convert
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from ...loader.packed import Floats
+from ...runtime.decoder import Decoder
+from .divergence import divergence
+from .runnable import as_our_file, with_fallback
 
 _WINDOW_TOKENS = 512  # each window is read without the ones before it
+_REMEDY = "compare two conversions of one model"
 
 
 class Quality(NamedTuple):
@@ -25,88 +28,114 @@ class Quality(NamedTuple):
     top1_agreement: float  # the share of tokens at which both favour the same one
 
 
+class _Tokenizer(NamedTuple):
+    encode: Callable[[str], list[int]]
+    decode: Callable[[list[int]], str]
+
+
+class _Predictor(NamedTuple):
+    logits: Callable[[list[int]], Floats]  # those that follow each token of a window
+    vocabulary_size: int
+    context_length: int | None
+    tokenizer: _Tokenizer | None
+
+
 def compare_on_text(
     a: str, b: str, text: str, key_a: str | None = None, key_b: str | None = None
 ) -> Quality:
-    """Run two sources of any format in float32."""
+    """Run two sources of any format, with activations in float32."""
+    with ExitStack() as stack:
+        models = []
+        for source, key in ((a, key_a), (b, key_b)):
+            path = stack.enter_context(as_our_file(source, key=key))
+            models.append(
+                with_fallback(partial(_on_runtime, path, stack), partial(_in_torch, path))
+            )
+        tokens = _tokens([model.tokenizer for model in models], text, f"{a} and {b}")
+        for source, model in zip((a, b), models, strict=True):
+            if max(tokens) >= model.vocabulary_size:
+                raise FormatError(f"{source}: the tokenizer has tokens that this model lacks")
+        return _score(models[0], models[1], tokens)
+
+
+def _on_runtime(path: Path, stack: ExitStack) -> _Predictor:
+    decoder = stack.enter_context(Decoder(path))
+    # Loading the tokenizer now raises in time for transformers to take over.
+    has_tokenizer = decoder.text.has_tokenizer and decoder.text.tokenizer is not None
+    in_torch = cache(partial(_in_torch, path))  # for activations beyond the runtime's f16 cache
+    return _Predictor(
+        lambda tokens: with_fallback(
+            lambda: decoder.context().feed(tokens, all_logits=True),
+            lambda: in_torch().logits(tokens),
+        ),
+        decoder.vocabulary_size,
+        decoder.context_length,
+        _Tokenizer(decoder.tokenize, decoder.detokenize) if has_tokenizer else None,
+    )
+
+
+def _in_torch(path: Path) -> _Predictor:
     with needs_extra("torch"):
         import torch
 
-        from ...loader.torch import load_model
+        from ...loader.torch.models import load_model
+        from ...loader.torch.tokenizers import has_tokenizer, load_tokenizer
 
-    # Windows cannot delete a file that is still mapped.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        files = _ours(a, key_a, Path(scratch, "a")), _ours(b, key_b, Path(scratch, "b"))
-        try:
-            models = [load_model(file, dtype=torch.float32) for file in files]
-            tokens = _tokens(files, text)
-        except FormatError as error:  # name what the user gave, not its scratch copy
-            message = str(error).replace(files[0], a).replace(files[1], b)
-            raise FormatError(message) from None
-        for source, model in zip((a, b), models, strict=True):
-            _check_model(source, model, tokens)
-        with torch.inference_mode():
-            return _score(models[0], models[1], torch.tensor(tokens))
-
-
-def _ours(source: str, key: str | None, scratch: Path) -> str:
-    if Path(source).is_file():
-        with open(source, "rb") as file:
-            if file.read(len(MAGIC)) == MAGIC:
-                return source
-    convert(source, scratch, layout="native", key=key, progress=True)
-    return str(scratch)
-
-
-def _tokens(files: tuple[str, str], text: str) -> list[int]:
-    from ...loader.torch.tokenizers import has_tokenizer, load_tokenizer
-
-    # If neither has one, loading the first says so.
-    holders = list(filter(has_tokenizer, files)) or files[:1]
-    first, *others = (load_tokenizer(file)(text, verbose=False)["input_ids"] for file in holders)
-    if any(tokens != first for tokens in others):
-        raise FormatError(
-            f"{files[0]} and {files[1]} split the text into different tokens; compare two "
-            "conversions of one model"
-        )
-    if len(first) < 2:
-        raise ValueError("the text is too short: it takes two tokens to predict one")
-    return list(first)
-
-
-def _check_model(source: str, model: Any, tokens: list[int]) -> None:
+    model: Any = load_model(path, dtype=torch.float32)
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise FormatError(
-            f"{source}: a {type(model).__name__} does not predict the next token of a text; "
+            f"{path}: a {type(model).__name__} does not predict the next token of a text; "
             "leave --text out"
         )
-    if max(tokens) >= model.get_input_embeddings().weight.shape[0]:
-        raise FormatError(f"{source}: the tokenizer has tokens that this model lacks")
 
+    @torch.inference_mode()
+    def logits(tokens: list[int]) -> Any:
+        return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
-def _score(model_a: Any, model_b: Any, tokens: "Tensor") -> Quality:
-    limits = (
-        getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        for model in (model_a, model_b)
+    own: Any = load_tokenizer(path) if has_tokenizer(path) else None
+    length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return _Predictor(
+        logits,
+        model.get_input_embeddings().weight.shape[0],
+        length if length and length > 0 else None,
+        None if own is None else _Tokenizer(partial(own.encode, verbose=False), own.decode),
     )
-    window = min([_WINDOW_TOKENS, *(limit for limit in limits if limit and limit > 0)])
-    loss_a = loss_b = divergence = agreed = 0.0
-    for inputs, following in zip(tokens[:-1].split(window), tokens[1:].split(window), strict=True):
-        log_a, log_b = (
-            model(input_ids=inputs[None], use_cache=False).logits[0].log_softmax(-1)
-            for model in (model_a, model_b)
-        )
-        if log_a.shape != log_b.shape:
+
+
+def _tokens(tokenizers: list[_Tokenizer | None], text: str, both: str) -> list[int]:
+    present = list(filter(None, tokenizers))
+    if not present:
+        raise FormatError(f"{both} have no tokenizer; give a model's whole folder as one of them")
+    first, last = present[0], present[-1]
+    tokens = first.encode(text)
+    if len(tokens) < 2:
+        raise ValueError("the text is too short: it takes two tokens to predict one")
+    if last is not first and last.encode(text) != tokens:
+        problem = f"{both} split the text into different tokens"
+        if last.decode(tokens) != first.decode(tokens):
+            raise FormatError(f"{problem}; {_REMEDY}")
+        warnings.warn(f"{problem} of one vocabulary; both get the first one's", stacklevel=1)
+    return tokens
+
+
+def _score(a: _Predictor, b: _Predictor, tokens: list[int]) -> Quality:
+    window = min(filter(None, (_WINDOW_TOKENS, a.context_length, b.context_length)))
+    count, totals = len(tokens) - 1, np.zeros(4)
+    for start in range(0, count, window):
+        end = min(start + window, count)
+        logits_a, logits_b = a.logits(tokens[start:end]), b.logits(tokens[start:end])
+        if logits_a.shape != logits_b.shape:
             raise FormatError(
-                f"the models have vocabularies of {log_a.shape[-1]} and {log_b.shape[-1]} tokens; "
-                "compare two conversions of one model"
+                f"the models have vocabularies of {logits_a.shape[-1]} and {logits_b.shape[-1]} "
+                f"tokens; {_REMEDY}"
             )
-        loss_a -= log_a.gather(-1, following[:, None]).sum().item()
-        loss_b -= log_b.gather(-1, following[:, None]).sum().item()
-        agreed += (log_a.argmax(-1) == log_b.argmax(-1)).sum().item()
-        chances = log_a.exp()
-        divergence += (chances * (log_a - log_b)).where(chances != 0, 0).sum().item()
-    count = len(tokens) - 1
+        rows = divergence(logits_a, logits_b)
+        following = np.arange(end - start), tokens[start + 1 : end + 1]
+        losses = rows.log_total_a - logits_a[following], rows.log_total_b - logits_b[following]
+        totals += np.sum([*losses, rows.kl, rows.agrees], axis=1)
+    loss_a, loss_b, kl, agreement = (totals / count).tolist()
+    if np.isnan(kl):
+        warnings.warn("some logits are not finite: activations overflow", stacklevel=1)
     with np.errstate(over="ignore"):  # a ruined model's is infinite
-        perplexity_a, perplexity_b = np.exp([loss_a / count, loss_b / count]).tolist()
-    return Quality(count, perplexity_a, perplexity_b, divergence / count, agreed / count)
+        perplexity_a, perplexity_b = np.exp([loss_a, loss_b]).tolist()
+    return Quality(count, perplexity_a, perplexity_b, kl, agreement)

@@ -147,7 +147,7 @@ def _from_merges(files: TokenizerFiles) -> Vocabulary:
     return Vocabulary(
         Algorithm.BYTE_LEVEL,
         numbered(ids),
-        special=dict.fromkeys(("bos", "eos", "unk"), ids[_END]) if _END in ids else {},
+        special={role: ids[_END] for role in ("bos", "eos", "unk") if _END in ids},
         adds_bos=False,
         pre_tokenizer=pre_tokenizer,
         merges=merges,

@@ -63,7 +63,7 @@ def _parsed(content: bytes) -> Any:
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from sentencepiece import sentencepiece_model_pb2
     try:
-        return sentencepiece_model_pb2.ModelProto.FromString(content)
+        return sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
     except DecodeError as error:
         raise ValueError(error) from None
 

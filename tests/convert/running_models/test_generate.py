@@ -1,0 +1,171 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from llama_convert import native
+from llama_convert.convert import conversion
+from llama_convert.convert.cli.generate import _Output
+from llama_convert.loader import load
+from support.commands import RUN_MAIN
+from support.running import pretrained, rewritten
+from support.tiny_models import SHAPE, save_tiny, tiny_mixtral, tiny_tokenizer
+
+_BLOCK_TORCH = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None"
+
+
+def printed(capsys, text):
+    capsys.readouterr()
+    _Output().write(text, 1)
+    return capsys.readouterr().out
+
+
+def continuation(folder, count, **settings):
+    tokenizer = tiny_tokenizer()
+    prompt = tokenizer("The ferry", return_tensors="pt").input_ids
+    tokens = pretrained(folder).generate(prompt, max_new_tokens=count, **settings)
+    return tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True)
+
+
+def without_torch(*arguments, after="pass", **options):
+    script = f"{_BLOCK_TORCH}\ntry: {RUN_MAIN}\nfinally: {after}"
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    command = [sys.executable, "-X", "utf8", "-c", script, *map(str, arguments)]
+    return subprocess.run(command, encoding="utf-8", **options)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"repetition_penalty": 0.3}, {"no_repeat_ngram_size": 1}], ids=str
+)
+def test_the_text_is_that_of_transformers(cli, folder, converted, tmp_path, capsys, settings):
+    assets = {"generation_config.json": json.dumps(settings).encode()}
+    path = rewritten(converted(folder), tmp_path / "model.bin", assets=assets)
+    result = cli("generate", path, "The ferry", "-n", 12)
+    expected = continuation(folder, 12, **settings)
+    assert (result.exit_code, result.stdout) == (0, printed(capsys, expected) + "\n")
+    assert "12 tokens in" in result.stderr
+    assert "tokens/s" not in result.stderr
+
+
+def test_the_kernel_is_named(cli, llama, refused, converted):
+    def kernel(*model):
+        return cli("generate", converted(*model), "a", "-n", 1, "--threads", 1).stderr.split("\n")[
+            0
+        ]
+
+    assert kernel(llama, "q8_0") == f"kernel: {native.isa()} (q8_0), 1 thread"
+    assert kernel(refused, "q8_0") == f"kernel: {native.isa()} (q8_0) in transformers, 1 thread"
+    assert kernel(refused) == "kernel: torch (float32) in transformers, 1 thread"
+
+
+def test_text_keeps_lines_and_escapes_control_codes(capsys):
+    assert printed(capsys, "one\n\ttwo \x1b[2J\r Zoë") == "one\n\ttwo \\x1b[2J\\r Zoë"
+
+
+def test_a_seed_repeats_a_sample(cli, folder, converted):
+    def text(*options):
+        return cli("generate", converted(folder), "The ferry", "-n", 8, *options).stdout
+
+    sample = text("--temperature", 2, "--seed", 1)
+    assert sample == text("--temperature", 2, "--seed", 1) != text("--temperature", 2, "--seed", 2)
+    assert text("--temperature", 2, "--top-k", 1) == text() != sample
+    assert text("--temperature", 2, "--top-p", 1e-6) == text()
+    assert "no effect" in cli("generate", converted(folder), "a", "-n", 1, "--top-k", 2).stderr
+
+
+def test_a_chat_template_is_used_unless_told_not_to(cli, folder, converted, tmp_path):
+    template = {"chat_template.jinja": b"Nobody on board {{ messages[0].content }} knew"}
+    path = rewritten(converted(folder), tmp_path / "chat.bin", assets=template)
+    chat = cli("generate", path, "x", "-n", 4).stdout
+    assert chat == cli("generate", path, "Nobody on board x knew", "-n", 4, "--no-chat").stdout
+    assert chat != cli("generate", path, "x", "-n", 4, "--no-chat").stdout
+    assert "no chat template" in cli("generate", converted(folder), "x", "--chat").stderr
+    broken = rewritten(path, tmp_path / "bad.bin", assets={"chat_template.jinja": b"{{"})
+    assert "cannot use its chat template" in cli("generate", broken, "x").stderr
+
+
+def test_it_keeps_within_the_context(cli, folder, converted):
+    assert "\n2 tokens in" in cli("generate", converted(folder), "#" * 254).stderr
+    assert "context of 256" in cli("generate", converted(folder), "#" * 256).stderr
+    assert cli("generate", converted(folder), "").exit_code == 2
+
+
+def test_activations_beyond_f16_are_an_error(cli, folder, converted, tmp_path):
+    with load(converted(folder, "f16")) as model:
+        large = {name: model[name] * np.float16(5e4) for name in model if "v_proj" in name}
+        large |= {name: model[name] * np.float16(9) for name in model if "input_layernorm" in name}
+    path = rewritten(converted(folder, "f16"), tmp_path / "large.bin", tensors=large)
+    result = cli("generate", path, "The ferry")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "overflow" in result.stderr
+
+
+def test_values_beyond_the_f16_cache_are_left_to_transformers(cli, llama, converted, tmp_path):
+    factors = {"v_proj": 2.0**20, "o_proj": 2.0**-20}  # which cancel exactly
+    with load(converted(llama)) as model:
+        scaled = {n: model[n] * f for part, f in factors.items() for n in model if part in n}
+    path = rewritten(converted(llama), tmp_path / "large.bin", tensors=scaled)
+    result, expected = (cli("generate", p, "The ferry", "-n", 6) for p in (path, converted(llama)))
+    assert (result.stdout, "in transformers" in result.stderr) == (expected.stdout, True)
+
+
+def test_an_expert_budget_gives_the_same_text(cli, tmp_path, converted):
+    path = converted(tiny_mixtral(tmp_path), "q8_0")
+    paged = cli("generate", path, "The ferry", "-n", 5, "--expert-budget", "150K")
+    assert paged.stdout == cli("generate", path, "The ferry", "-n", 5).stdout
+    assert "misses" in paged.stderr
+    assert cli("generate", path, "x", "--expert-budget", "lots").exit_code == 2
+
+
+def test_a_model_without_a_head_is_refused(cli, tmp_path, converted):
+    result = cli("generate", converted(save_tiny(tmp_path, "LlamaModel", SHAPE)), "x")
+    assert (result.exit_code, "does not generate" in result.stderr) == (1, True)
+
+
+def test_a_gguf_file_is_converted_once(cli, llama, converted, tmp_path, monkeypatch):
+    path = shutil.copy(converted(llama, "q8_0", "model.gguf"), tmp_path)
+    calls, convert = [], conversion.convert
+    monkeypatch.setattr(conversion, "convert", lambda *a, **k: calls.append(convert(*a, **k)))
+    expected = cli("generate", converted(llama, "q8_0"), "The ferry", "-n", 6).stdout
+    assert [cli("generate", path, "The ferry", "-n", 6).stdout for _ in "12"] == [expected] * 2
+    assert len(calls) == 1
+    assert f"Error: {path}: " in cli("generate", path, "x", "--expert-budget", "1M").stderr
+
+    os.utime(path, (0, 0))
+    cli("generate", path, "x", "-n", 1)
+    assert len(calls) == 2
+
+    monkeypatch.setenv("LLAMA_CONVERT_CACHE_SIZE", "1K")
+    os.utime(path, (1, 1))
+    uncached = cli("generate", path, "The ferry", "-n", 6)
+    assert (uncached.stdout, "converts it again" in uncached.stderr) == (expected, True)
+
+
+def test_neither_torch_nor_the_converter_is_imported(cli, llama, converted):
+    arguments = "generate", converted(llama, "q8_0"), "The ferry", "-n", 4
+    done = without_torch(
+        *arguments, after="assert 'llama_convert.convert.sources' not in sys.modules"
+    )
+    assert (done.returncode, done.stdout) == (0, cli(*arguments).stdout)
+
+
+def test_without_torch_a_refusal_names_the_setting_and_the_extra(refused, converted):
+    done = without_torch("generate", converted(refused), "x")
+    assert done.returncode == 1
+    assert re.search(r"mish.*llama-convert\[torch\]", done.stderr)
+
+
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
+def test_a_terminal_gets_the_speeds(llama, converted):
+    ours, theirs = os.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
+        without_torch(
+            "generate", converted(llama), "a", "--temperature", 9, "--seed", 0, stderr=terminal
+        )
+        shown = screen.read(4096)
+    assert re.search(rb"prompt of \d+: \d+ tokens/s; decoding: [\d.]+ tokens/s", shown)
