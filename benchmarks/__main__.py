@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from . import report
 
 NAMES = [
+    "quantizing",
     "conversion",
     "strided",
     "growth",

@@ -1,91 +1,62 @@
-"""Converting the 2 GB checkpoint, beside copying it and beside the usual routes."""
+"""Converting the 2 GB checkpoint, beside the same reading and writing and beside torch."""
 
-import math
-import os
-import shutil
 import sys
 
-import numpy as np
+from .harness import WORK, Result, interleave
+from .models import checkpoint
+from .processes import COMMAND, MEGABYTE, run_measured, run_reporting, writer
 
-from .harness import WORK, Result, interleave, reclaim_memory, timed
-from .models import as_gguf, checkpoint, llama_shapes
-from .processes import COMMAND, run_measured
-
-ROUNDS = 9
-MEGABYTE = 1e6
-TORCH_ROUTE = """
-import os, sys, torch
-from safetensors.torch import save_file
-save_file(torch.load(sys.argv[1]), sys.argv[2])
-os.fsync(os.open(sys.argv[2], os.O_RDWR))
-"""
+ROUNDS = 5
 VARIANTS = {
     "lossless": [],
     "q8_0": ["--dtype", "q8_0"],
-    "q8_0, avx512 layout": ["--dtype", "q8_0", "--layout", "avx512"],
-    "q4_0": ["--dtype", "q4_0"],
     "q4_0, avx2 layout": ["--dtype", "q4_0", "--layout", "avx2"],
 }
+# Reads all of the file $0, and writes and flushes its first $2 bytes.
+SAME_TRAFFIC = 'head -c "$2" "$0" > "$1" && tail -c "+$2" "$0" > /dev/null && sync "$1"'
+# Each library's imports, and the work, which alone is timed.
+ROUTES = {
+    "ours": ("from llama_convert.convert import convert", "convert(source, output)"),
+    "torch": (
+        "import os, torch; from safetensors.torch import save_file",
+        "save_file(torch.load(source, mmap=True), output); os.fsync(os.open(output, os.O_RDWR))",
+    ),
+}
+TIMED_ROUTE = """
+import sys, time
+{}
+source, output = sys.argv[1:]
+start = time.perf_counter()
+{}
+print(time.perf_counter() - start)
+"""
 
 
 def run():
     source, output = checkpoint(), WORK / "output.bin"
-    commands = {
-        name: [*COMMAND, source, output, "--quiet", *extra] for name, extra in VARIANTS.items()
-    }
-    commands["cp"] = ["sh", "-c", 'cp --reflink=never "$0" "$1" && sync', source, output]
-    commands["torch"] = [sys.executable, "-c", TORCH_ROUTE, source, output]
-    peaks = {}
-
-    def contender(name):
-        def seconds():
-            output.unlink(missing_ok=True)
-            os.sync()
-            reclaim_memory()
-            elapsed, peaks[name] = run_measured(commands[name])
-            return elapsed
-
-        return seconds
-
-    contender("cp")()  # every contender then finds the source in the page cache
-    times = interleave({name: contender(name) for name in commands}, ROUNDS)
-    output.unlink()
-    for name in VARIANTS:
-        work = f"Convert 2 GB of bf16: {name}"
-        yield Result(work, "cp && sync", times[name], times["cp"], "s", at_most=1.15)
-    peer = "torch.load + safetensors"
-    yield Result(
-        "Convert 2 GB of bf16: lossless",
-        peer,
-        times["lossless"],
-        times["torch"],
-        "s",
-        inverse=True,
-        at_least=2.5,
-        chart="convert vs torch + safetensors",
-    )
-    ours = max(peaks[name] for name in VARIANTS) / MEGABYTE
-    yield Result("Peak memory of those conversions", peer, ours, peaks["torch"] / MEGABYTE, "MB")
-    yield Result("Peak memory of those conversions", "the limit", ours, 120, "MB", at_most=1)
-    yield from _quantisers(times["q8_0"], output)
-
-
-def _quantisers(our_seconds, output):
-    """Ours is the whole command, reading and writing included."""
-    import gguf
-
-    weights = sum(math.prod(shape) for _, shape in llama_shapes()) / 1e6
-    ours, work = weights / our_seconds, "Quantise to q8_0"
-    sample = np.random.default_rng(0).standard_normal((4096, 4096), np.float32)
-    quantize = timed(lambda: gguf.quantize(sample, gguf.GGMLQuantizationType.Q8_0))
-    peer = sample.size / 1e6 / interleave({"gguf": quantize}, 3)["gguf"]
-    yield Result(work, "gguf-py in memory, one core", ours, peer, "M weights/s")
-
-    # Packaged builds are often for old CPUs, so the peer is only ever one that is named.
-    if program := shutil.which(os.environ.get("LLAMA_QUANTIZE", "")):
-        command = [program, as_gguf(), output, "q8_0", str(os.cpu_count())]
-        seconds = interleave({"peer": lambda: run_measured(command)[0]}, 3)["peer"]
+    for name, options in VARIANTS.items():
+        ours = [*COMMAND, source, output, "--quiet", *options]
+        run_measured(ours)  # every contender then finds the source in the page cache
+        copy = ["sh", "-c", SAME_TRAFFIC, source, output, str(output.stat().st_size)]
+        times = interleave({"ours": writer([ours], output), "peer": writer([copy], output)}, ROUNDS)
+        yield Result(
+            f"Convert 2 GB of bf16: {name}",
+            "reading it and writing as many bytes",
+            times["ours"].seconds,
+            times["peer"].seconds,
+            "s",
+            at_most=None if options else 1.15,
+        )
         output.unlink()
-        yield Result(work, "llama-quantize", ours, weights / seconds, "M weights/s")
-    else:
-        print("skipped: set LLAMA_QUANTIZE to a native build of llama-quantize", file=sys.stderr)
+
+    commands = {
+        name: [sys.executable, "-c", TIMED_ROUTE.format(*code), source, output]
+        for name, code in ROUTES.items()
+    }
+    contenders = {name: writer([c], output, run_reporting) for name, c in commands.items()}
+    ours, theirs = interleave(contenders, ROUNDS).values()
+    output.unlink()
+    work, peer = "Convert a 2 GB .pth losslessly", "torch.load(mmap=True) and safetensors"
+    yield Result(work, peer, ours.seconds, theirs.seconds, "s", inverse=True, headline=True)
+    yield Result(f"{work}: peak memory", peer, ours.peak / MEGABYTE, theirs.peak / MEGABYTE, "MB")
+    yield Result(f"{work}: peak memory", "the limit", ours.peak / MEGABYTE, 120, "MB", at_most=1)

@@ -43,7 +43,7 @@ def mean_extents(preallocate):
 def run():
     checkpoint()
     counts = interleave(
-        {"ours": lambda: mean_extents(True), "peer": lambda: mean_extents(False)}, 1
+        {"ours": lambda: mean_extents(True), "peer": lambda: mean_extents(False)}, 3
     )
     yield Result(
         f"Extents a 1 GB file, {CONVERSIONS} conversions at once",

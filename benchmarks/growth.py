@@ -1,12 +1,10 @@
 """Ten times the bytes and ten times the tensors, each beside the smaller job."""
 
-import os
-
 import numpy as np
 from safetensors.numpy import save_file
 
 from .harness import WORK, Result, interleave
-from .processes import COMMAND, run_measured
+from .processes import COMMAND, MEGABYTE, writer
 
 ABOUT_TEN = 12  # allows for noise and for caches that the smaller job fits in
 # The tensors of the smaller and the larger job: (count, shape).
@@ -23,25 +21,15 @@ def run():
 
 
 def _compare(what, sizes):
-    output, peaks = WORK / "growth.bin", {}
+    output = WORK / "growth.bin"
     sources = [WORK / f"growth-{size}.safetensors" for size in ("small", "large")]
     for source, (count, shape) in zip(sources, sizes, strict=True):
         weight = np.random.default_rng(0).random(shape, np.float32).astype(np.float16)
         save_file({f"layers.{number}.weight": weight for number in range(count)}, source)
-
-    def contender(source):
-        def seconds():
-            output.unlink(missing_ok=True)
-            os.sync()
-            elapsed, peaks[source] = run_measured([*COMMAND, source, output, "--dtype", "q8_0"])
-            return elapsed
-
-        return seconds
-
-    small, large = interleave({source: contender(source) for source in sources}, 3).values()
+    contenders = {s: writer([[*COMMAND, s, output, "--dtype", "q8_0"]], output) for s in sources}
+    small, large = interleave(contenders, 3).values()
     for path in (*sources, output):
         path.unlink()
-    peer = "the smaller job"
-    yield Result(f"Convert 10 times the {what}", peer, large, small, "s", at_most=ABOUT_TEN)
-    small, large = (peaks[source] / 1e6 for source in sources)
-    yield Result(f"Peak memory for 10 times the {what}", peer, large, small, "MB")
+    work, peer = f"Convert 10 times the {what}", "the smaller job"
+    yield Result(work, peer, large.seconds, small.seconds, "s", at_most=ABOUT_TEN)
+    yield Result(f"{work}: peak memory", peer, large.peak / MEGABYTE, small.peak / MEGABYTE, "MB")

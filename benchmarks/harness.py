@@ -55,7 +55,14 @@ def interleave(contenders, rounds):
     for _ in range(rounds):
         for name, contender in contenders.items():
             samples[name].append(contender())
-    return {name: statistics.median(values) for name, values in samples.items()}
+    return {name: _median(values) for name, values in samples.items()}
+
+
+def _median(values):
+    """Named tuples give the median of each field."""
+    if hasattr(values[0], "_make"):
+        return values[0]._make(map(statistics.median, zip(*values, strict=True)))
+    return statistics.median(values)
 
 
 def timed(function, calls=1):

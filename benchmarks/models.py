@@ -1,26 +1,11 @@
 """The generated 2 GB model that several benchmarks share."""
 
-import json
-
 from llama_convert.convert import convert
 
 from .harness import WORK
 
 HIDDEN, FEED_FORWARD, KEY_WIDTH, VOCABULARY = 2048, 5632, 256, 32000
 LAYERS = 20  # with the widths above, about 2 GB in bf16
-HEAD_WIDTH = 64
-CONFIG = {
-    "model_type": "llama",
-    "hidden_size": HIDDEN,
-    "intermediate_size": FEED_FORWARD,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": HIDDEN // HEAD_WIDTH,
-    "num_key_value_heads": KEY_WIDTH // HEAD_WIDTH,
-    "vocab_size": VOCABULARY,
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-5,
-    "eos_token_id": 0,
-}
 
 
 def llama_shapes():
@@ -61,21 +46,4 @@ def converted(name, **options):
     path = WORK / name
     if not path.exists():
         convert(checkpoint(), path, **options)
-    return path
-
-
-def as_gguf():
-    """Give the model as a GGUF file, which needs a configuration and some tokenizer."""
-    path, folder = WORK / "llama.gguf", WORK / "llama-folder"
-    if not path.exists():
-        from tokenizers import ByteLevelBPETokenizer
-
-        folder.mkdir(exist_ok=True)
-        (folder / "pytorch_model.bin").unlink(missing_ok=True)
-        (folder / "pytorch_model.bin").hardlink_to(checkpoint())
-        (folder / "config.json").write_text(json.dumps(CONFIG))
-        tokenizer = ByteLevelBPETokenizer()
-        tokenizer.train_from_iterator(["a word"] * 2, special_tokens=["</s>"], show_progress=False)
-        tokenizer.save(str(folder / "tokenizer.json"))
-        convert(folder, path)
     return path

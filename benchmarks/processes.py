@@ -1,24 +1,59 @@
 """Time and peak memory of whole processes."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
+
+from .harness import reclaim_memory
 
 COMMAND = [Path(sys.executable).with_name("llama-convert")]
+MEGABYTE = 1e6
 
 # A child's peak starts at its parent's size, so the parent must be a small process.
 _LAUNCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+subprocess.run(sys.argv[1:], check=True)
+print("", time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
-def run_measured(command):
-    """Give the seconds that a command takes and its peak resident bytes."""
+class Cost(NamedTuple):
+    seconds: float
+    peak: float  # resident bytes, mapped files included
+
+
+def _launch(command):
+    """Give the words that a command printed, then its seconds and its peak in kibibytes."""
     done = subprocess.run([sys.executable, "-S", "-c", _LAUNCHER, *command], capture_output=True)
     if done.returncode:
         raise RuntimeError(done.stderr.decode())
-    seconds, kibibytes = done.stdout.split()
-    return float(seconds), int(kibibytes) * 1024
+    return done.stdout.split()
+
+
+def run_measured(command):
+    *_, seconds, kibibytes = _launch(command)
+    return Cost(float(seconds), int(kibibytes) * 1024)
+
+
+def run_reporting(command):
+    """Measure a command that times its own work, and prints the seconds last."""
+    *_, seconds, _, kibibytes = _launch(command)
+    return Cost(float(seconds), int(kibibytes) * 1024)
+
+
+def writer(commands, output, run=run_measured, scratch=()):
+    """Make a contender that runs commands which write `output`, starting on an idle disk."""
+
+    def contender():
+        output.unlink(missing_ok=True)
+        os.sync()
+        reclaim_memory()
+        costs = [run(command) for command in commands]
+        for path in scratch:
+            path.unlink(missing_ok=True)
+        return Cost(sum(cost.seconds for cost in costs), max(cost.peak for cost in costs))
+
+    return contender

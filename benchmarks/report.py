@@ -1,4 +1,4 @@
-"""Results as table rows, and as the tables and the chart of docs/performance.md."""
+"""Results as table rows, and as the table and the charts of docs/performance.md."""
 
 import dataclasses
 import importlib
@@ -6,13 +6,11 @@ import json
 import re
 from pathlib import Path
 
-from llama_convert import native
-
+from . import charts
 from .harness import WORK, Result
 
 DOCS = Path(__file__).parent.parent / "docs"
 HEADING = "| Work | Ours | Beside | Theirs | Ratio | Target |\n|---|---|---|---|---|---|"
-_WIN, _MISS = "#2a7ab0", "#d9822b"
 
 
 def row(result):
@@ -40,40 +38,12 @@ def collect(name):
 
 
 def write(names):
-    """Put each benchmark's latest rows between its markers, and draw the chart.
-
-    A marker that also names an ISA is filled only on a CPU that uses it.
-    """
+    """Put the latest headline rows between the manual's markers, and draw the charts."""
+    stored = (json.loads(results_file(name).read_text()) for name in names)
+    results = [Result(**fields) for rows in stored for fields in rows]
+    table = "\n".join([HEADING, *(row(result) for result in results if result.headline)])
     page = DOCS / "performance.md"
-    text, charted = page.read_text(encoding="utf-8"), []
-    for name in names:
-        results = [Result(**fields) for fields in json.loads(results_file(name).read_text())]
-        table = "\n".join([HEADING, *map(row, results)])
-        markers = f"(?s)(<!-- {name}(?: {native.isa()})? -->\n).*?(<!-- end -->)"
-        text = re.sub(markers, rf"\g<1>{table}\n\2", text)
-        charted += [result for result in results if result.chart]
-    page.write_text(text, encoding="utf-8")
-    _draw(charted, DOCS / "performance.svg")
-
-
-def _draw(results, path):
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 0.9 + 0.3 * len(results)), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.barh(
-        [result.chart for result in results],
-        [result.ratio - 1 for result in results],
-        left=1,
-        color=[_MISS if result.missed or result.ratio < 1 else _WIN for result in results],
-    )
-    axes.bar_label(bars, [f"{result.ratio:.1f}" for result in results], padding=3)
-    axes.set(xscale="log", xlabel="times as fast as the peer (orange: short of its target)")
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(x=0.08, y=0.01)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "stable"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+    before, _, after = re.split("<!-- (?:results|end) -->", page.read_text(encoding="utf-8"))
+    page.write_text(f"{before}<!-- results -->\n{table}\n<!-- end -->{after}", encoding="utf-8")
+    charts.speed([result for result in results if result.chart], DOCS / "speed.svg")
+    charts.quality(json.loads(charts.QUALITY_POINTS.read_text()), DOCS / "quality.svg")

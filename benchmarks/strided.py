@@ -1,12 +1,9 @@
 """Converting tensors that lie scattered in their input, beside the same ones stored in order."""
 
-import os
-
 from .harness import WORK, Result, interleave
-from .processes import COMMAND, run_measured
+from .processes import COMMAND, MEGABYTE, writer
 
 ROUNDS = 3
-MEGABYTE = 1e6
 SHAPE, MATRICES, SHARDS = (8192, 22016), 2, 8  # LLaMA 65B's feed_forward.w2; 720 MB in bf16
 FOLDER = WORK / "strided"
 INPUTS = {
@@ -35,23 +32,13 @@ def _write_inputs():
 def run():
     if not INPUTS["contiguous"].exists():
         _write_inputs()
-    output, peaks = FOLDER / "output.bin", dict.fromkeys(INPUTS, 0)
-
-    def contender(name, options):
-        def seconds():
-            output.unlink(missing_ok=True)
-            os.sync()
-            elapsed, peak = run_measured([*COMMAND, INPUTS[name], output, "--quiet", *options])
-            peaks[name] = max(peaks[name], peak / MEGABYTE)
-            return elapsed
-
-        return seconds
-
+    output = FOLDER / "output.bin"
     for dtype, options in DTYPES.items():
-        times = interleave({name: contender(name, options) for name in INPUTS}, ROUNDS)
+        commands = {name: [*COMMAND, path, output, *options] for name, path in INPUTS.items()}
+        costs = interleave({name: writer([c], output) for name, c in commands.items()}, ROUNDS)
         for name, at_most in (("column shards", 1.5), ("transposed", 3)):
-            work = f"Convert 720 MB, {name}: {dtype}"
-            yield Result(work, "contiguous", times[name], times["contiguous"], "s", at_most=at_most)
+            work, (seconds, peak) = f"Convert 720 MB, {name}: {dtype}", costs[name]
+            in_order = costs["contiguous"].seconds
+            yield Result(work, "contiguous", seconds, in_order, "s", at_most=at_most)
+            yield Result(f"{work}: peak memory", "the limit", peak / MEGABYTE, 150, "MB", at_most=1)
     output.unlink()
-    for name, peak in peaks.items():
-        yield Result(f"Peak memory, {name}", "the limit", peak, 150, "MB", at_most=1)

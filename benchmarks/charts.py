@@ -1,0 +1,63 @@
+"""The two charts of docs/performance.md."""
+
+from .harness import WORK
+
+# The calibration benchmark leaves {series: [[label, bytes, KL], …]} here; ours start with "ours".
+QUALITY_POINTS = WORK / "quality-points.json"
+_OURS, _OTHER = "#2a7ab0", "#d9822b"
+
+
+def speed(results, path):
+    axes = _axes(height=0.9 + 0.3 * len(results))
+    bars = axes.barh(
+        [result.chart for result in results],
+        [result.ratio - 1 for result in results],
+        left=1,
+        color=[_OTHER if result.missed else _OURS for result in results],
+    )
+    axes.bar_label(bars, [f"{result.ratio:.1f}" for result in results], padding=3)
+    axes.set(xscale="log", xlabel="times as fast as the peer (orange: short of its target)")
+    _plain_numbers(axes.xaxis)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.08, y=0.01)
+    axes.invert_yaxis()
+    _save(axes, path)
+
+
+def quality(series, path):
+    axes = _axes(height=4.5)
+    for number, (name, points) in enumerate(series.items()):
+        labels, sizes, divergences = zip(*sorted(points, key=lambda point: point[1]), strict=True)
+        megabytes = [size / 1e6 for size in sizes]
+        colour = _OURS if name.startswith("ours") else _OTHER
+        axes.plot(megabytes, divergences, "os^Dv"[number % 5], color=colour, label=name)
+        for label, *place in zip(labels, megabytes, divergences, strict=True):
+            axes.annotate(label, place, (5, -3), textcoords="offset points", size=7, color=colour)
+    axes.set(yscale="log", xlabel="file size, MB", ylabel="KL from the original (lower is closer)")
+    _plain_numbers(axes.yaxis)
+    axes.margins(x=0.08)
+    axes.legend(frameon=False)
+    _save(axes, path)
+
+
+def _axes(height):
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(8, height), layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _plain_numbers(axis):
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _save(axes, path):
+    import matplotlib
+
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "stable"}):
+        axes.figure.savefig(path, metadata={"Date": None, "Creator": None})
