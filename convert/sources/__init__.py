@@ -59,9 +59,8 @@ def open_source(
         elif os.path.isdir(path):
             source = _read_folder(Path(path).absolute(), key)
         elif dcp.is_part(Path(path).name) and os.path.isfile(path):
-            source = _add_company(
-                dcp.read(Path(path).absolute().parent, key), Path(path).absolute()
-            )
+            part = Path(path).absolute()
+            source = _with_companions(dcp.read(part.parent, key), part)
         else:
             source = _read_model(Path(path), key, takes_assets=False)
         if config is not None:
@@ -86,7 +85,7 @@ def _read_folder(folder: Path, key: str | None) -> Source:
     source = _read_weights_in(folder, key)
     if not source and (folder / deepspeed.LATEST).is_file():
         saved = _read_weights_in(deepspeed.latest_save(folder), key)
-        source = saved and _add_company(saved, folder / deepspeed.LATEST)
+        source = saved and _with_companions(saved, folder / deepspeed.LATEST)
     if not source:
         raise folders.no_weights(folder)
     source.path = folder
@@ -98,14 +97,16 @@ def _read_weights_in(folder: Path, key: str | None) -> Source | None:
     names = os.listdir(folder)
     if not has_preferred_weights(names):  # a trainer may have gathered the model already
         if any(map(deepspeed.is_part, names)):
-            return _add_company(within_key(deepspeed.read(folder), key), folder / deepspeed.LATEST)
+            return _with_companions(
+                within_key(deepspeed.read(folder), key), folder / deepspeed.LATEST
+            )
         if dcp.holds_checkpoint(folder, names):
-            return _add_company(dcp.read(folder, key), folder / dcp.METADATA)
+            return _with_companions(dcp.read(folder, key), folder / dcp.METADATA)
     weights = folders.find_weights(folder, _format_of)
     return _read_model(weights, key, takes_assets=True) if weights else None
 
 
-def _add_company(source: Source, weights: Path) -> Source:
+def _with_companions(source: Source, weights: Path) -> Source:
     """Add the assets, the model card and the hub's name that go with the file `weights`."""
     huggingface.with_assets(source, weights)
     add_model_card(source, weights)

@@ -16,6 +16,7 @@ MAX_HEADER_BYTES = 100_000_000  # of safetensors, as in its own library; also of
 MAX_PICKLE_BYTES = 256 << 20
 MAX_TENSORS = 1 << 20
 MAX_NESTING = 64
+MAX_JSON_VALUES = 1 << 22  # a safetensors header has about 12 for each tensor
 MAX_ASSET_BYTES = 256 << 20  # all of a model's together
 # Compression and expanded views make more bytes than an input holds.
 _FREE_BYTES = 2 << 30
@@ -69,6 +70,13 @@ def read_whole(file: InputFile, limit: int) -> bytes:
     if file.size > allowed(limit):
         raise file.error(f"its {file.size} bytes are over the limit of {limit}; {LIFT}")
     return file.path.read_bytes()
+
+
+def check_json_size(content: bytes, where: object) -> None:
+    """Count keys and values by their punctuation: once parsed, each takes about 80 bytes."""
+    limit = allowed(MAX_JSON_VALUES)
+    if len(content) > limit and sum(map(content.count, b",:[{")) > limit:
+        raise FormatError(f"{where}: its JSON is over the limit of {limit} values; {LIFT}")
 
 
 def check_source(source: Source) -> None:

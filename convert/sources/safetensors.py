@@ -10,7 +10,7 @@ from ...models.jsonfiles import parse_json_object
 from ..arrays.inputs import InputFile
 from ..arrays.strided import strided
 from ..tensors import Source, Tensor
-from .limits import LIFT, MAX_HEADER_BYTES, allowed, are_sizes, checked_shape
+from .limits import LIFT, MAX_HEADER_BYTES, allowed, are_sizes, check_json_size, checked_shape
 
 # safetensors' name: our type. An F4 shape counts single values where ours counts pairs.
 SAFETENSORS_DTYPES = {
@@ -47,7 +47,9 @@ def read(file: InputFile) -> Source:
                 f"its header of {length} bytes is over the limit of {MAX_HEADER_BYTES}; {LIFT}"
             )
         data_start = _LENGTH_BYTES + file.region(_LENGTH_BYTES, length).size
-        header = parse_json_object(stream.read(length), file.path, "the safetensors header")
+        content = stream.read(length)
+    check_json_size(content, file.path)
+    header = parse_json_object(content, file.path, "the safetensors header")
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise file.error(f"its __metadata__ is not a table of strings; {FETCH_AGAIN}")

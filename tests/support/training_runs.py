@@ -54,6 +54,8 @@ def save_with_torch(folder, rank, ranks):
     dcp.save(state, checkpoint_id=folder / "sharded")
     dcp.save({"app": state}, storage_writer=dcp.FileSystemWriter(folder / "files", False))
     dcp.save(state, checkpoint_id=folder / "uncoordinated", use_collectives=False)
+    slices = dcp.HuggingFaceStorageWriter(str(folder / "slices"), save_distributed=True)
+    dcp.save({"rows.weight": model["rows.weight"]}, storage_writer=slices)
     if rank == 0:
         torch.save({name: placing[0] for name, placing in placed.items()}, folder / "sharded.pt")
 
@@ -84,6 +86,8 @@ def save_with_deepspeed(folder, rank, ranks):
         engine.save_checkpoint(folder / f"zero{stage}")
         if rank == 0:
             whole = get_fp32_state_dict_from_zero_checkpoint(folder / f"zero{stage}")
+            if stage == 1:  # that function loses the frozen parameters of this stage
+                whole |= model[4].state_dict(prefix="4.")
             torch.save(whole, folder / f"zero{stage}.pt")
 
 

@@ -14,6 +14,7 @@ from ...arrays.lazy import Concatenated, Derived, LazyArray
 from ...arrays.strided import Strided, row_major_strides
 from ..limits import MAX_NESTING
 
+ALL_RANKS = "copy every rank's files, from one save, into this folder"
 _SPAN_BYTES = 1 << 20  # read at once for a box whose elements are not neighbours
 
 

@@ -27,14 +27,13 @@ from ..pytorch.tree import Tree
 from ..pytorch.unpickling import Object
 from ..pytorch.zip_checkpoint import open_checkpoint
 from ..unread import gaps, note_unread
-from .assembling import Chunk, from_chunks
+from .assembling import ALL_RANKS, Chunk, from_chunks
 from .fields import Fields
 
 METADATA = ".metadata"
 # Saved with use_collectives=False, each rank describes its own chunks.
 _RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")
 _RANK_DATA = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
-_ALL_RANKS = "copy every rank's files, from one save, into this folder"
 
 
 class _Place(NamedTuple):
@@ -74,7 +73,7 @@ def read(path: Path, key: str | None) -> Source:
     for file in descriptions:
         _add_entries(file, data_bytes, entries, spans)
     if missing := sorted(name for name in spans if not folder.has(name)):
-        raise FormatError(f"{path}: a rank is missing: it lacks {listed(missing)}; {_ALL_RANKS}")
+        raise FormatError(f"{path}: a rank is missing: it lacks {listed(missing)}; {ALL_RANKS}")
     files = {name: folder.file(name) for name in sorted(spans)}
 
     ranks = {rank[1] for rank in map(_RANK_DATA.fullmatch, files) if rank}
@@ -106,7 +105,7 @@ def _metadata_names(folder: Folder) -> list[str]:
     wanted = [f"__{n}{METADATA}" for n in range(1 + max(int(rank[1]) for rank in found if rank))]
     if missing := sorted(set(wanted) - set(names)):
         raise FormatError(
-            f"{folder.path}: a rank is missing: it lacks {listed(missing)}; {_ALL_RANKS}"
+            f"{folder.path}: a rank is missing: it lacks {listed(missing)}; {ALL_RANKS}"
         )
     return wanted
 
@@ -157,7 +156,7 @@ def _describe_tensor(fields: Fields, name: str, value: Any, entry: _Entry) -> No
     described = fields.table(value, what)
     shape = fields.sizes(described.get("size"), what)
     if entry.shape not in (None, shape):
-        raise fields.file.error(f"the ranks disagree on the shape of '{name}'; {_ALL_RANKS}")
+        raise fields.file.error(f"the ranks disagree on the shape of '{name}'; {ALL_RANKS}")
     match described.get("properties"):
         case Object(state=(dtype, *_)):
             entry.shape, entry.dtype = shape, dtype
@@ -204,7 +203,7 @@ def _tensor(source: Source, name: str, entry: _Entry, files: dict[str, InputFile
     if array is None:
         raise FormatError(
             f"{source.path}: a rank is missing, or from another save: the chunks of tensor "
-            f"'{name}' do not make up its shape {shape}; {_ALL_RANKS}"
+            f"'{name}' do not make up its shape {shape}; {ALL_RANKS}"
         )
     return Tensor(dtype, array)
 
@@ -215,7 +214,7 @@ def _chunk(name: str, file: InputFile, span: range, dtype: DType, shape: tuple[i
         if stream.read(len(SIGNATURE)) != SIGNATURE:
             raise file.error(
                 f"byte {span.start} does not start a chunk of tensor '{name}': the file is from "
-                f"another save, or was not written in torch.save's format; {_ALL_RANKS}"
+                f"another save, or was not written in torch.save's format; {ALL_RANKS}"
             )
     with Archive(file, span) as archive:
         checkpoint = open_checkpoint(archive)
@@ -223,6 +222,6 @@ def _chunk(name: str, file: InputFile, span: range, dtype: DType, shape: tuple[i
     if (tensor.dtype, tensor.shape) != (dtype, shape):
         raise file.error(
             f"a chunk of tensor '{name}' is {tensor.dtype} {tensor.shape}, where the metadata has "
-            f"{dtype} {shape}; {_ALL_RANKS}"
+            f"{dtype} {shape}; {ALL_RANKS}"
         )
     return tensor

@@ -26,7 +26,7 @@ from ..pytorch.derived import Cast
 from ..pytorch.tensors import Rebuilder, is_tensor
 from ..pytorch.unpickling import Object
 from ..pytorch.zip_checkpoint import note_unused_parts, open_checkpoint
-from .assembling import FlatBuffer, Unflattened
+from .assembling import ALL_RANKS, FlatBuffer, Unflattened
 from .fields import Fields
 
 LATEST = "latest"  # a text file that names the folder of the last save
@@ -36,7 +36,6 @@ _STATE_FILES = ("_optim_states.pt", "_model_states.pt")
 _GROUP_PARTITIONS, _PARAMETER_SHARES = "single_partition_of_fp32_groups", "fp32_flat_groups"
 _DESCRIBES_MODEL = re.compile(r"module|buffer_names|(frozen_)?param_\w+|shared_params")
 _EXPERT_KEYS = ("ds_autoep_layers", "autoep_layers")
-_ALL_RANKS = "copy every rank's files, from one save, into this folder"
 _Shapes = dict[str, tuple[int, ...]]
 
 
@@ -109,7 +108,7 @@ def read(path: Path) -> Source:
 
 
 def _set_tensors(source: Source, model: _Model, weights: dict[str, Tensor]) -> None:
-    """Keep the module's order, and what it alone holds."""
+    """Keep the module's order, and what it alone holds, as stage 1's frozen parameters."""
     lost = [n for n, tensor in model.module.items() if n not in weights and tensor.shape == (0,)]
     source.tensors = model.module | weights
     for name in lost:
@@ -130,7 +129,7 @@ def _other_parallelism(path: Path, sign: str) -> FormatError:
 
 
 def _mismatch(path: Path, sign: str) -> FormatError:
-    return FormatError(f"{path}: its files do not make up one model: {sign}; {_ALL_RANKS}")
+    return FormatError(f"{path}: its files do not make up one model: {sign}; {ALL_RANKS}")
 
 
 def _rank_files(folder: Folder, kind: str, ranks: int, *, only: bool = True) -> list[InputFile]:
@@ -140,7 +139,7 @@ def _rank_files(folder: Folder, kind: str, ranks: int, *, only: bool = True) -> 
     if (missing := next((rank for rank in range(ranks) if rank not in names), None)) is not None:
         raise FormatError(
             f"{folder.path}: rank {missing} is missing: it has no "
-            f"zero_pp_rank_{missing}_mp_rank_00_{kind}_states.pt; {_ALL_RANKS}"
+            f"zero_pp_rank_{missing}_mp_rank_00_{kind}_states.pt; {ALL_RANKS}"
         )
     if only and len(found) > ranks:
         raise _mismatch(folder.path, f"it has {len(found)} {kind} files for {ranks} ranks")

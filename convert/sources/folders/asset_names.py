@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from ....format.filenames import stays_inside
+from ..limits import check_json_size
 
 TEMPLATES_FOLDER = "additional_chat_templates"
 MODULES = "modules.json"  # sentence-transformers' list of a model's stages
@@ -53,9 +54,11 @@ def asset_names(files: Listing, weights_name: str) -> list[str]:
     if weights_name.startswith("consolidated"):
         return list(filter(_META_ASSETS.fullmatch, files.names()))
     names = set(filter(is_asset_name, files.names() + files.names_under(TEMPLATES_FOLDER)))
-    settings = {
-        n: parsed_json(files.read(n)) for n in names if n.endswith(("config.json", MODULES))
-    }
+    settings = {}
+    for name in names:
+        if name.endswith(("config.json", MODULES)):
+            check_json_size(content := files.read(name), name)
+            settings[name] = parsed_json(content)
     for folder in module_folders(settings.get(MODULES)):
         names.update(_module_files(files.names_under(folder)))
     return sorted(names | _python_files(files, list(_named_modules(list(settings.values())))))

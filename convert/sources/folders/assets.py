@@ -11,7 +11,7 @@ from ....models.jsonfiles import as_plain_utf8, parse_json_object
 from ...arrays.inputs import InputFile
 from ...tensors import Source
 from ..bad_input import HEAD_BYTES, check_not_stand_in
-from ..limits import MAX_ASSET_BYTES, read_whole
+from ..limits import MAX_ASSET_BYTES, check_json_size, read_whole
 from .asset_names import MODULES, TEMPLATES_FOLDER, asset_names, is_asset_name, module_folders
 
 __all__ = ["TEMPLATES_FOLDER", "Folder", "add_assets", "check_inside", "embed", "is_asset_name"]
@@ -101,6 +101,7 @@ def embed(source: Source, files: Iterable[tuple[str, InputFile]]) -> None:
 
 
 def _check_any_json(file: InputFile, content: bytes) -> None:
+    check_json_size(content, file.path)
     try:
         json.loads(content)
     except (ValueError, RecursionError) as error:

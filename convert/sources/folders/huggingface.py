@@ -14,7 +14,7 @@ from ...arrays.inputs import InputFile
 from ...tensors import Source
 from ..bad_input import HEAD_BYTES, check_not_stand_in
 from ..keys import EVERYTHING
-from ..limits import MAX_HEADER_BYTES, read_whole
+from ..limits import MAX_HEADER_BYTES, check_json_size, read_whole
 from .assets import Folder, add_assets, check_inside, drop_asset
 from .names import INDEX, MISTRAL_WEIGHTS, SHARD, STANDARD_WEIGHTS, sibling_shards
 
@@ -45,6 +45,7 @@ def read_index(file: InputFile) -> tuple[dict[str, str], Any]:
     """Give each tensor's shard, and the total size that the index states."""
     content = read_whole(file, MAX_HEADER_BYTES)
     check_not_stand_in(file, content[:HEAD_BYTES])
+    check_json_size(content, file.path)
     index = parse_json_object(content, file.path, "the shard index")
     shards, metadata = index.get("weight_map"), index.get("metadata")
     if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 
 from ....format.errors import FormatError
-from ....format.wording import listed
+from ....format.wording import A_FEW, listed
 
 _STEM = r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)"
 _VARIANT = r"(\.[\w-]+)?"  # such as .fp16
@@ -15,6 +15,8 @@ STANDARD_WEIGHTS = re.compile(
 MISTRAL_WEIGHTS = re.compile(r"consolidated([.-].*)?\.safetensors(\.index\.json)?")
 INDEX = re.compile(rf".+\.(safetensors|bin){_VARIANT}\.index{_VARIANT}\.json")
 SHARD = re.compile(r"(.+-)([0-9]{5})(-of-([0-9]{5,6})(\.[\w-]+)?\.(safetensors|bin|pt|pth))")
+# A rank's slices, from torch's HuggingFaceStorageWriter with save_distributed.
+_RANK_SLICES = re.compile(r"shard-[0-9]{5}-model-[0-9]{5}-of-[0-9]{5}\.safetensors")
 META_SHARD = re.compile(r"consolidated\.([0-9]{2})\.pth")
 GGUF_PART = re.compile(r"(.+-)([0-9]{5})(-of-([0-9]{5})\.gguf)")
 _GGML_PART = re.compile(r"(.+)\.[0-9]{1,2}")
@@ -82,6 +84,12 @@ def choose_weights(
         or [name for name in names if not _TRAINING_FILE.fullmatch(name) and is_model(name)]
         or first_match(_ADAPTERS)
     )
+    if slices := list(filter(_RANK_SLICES.fullmatch, found)):
+        raise FormatError(
+            f"{where}: it holds ranks' slices ({listed(sorted(slices), A_FEW)}), and nothing that "
+            "says whether all the ranks are here; save with HuggingFaceStorageWriter's "
+            "enable_consolidation, or join them with torch's consolidate_safetensors_files"
+        )
     models: dict[str, str] = {}
     for name in sorted(found):
         models.setdefault(_model_of(name, found), name)

@@ -91,6 +91,12 @@ def test_a_missing_rank(torch_run, tmp_path, name, lost, cause):
     assert_refused(tmp_path / "run", cause, dry_run=True)
 
 
+def test_slices_in_safetensors_never_pass_for_the_model(torch_run, tmp_path):
+    assert_refused(torch_run / "slices", "consolidate_safetensors_files")
+    shutil.copy(min((torch_run / "slices").iterdir()), tmp_path)
+    assert_refused(tmp_path, "consolidate_safetensors_files")
+
+
 def test_damaged_ranks(torch_run, sharded):
     rank = sharded / "__1_0.distcp"
     content = rank.read_bytes()
@@ -127,7 +133,8 @@ def test_the_imitation_of_deepspeed_is_one_that_it_reads(deepspeed_run, tmp_path
     model = save_zero(tmp_path / "2", 2, 11)
     save_zero(tmp_path / "3", 3, 11)
     script = (
-        "import sys, torch; from zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as f\n"
+        "import sys, torch\n"
+        "from zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as f\n"
         "for folder in sys.argv[1:]: torch.save(f(folder), folder + '.pt')"
     )
     command = [sys.executable, "-c", script, tmp_path / "2", tmp_path / "3"]

@@ -227,3 +227,13 @@ def test_every_command_that_names_the_flag_takes_it(tmp_path, monkeypatch, comma
     assert CliRunner().invoke(main, f"{command} --no-limits").exit_code == 0
     assert convert("IN", "OUT", no_limits=True).tensors == {"w": ("f32", (2,))}
     assert "add --no-limits" in CliRunner().invoke(main, command).output
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.bin.index.json", "config.json"])
+def test_json_of_millions_of_values_is_refused_unparsed(tmp_path, name):
+    content = b'{"a": [' + b"{}," * limits.MAX_JSON_VALUES  # parsing it would be another error
+    if name == "config.json":
+        torch.save({"w": torch.ones(2)}, tmp_path / "model.pth")
+    write = write_safetensors if name.endswith("safetensors") else type(tmp_path).write_bytes
+    write(tmp_path / name, content)
+    assert_refused(tmp_path, name, "values", "--no-limits")
