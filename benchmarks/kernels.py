@@ -1,4 +1,4 @@
-"""Each ISA that this CPU has, beside portable C and the next ISA up, on one thread."""
+"""Each ISA that this CPU has, beside the one below it, on one thread. None is for the manual."""
 
 import functools
 import itertools
@@ -14,6 +14,7 @@ from .harness import Result, interleave, timed
 from .packed import activations, matrices
 
 SIDE = 2048
+DTYPE_NAMES = ("q8_0", "q4_0", "q4_K", "q6_K", "iq4_xs", "intgemm8", "intgemm16")
 
 
 def product(dtype, rows):
@@ -40,16 +41,13 @@ def on_isa(isa, prepare):
 def compare(work, prepare, billions, unit):
     isas = native.supported_isas()
     times = interleave({isa: on_isa(isa, prepare) for isa in isas}, 9)
-    for isa, next_up in itertools.zip_longest(isas[1:], isas[2:]):
-        for peer in filter(None, ("portable", next_up)):
-            yield Result(
-                f"{work}, {isa}", peer, billions / times[isa], billions / times[peer], unit
-            )
+    for below, isa in itertools.pairwise(isas):
+        yield Result(f"{work}, {isa}", below, billions / times[isa], billions / times[below], unit)
 
 
 def run():
     weights = SIDE * SIDE / 1e9
-    for dtype, rows in itertools.product(("q8_0", "q4_0", "intgemm8", "intgemm16"), (1, 48)):
+    for dtype, rows in itertools.product(DTYPE_NAMES, (1, 48)):
         work = f"matmul {dtype}, batch {rows}"
         yield from compare(
             work, functools.partial(product, dtype, rows), 2 * rows * weights, "GOP/s"

@@ -1,26 +1,33 @@
-"""matmul beside memory bandwidth, ONNX Runtime and torch. One thread, unless it says two."""
+"""matmul beside the memory's read speed, ONNX Runtime and torch. One thread, unless it says two.
+
+Large products write into arrays that they already have, ours and the peers' alike.
+"""
 
 import functools
+import itertools
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
 import torch
 from onnx import helper, numpy_helper
+from onnxruntime import OrtValue
 
 from llama_convert import native
+from llama_convert.format.dtypes import DTYPES
 from llama_convert.loader.multiply import matmul
 
 from .harness import Result, interleave, timed
+from .memory import BEYOND_CACHE, fastest_reader
 from .packed import activations, matrices, noise
 
 SIDE = 4096
 SMALL = 576
 BITS = {"q8_0": 8, "q4_0": 4}
-BEYOND_CACHE = 256 << 20  # bytes of weights that one pass reads
 ROUNDS = 15
 IN_A_ROW = 20  # calls, as the layers of a model make them
-ONNX = "ONNX Runtime"
+ONNX = "ONNX Runtime with IOBinding"
 
 
 def ours(weights, rows, threads=1):
@@ -64,7 +71,12 @@ def onnx_runtime(bits, count, rows):
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), settings, providers=["CPUExecutionProvider"]
     )
-    return functools.partial(session.run, None, {"x": activations(rows, SIDE)})
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", OrtValue.ortvalue_from_numpy(activations(rows, SIDE)))
+    for y in ys:
+        room = OrtValue.ortvalue_from_shape_and_type([rows, SIDE], np.float32)
+        binding.bind_ortvalue_output(y.name, room)
+    return functools.partial(session.run_with_iobinding, binding)
 
 
 def race(calls=1, **functions):
@@ -77,29 +89,57 @@ def gops(rows, seconds):
     return 2 * rows * SIDE * SIDE / seconds / 1e9
 
 
+def beyond_cache(dtype):
+    """Count the matrices that together overflow the caches."""
+    stored = DTYPES[dtype]
+    return BEYOND_CACHE // (SIDE * SIDE // stored.block_elements * stored.block_bytes)
+
+
 def one_row(dtype):
-    count = BEYOND_CACHE * 8 // (SIDE * SIDE * BITS[dtype])
+    count = beyond_cache(dtype)
     weights = matrices(dtype, SIDE, count)
-    planes = [plane.view(np.uint8) for w in weights for plane in (w.data, w.scales)]
+    data = weights[0]._buffer  # of them all
+    peers = {"onnx": onnx_runtime(BITS[dtype], count, 1)} if dtype in BITS else {}
+    times = race(ours=ours(weights, 1), read=fastest_reader(data), **peers)
+    speed = {name: data.size / seconds / 1e9 for name, seconds in times.items()}
+    work = f"matmul {dtype}, 1 row, weights beyond cache"
+    beside = "the memory's read speed", speed["ours"], speed["read"], "GB/s"
+    yield Result(work, *beside, at_least=0.85, headline=not peers)
+    if peers:
+        ms = (times[name] / count * 1e3 for name in ("ours", "onnx"))
+        yield Result(work, ONNX, *ms, "ms", inverse=True, at_least=1.3)
+
+
+def one_row_of_bfloats():
+    count = beyond_cache("bf16")
+    first = activations(SIDE, SIDE).astype(ml_dtypes.bfloat16)
+    weights = [first.copy() for _ in range(count)]
+    tensors = [torch.from_numpy(w.view(np.int16)).view(torch.bfloat16) for w in weights]
+    x = torch.from_numpy(activations(1, SIDE)).bfloat16()
+    out = torch.empty_like(x)
     times = race(
         ours=ours(weights, 1),
-        onnx=onnx_runtime(BITS[dtype], count, 1),
-        read=lambda: [plane.max() for plane in planes],  # numpy's SIMD loop waits only for memory
+        matrix=lambda: [torch.mm(x, w.T, out=out) for w in tensors],
+        vector=lambda: [torch.mv(w, x[0], out=out[0]) for w in tensors],
     )
-    ms = {name: seconds / count * 1e3 for name, seconds in times.items()}
-    work = f"matmul {dtype}, 1 row, weights beyond cache"
-    floor = 0.85 if dtype == "q8_0" else None
-    yield Result(work, "reading the same bytes", ms["ours"], ms["read"], "ms", True, floor)
-    yield Result(
-        work, ONNX, ms["ours"], ms["onnx"], "ms", True, 1.3, chart=f"matmul {dtype}, 1 row"
-    )
+    ms = (seconds / count * 1e3 for seconds in (times.pop("ours"), min(times.values())))
+    work, peer = "matmul bf16, 1 row, weights beyond cache", "torch, the faster of mm and mv"
+    yield Result(work, peer, *ms, "ms", inverse=True, at_least=1, headline=True)
 
 
 def many_rows(dtype, rows):
     times = race(ours=ours(matrices(dtype, SIDE), rows), onnx=onnx_runtime(BITS[dtype], 1, rows))
-    work = f"matmul {dtype}, {rows} rows"
     rates = gops(rows, times["ours"]), gops(rows, times["onnx"])
-    yield Result(work, ONNX, *rates, "GOP/s", at_least=2, chart=work if rows == 128 else None)
+    work = f"matmul {dtype}, {rows} rows"
+    yield Result(work, ONNX, *rates, "GOP/s", at_least=2, headline=(dtype, rows) == ("q8_0", 8))
+
+
+def beside_q4_0():
+    times = race(**{dtype: ours(matrices(dtype, SIDE), 128) for dtype in ("q4_0", "q4_K", "q6_K")})
+    rate = {dtype: gops(128, seconds) for dtype, seconds in times.items()}
+    q4_k, q6_k = (("our q4_0", rate[dtype], rate["q4_0"], "GOP/s") for dtype in ("q4_K", "q6_K"))
+    yield Result("matmul q4_K, 128 rows", *q4_k, at_least=0.85, headline=True)
+    yield Result("matmul q6_K, 128 rows", *q6_k)
 
 
 def beside_q8_0():
@@ -125,8 +165,6 @@ def beside_q8_0():
 def small():
     [w], x = matrices("q8_0", SMALL), activations(1, SMALL)
     linear, tensor = torch.nn.Linear(SMALL, SMALL, bias=False), torch.from_numpy(x)
-    torch_threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     with torch.inference_mode():
         times = race(
             500,
@@ -134,7 +172,6 @@ def small():
             two=lambda: matmul(x, w, threads=2),
             torch=lambda: linear(tensor),
         )
-    torch.set_num_threads(torch_threads)
     us = {name: seconds * 1e6 for name, seconds in times.items()}
     work = f"matmul q8_0, {SMALL} by {SMALL}, 1 row"
     yield Result(work, "torch's float32 Linear", us["one"], us["torch"], "µs", True, 3)
@@ -143,9 +180,12 @@ def small():
 
 
 def run():
-    for dtype in BITS:
+    torch.set_num_threads(1)
+    for dtype in (*BITS, "q4_K", "q6_K"):
         yield from one_row(dtype)
-        for rows in (8, 128):
-            yield from many_rows(dtype, rows)
+    yield from one_row_of_bfloats()
+    for dtype, rows in itertools.product(BITS, (8, 128)):
+        yield from many_rows(dtype, rows)
+    yield from beside_q4_0()
     yield from beside_q8_0()
     yield from small()

@@ -25,7 +25,7 @@ def activations(rows, inputs):
 def matrices(dtype, side, count=1, layout=None):
     """Give `count` square matrices, by default in the layout of the ISA in use."""
     layout = layout or native.native_layout()
-    spec = TensorSpec(DTYPES[dtype], (count, side, side)).in_layout(layout)
+    spec = TensorSpec(DTYPES[dtype], (count, side, side)).for_kernels(layout)
     stack = PackedTensor(spec, layout, noise(spec.size), 0, multiplier=100.0)
     if spec.dtype.has_scale_plane:
         stack.scales[:] = 0.01
