@@ -9,6 +9,7 @@ from . import report
 NAMES = [
     "quantizing",
     "conversion",
+    "gguf_export",
     "strided",
     "growth",
     "verify",
