@@ -9,12 +9,12 @@ from tokenizers import Tokenizer
 
 from llama_convert.convert import convert
 from llama_convert.models.families import FAMILIES
-from support.gguf_llamas import AWKWARD_TEXT, read_gguf, write_files
+from support.gguf_llamas import AWKWARD_TEXT, read_gguf
 from support.oracle import llama_cpp_ids, llama_cpp_output, relative_error, transformers_output
+from support.round_trips import IDS, assert_same_model, edit_config, exported, imported
 from support.tiny_models import DECODERS, FAMILY_ROWS, PROSE, tiny_family
 
 TEXT = PROSE[:90]  # about 40 tokens, which is past every window here
-IDS = list(range(5, 300, 7))
 ORIGINAL = {"original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -41,38 +41,21 @@ ROPES = {
 VARIANTS = {
     "tied where llama.cpp needs a head": ("olmo2", {"tie_word_embeddings": True}),
     "untied gemma 3": ("gemma3_text", {"tie_word_embeddings": False}),
-    "only sliding layers": ("gemma3_text", {"num_hidden_layers": 2}),
     "no sliding layers": ("gemma3_text", {"layer_types": ["full_attention"] * 6}),
     "another period": ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"] * 3}),
-    "another period in gemma 2": ("gemma2", {"layer_types": ["sliding_attention"] * 2}),
+    "another period in gemma 2": (
+        "gemma2",
+        {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]},
+    ),
+    "no sliding layers in gemma 2": ("gemma2", {"layer_types": ["full_attention"] * 2}),
     "biases": ("granite", {"attention_bias": True, "mlp_bias": True}),
     "one expert": ("mixtral", {"num_local_experts": 1, "num_experts_per_tok": 1}),
 }
 
 
-def edit_config(folder, remove=(), **changes):
-    config = json.loads((folder / "config.json").read_text())
-    kept = {key: value for key, value in config.items() if key not in remove}
-    write_files(folder, {"config.json": kept | changes})
-
-
-def exported(folder, **options):
-    convert(folder, folder.with_suffix(".gguf"), **options)
-    return folder.with_suffix(".gguf")
-
-
-def imported(path):
-    convert(path, path.with_name("back"), to="hf")
-    return path.with_name("back")
-
-
 def assert_llama_cpp_agrees(llama_cpp, path, folder, text=TEXT):
     ids, logits = llama_cpp_output(llama_cpp, path, text)
     assert relative_error(logits, transformers_output(folder, ids)[-1]) < 0.01
-
-
-def assert_same_model(folder, other, ids=IDS):
-    assert relative_error(transformers_output(other, ids), transformers_output(folder, ids)) < 1e-4
 
 
 @pytest.fixture(scope="module")

@@ -82,7 +82,8 @@ def test_a_legacy_file_exports_with_its_own_vocabulary(tmp_path):
     expected, _, _ = export(tiny.hugging_face_folder(tmp_path / "m"))
     fields, tensors, notices = export(tiny.legacy_file(tmp_path / "old.bin"))
     assert_holds(tensors, tiny.meta_weights())
-    assert fields == expected | {"llama.context_length": 2048}
+    labels = {key: fields[key] for key in ("general.name", "llama_convert.provenance")}
+    assert fields == expected | labels | {"llama.context_length": 2048}
     assert "epsilon" in notices
     tiny.write_files(tmp_path, {"params.json": tiny.PARAMS | {"norm_eps": 0.25}})
     assert export(tmp_path / "old.bin")[0]["llama.attention.layer_norm_rms_epsilon"] == 0.25
@@ -155,20 +156,20 @@ def test_a_sliding_window_bounds_the_context(tmp_path, window, context):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "qwen2"}, "architecture is qwen2"),
+        ({"model_type": "falcon"}, "architecture is falcon.*llama, mistral, mixtral, .*bert"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast"),
-        ({"rope_scaling": 3}, "config.json is malformed"),
-        ({"num_key_value_heads": 4}, r"attn_k.weight' has shape \(32, 64\)"),
+        ({"rope_scaling": 3}, "config.json needs an object as 'rope_scaling'"),
+        ({"num_key_value_heads": 4}, r"k_proj.weight' has shape \(32, 64\), not \(64, 64\)"),
         ({"num_attention_heads": "4"}, "positive number as 'num_attention_heads'"),
         ({"max_position_embeddings": 2**40}, "llama.context_length"),
-        ({"num_hidden_layers": 1}, "layers.1.*has no place"),
-        ({"num_hidden_layers": 3}, "nothing for 'blk.2"),
-        ({"num_hidden_layers": 10**12}, "cannot make"),
+        ({"num_hidden_layers": 1}, r"9 extra \('model.layers.1\."),
+        ({"num_hidden_layers": 3}, r"9 missing \('model.layers.2\."),
+        ({"num_hidden_layers": 10**12}, "at most 4096 as 'num_hidden_layers'"),
     ],
 )
 def test_what_llama_cpp_would_run_wrongly_is_refused(tmp_path, config, message):
@@ -181,8 +182,8 @@ def test_what_llama_cpp_would_run_wrongly_is_refused(tmp_path, config, message):
 @pytest.mark.parametrize(
     ("name", "array", "message"),
     [
-        ("lm_head.weight", None, "no output head"),
-        ("lm_head.bias", np.ones(tiny.TOKENS, "f4"), "'output.bias' has no place"),
+        ("lm_head.weight", None, r"1 missing \('lm_head.weight'"),
+        ("lm_head.bias", np.ones(tiny.TOKENS, "f4"), r"1 extra \('lm_head.bias'"),
         ("model.layers.0.self_attn.q_norm.weight", np.ones(16, "f4"), "q_norm"),
         ("model.norm.weight", np.ones(tiny.WIDTH, "i4"), "not floating point"),
     ],
