@@ -220,7 +220,8 @@ def config_from_settings(settings: Settings) -> dict[str, Any]:
         "rms_norm_eps": settings.epsilon,
         "tie_word_embeddings": settings.tied_head,
         "use_sliding_window": window is not None,
-        "sliding_window": window,
+        # transformers' Gemma wants a window even if no layer slides.
+        "sliding_window": window or (settings.context if family.gguf.window_period else None),
         "layer_types": [_LAYER_TYPES[bool(window)] for window in settings.windows],
         "no_rope_layers": [int(rope is not None) for rope in settings.ropes],
         "query_pre_attn_scalar": round(settings.attention_scale**-2),

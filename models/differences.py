@@ -21,7 +21,7 @@ def differences(given: Settings, kept: Settings) -> list[str]:
         f"'{key}': {old.get(key)!r:.80} as {new.get(key)!r:.80}"
         for key in old | new
         if not _same(old.get(key), new.get(key))
-    ] or [f"its {name} as other ones" for name in changed]
+    ] or [f"it with other {name}" for name in changed]
 
 
 def _config(settings: Settings) -> dict[str, Any]:

@@ -110,7 +110,7 @@ def settings_from_gguf(
 def _own_keys(metadata: Mapping[str, Any], family: Family) -> Values:
     prefix = f"{family.gguf.architecture}."
     table = {
-        key.removeprefix(prefix): _shortest(value) if isinstance(value, float) else value
+        key.removeprefix(prefix): shortest(value) if isinstance(value, float) else value
         for key, value in metadata.items()
         if key.startswith(prefix)
     }
@@ -130,7 +130,7 @@ def _unsupported(key: str, value: Any) -> UnsupportedModelError:
     return UnsupportedModelError(f"'{key}': {value!r:.80} in the metadata is not supported")
 
 
-def _shortest(value: float) -> float:
+def shortest(value: float) -> float:
     """Give the 1e-05 that was meant by an f32's 9.99999974e-06."""
     with np.errstate(over="ignore"):
         return float(str(np.float32(value)))
@@ -178,7 +178,7 @@ def _periodic(window: int | None, period: int, layers: int) -> tuple[int | None,
 
 def _divisors(shapes: Mapping[str, tuple[int, ...]], read: ReadVector) -> Values:
     tensors = {
-        name: [_shortest(value) for value in read(name)]
+        name: [shortest(value) for value in read(name)]
         for name in ROPE_TENSORS
         if name in shapes and len(shapes[name]) == 1 and shapes[name][0] <= MAX_HEAD_WIDTH
     }
@@ -231,7 +231,7 @@ def _scaled(rope: Rope, stated: Values, divisors: Values) -> Rope:
         rope = replace(rope, short_divisors=short, long_divisors=long)
         return _as_llama3(rope) if short == long and magnitude == 1 else rope
     if kind == "yarn":
-        magnitude *= yarn_magnitude(factor)
+        magnitude *= stated.number("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
         rope = replace(rope, kind=kind, factor=factor, original_context=original)
         turns = [
             stated.number(f"rope.scaling.yarn_beta_{speed}", usual)
@@ -290,11 +290,15 @@ def _window_keys(settings: Settings) -> dict[str, Any]:
     form, window = settings.family.gguf, next(filter(None, settings.windows), None)
     if form.ignores_window:
         return {"attention.sliding_window": window or 0}
-    if form.window_period is None:
+    has_local_rope = "rope_local_base_freq" in settings.family.defaults
+    if form.window_period is None or (has_local_rope and window is None):
         return {}
+    # llama.cpp's Gemma 2 must have sliding layers. If the model has none, theirs is the context.
     keys = {"attention.sliding_window": window or settings.context}
-    if settings.windows != _periodic(window or 1, form.window_period, settings.layers):
-        keys[_PATTERN] = (*settings.windows, None).index(None) + 1
+    period = (*settings.windows, None).index(None) + 1
+    usual, own = (_periodic(window, n, settings.layers) for n in (form.window_period, period))
+    if window and usual != settings.windows == own:
+        keys[_PATTERN] = period
     return keys
 
 

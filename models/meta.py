@@ -1,4 +1,4 @@
-"""How Meta's Llama checkpoints relate to Hugging Face's: names, settings and row order."""
+"""How Meta's Llama checkpoints relate to Hugging Face's: settings and row order."""
 
 import math
 import re
@@ -11,7 +11,6 @@ import numpy.typing as npt
 from ..format.errors import FormatError
 from .families import LLAMA, MISTRAL
 from .jsonfiles import parse_json_object
-from .naming import META_NAMING, hugging_face_naming
 from .values import Values
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -19,8 +18,6 @@ Shapes = Mapping[str, tuple[int, ...]]
 FIRST_QUERY = "layers.0.attention.wq.weight"
 PARAMS = "params.json"
 _LAYER_TENSOR = re.compile(r"layers\.(?P<layer>0|[1-9][0-9]{0,5})\.(?P<module>.+)\.weight")
-_ROTARY_TABLE = re.compile(r"(.*\.)?rope\.freqs")
-_ROTATED = re.compile(r".*\.self_attn\.(?P<projection>[qk])_proj\.(weight|bias)")
 
 # Settings that are read here or that only restate the tensors' shapes.
 _KNOWN_PARAMS = frozenset(
@@ -52,34 +49,6 @@ class Translation(NamedTuple):
 
 def has_meta_names(names: Collection[str]) -> bool:
     return "tok_embeddings.weight" in names and FIRST_QUERY in names
-
-
-def is_rotary_table(name: str) -> bool:
-    """Whether this is the table of frequencies, which every runtime computes for itself."""
-    return bool(_ROTARY_TABLE.fullmatch(name))
-
-
-def hugging_face_names(names: Collection[str], where: object) -> dict[str, str]:
-    """Map Meta's names to Hugging Face's, leaving out only the rotary table."""
-    renamed = {}
-    for name in names:
-        if (slot := META_NAMING.locate(name)) and not slot.bias:
-            renamed[name] = hugging_face_naming(LLAMA).name(slot)
-        elif not is_rotary_table(name):
-            raise FormatError(
-                f"{where}: tensor '{name}' is no part of Llama 1 to 3; "
-                "convert this model's Hugging Face release instead"
-            )
-    return renamed
-
-
-def rotary_heads(name: str, config: Mapping[str, Any]) -> int | None:
-    """Count the heads of a tensor, named as Hugging Face does, if its two row orders differ."""
-    match = _ROTATED.fullmatch(name)
-    if not match:
-        return None
-    shared_heads = config.get("num_key_value_heads") if match["projection"] == "k" else None
-    return int(shared_heads or config["num_attention_heads"])
 
 
 def hugging_face_row_order(rows: int, heads: int) -> npt.NDArray[np.intp]:

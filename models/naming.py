@@ -11,9 +11,10 @@ from .roles import AFTER_LAYERS, BEFORE_LAYERS, EXPERTS, FUSED, NORMS, Role, Slo
 
 # What DataParallel, torch.compile, PEFT, FSDP, activation checkpointing and Fabric insert.
 _WRAPPERS = re.compile(
-    r"(?<![^.])(?:module|_orig_mod|base_model\.model|_fsdp_wrapped_module|_fpw_module"
+    r"^module\.|(?<![^.])(?:_orig_mod|base_model\.model|_fsdp_wrapped_module|_fpw_module"
     r"|_checkpoint_wrapped_module|_forward_module|_original_module)\."
 )
+_WRAPPERS_AND_INNER_MODULES = re.compile(rf"{_WRAPPERS.pattern}|(?<=\.)module\.")
 # What a class with a head, or with an image encoder, puts before its base model's names.
 _BASE_MODEL = re.compile(r"(?:(?:model|language_model|transformer|bert)\.)*")
 _NUMBER = re.compile(r"(?<=\.)(?:0|[1-9][0-9]{0,5})(?=\.)")
@@ -24,11 +25,14 @@ _COMPUTED = re.compile(
 )
 
 
-def plain_name(name: str) -> str:
-    """Give a tensor's name as it was before the model was wrapped for training."""
-    count = 1
+def plain_name(name: str, *, inner_modules: bool = True) -> str:
+    """Give a tensor's name as it was before the model was wrapped for training.
+
+    Without `inner_modules`, `module` stays inside a name, where a model's own code may have it.
+    """
+    wrappers, count = _WRAPPERS_AND_INNER_MODULES if inner_modules else _WRAPPERS, 1
     while count:  # one wrapper can stand inside another's two words
-        name, count = _WRAPPERS.subn("", name)
+        name, count = wrappers.subn("", name)
     return name
 
 

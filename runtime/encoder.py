@@ -39,7 +39,7 @@ class Encoder:
                 )
             self._network = Network(binding, model, label, threads=threads)
             self._network.check()
-            self._pipeline = SentencePipeline(model.assets, binding, label)
+            self._pipeline = SentencePipeline(model.assets, model.metadata, binding, label)
             self._text = Text(model.assets, model.metadata, label)
             opened.pop_all()
         self.width: int = self._pipeline.width

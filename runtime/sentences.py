@@ -14,7 +14,7 @@ from ..loader.packed import Floats
 from ..models.binding import Binding
 from ..models.errors import UnsupportedModelError
 from ..models.jsonfiles import parse_json_object
-from ..models.sentence import sentence_modules
+from ..models.sentence import sentence_files, sentence_modules
 from ..models.values import Values
 from ..native import runtime as kernels
 
@@ -53,13 +53,17 @@ _LEAST_NORM = 1e-12  # torch's, so that a vector of zeros stays one
 class SentencePipeline:
     """Without sentence-transformers' files, it takes the mean of the tokens, as that library does.
 
-    A model from GGUF pools as its metadata says and is normalised, as in llama.cpp.
+    A model from GGUF has those files made from its metadata.
     """
 
-    def __init__(self, assets: Mapping[str, bytes], binding: Binding, label: str) -> None:
+    def __init__(
+        self, assets: Mapping[str, bytes], metadata: Mapping[str, Any], binding: Binding, label: str
+    ) -> None:
+        if binding.naming.kind == "gguf":
+            assets = {**sentence_files(binding.settings, metadata), **assets}
         self._assets, self._label = assets, label
         settings, modules = binding.settings, sentence_modules(assets, label)
-        pooling = modules.pooling if modules else settings.pooling or "mean"
+        pooling = modules.pooling if modules else "mean"
         self._poolings = [
             self._known("pooling", mode, _POOLINGS) for mode in f"{pooling}".split("+")
         ]
@@ -68,8 +72,6 @@ class SentencePipeline:
         builders = {"Dense": self._dense, "Normalize": self._normalizer}
         for kind, folder in modules.after if modules else ():
             self._steps.append(self._known("module", kind, builders)(folder))
-        if not modules and settings.pooling:
-            self._steps.append(_normalize)
 
         whole, own = self._config("config_sentence_transformers.json"), "sentence_bert_config.json"
         try:

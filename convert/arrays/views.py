@@ -1,13 +1,14 @@
-"""Parts of an array, and other shapes of it, which read only what is asked for."""
+"""Parts of an array, and stacks of arrays, which read only what is asked for."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...format.boxes import Box
 from ...format.dtypes import Array
-from .inputs import Reader
-from .lazy import Concatenated, Derived, LazyArray
+from .inputs import Reader, Region
+from .lazy import Derived, LazyArray
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,19 @@ class Member(Derived):
 
 
 @dataclass(frozen=True)
-class _NewAxis(Derived):
-    """`inner[np.newaxis]`"""
+class Stacked(Derived):
+    """Arrays that are alike, along a new first axis. `inner` is the first of them."""
+
+    members: tuple[LazyArray, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (1, *self.inner.shape)
+        return (len(self.members), *self.inner.shape)
+
+    def regions(self) -> Iterator[Region]:
+        for member in self.members:
+            yield from member.regions()
 
     def read_into(self, box: Box, out: Array, reader: Reader) -> None:
-        self.inner.read_into(box[1:], out[0], reader)
-
-
-def stacked(members: list[LazyArray]) -> LazyArray:
-    return Concatenated(tuple(map(_NewAxis, members)), 0)
+        for member, target in zip(self.members[box[0]], out, strict=True):
+            member.read_into(box[1:], target, reader)

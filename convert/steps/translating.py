@@ -14,7 +14,7 @@ from ...models.translation import Part, Recipe, translate
 from ..arrays.inputs import Reader
 from ..arrays.lazy import Concatenated, Derived, Transposed
 from ..arrays.rotary import deinterleave_rows, interleave_rows
-from ..arrays.views import Member, Rows, stacked
+from ..arrays.views import Member, Rows, Stacked
 from ..quantizing.retyping import as_floats, cast, unrounded_f32
 from ..tensors import Source, Tensor
 
@@ -71,7 +71,8 @@ def _follow(recipe: Recipe, tensors: Mapping[str, Tensor], target: Naming) -> Te
     ]
     # A mixture may have one expert, and GGUF stores a matrix of one row as a vector.
     lacks_an_axis = len(arrays[0].shape) < len(recipe.shape)
-    tensor = replace(members[0][0], array=stacked(arrays) if lacks_an_axis else arrays[0])
+    array = Stacked(arrays[0], tuple(arrays)) if lacks_an_axis else arrays[0]
+    tensor = replace(members[0][0], array=array)
     if recipe.add:
         shifted = Tensor(F32, _Shifted(unrounded_f32(tensor).array, recipe.add))
         tensor = cast(shifted, tensor.dtype) if tensor.dtype.is_plain else shifted

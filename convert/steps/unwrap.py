@@ -3,15 +3,17 @@
 from dataclasses import replace
 
 from ...format.errors import FormatError, printable
+from ...models.binding import naming_of
 from ...models.naming import plain_name
 from ..tensors import Source
 
 
 def unwrap(source: Source) -> tuple[Source, list[str]]:
     """Give the model under its plain names, and a notice if any changed."""
+    is_known = naming_of(source.tensors, source.assets, source.metadata) is not None
     originals: dict[str, str] = {}
     for name in source.tensors:
-        first = originals.setdefault(plain_name(name), name)
+        first = originals.setdefault(plain_name(name, inner_modules=is_known), name)
         if source.tensors[first] != source.tensors[name]:
             raise FormatError(
                 f"{source.path}: '{first}' and '{name}' are one tensor under different wrappers; "

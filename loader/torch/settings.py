@@ -17,16 +17,13 @@ from transformers.utils import logging
 from ...format.errors import FormatError, printable
 from ...models import meta as meta_llama
 from ...models.binding import has_gguf_names, recognise
-from ...models.config import config_from_settings
+from ...models.gguf_configs import config_for_gguf
 from ...models.naming import hugging_face_naming, plain_name
-from ...models.tokenizers.from_gguf import special_token_ids
 from ...models.translation import Recipe, translate
 from ..model import Model
 from ..packed import PackedTensor
 
 _TESTED_TRANSFORMERS = "5.27"
-# transformers' defaults for these belong to one release of each family.
-_NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
 # Settings that would have transformers fetch code, or open a file of the model's choosing.
 _UNSAFE_KEY = re.compile(r"auto_map|fusion_config|.*_files?|_?(attn|experts)_implementation.*")
 _CALLER_OF_LOAD_MODEL = 4  # as a warning's stack level
@@ -148,8 +145,7 @@ def _translate(
     for notice in binding.notices:
         warnings.warn(printable(f"{model._label}: {notice}"), stacklevel=_CALLER_OF_LOAD_MODEL)
     if config is None:
-        token_ids = _NO_TOKEN_IDS | special_token_ids(model.metadata)
-        config = config_from_settings(binding.settings) | token_ids
+        config = config_for_gguf(binding.settings, model.metadata, model._label)
     naming = hugging_face_naming(binding.settings.family, stacked=True)
     return Description(config, translate(binding, naming))
 

@@ -16,6 +16,6 @@ def plan(source: Source, request: Request) -> OutputPlan:
         import gguf  # noqa: F401 (the modules below import it where they use it)
     describe = reexport_content if TYPES_ASSET in source.assets else export_content
     try:
-        return plan_file(describe(source, request.file_type), request)
+        return plan_file(describe(source), request)
     except RefusalError as error:
         raise FormatError(f"{source.path}: cannot export to GGUF: {error}") from None

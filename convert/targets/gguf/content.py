@@ -74,13 +74,13 @@ def without_foreign_packing(tensors: dict[str, Tensor], notices: list[str]) -> d
     return tensors | foreign
 
 
-def type_fields(tensors: Iterable[Tensor], mix: str | None) -> Fields:
-    """Announce the mix of types or, if there is none, the type that most of the matrices have."""
+def type_fields(tensors: Iterable[Tensor]) -> Fields:
+    """Announce the type that most of the matrices have."""
     import gguf
 
     counts: Counter[DType] = Counter(tensor.dtype for tensor in tensors if len(tensor.shape) > 1)
     narrow = [dtype for dtype, _ in counts.most_common() if dtype != F32]
-    name = (mix or narrow[0].name).upper() if narrow else ""
+    name = narrow[0].name.upper() if narrow else ""
     known = gguf.LlamaFileType.__members__
     labels = (f"MOSTLY_{name}", f"MOSTLY_{name}_M") if narrow else ("ALL_F32",)
     file_type = next((known[label] for label in labels if label in known), known["GUESSED"])

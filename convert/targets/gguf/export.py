@@ -24,7 +24,7 @@ _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _VALUE_TYPES = {bool: "bool", int: "u32", float: "f32", str: "string"}
 
 
-def export_content(source: Source, mix: str | None) -> Content:
+def export_content(source: Source) -> Content:
     binding = recognise_source(source)
     settings, notices = within_window(binding.settings)
     notices += binding.notices
@@ -40,7 +40,7 @@ def export_content(source: Source, mix: str | None) -> Content:
         source.assets, source.metadata, _tokenizer_config(binding), settings.vocabulary, source.path
     )
     fields = _typed(metadata | sentence_keys(source.assets, source.path)) | vocabulary
-    return Content(fields | type_fields(tensors.values(), mix), tensors, notices + differences)
+    return Content(fields | type_fields(tensors.values()), tensors, notices + differences)
 
 
 def _weights(source: Source, binding: Binding, notices: list[str]) -> dict[str, Tensor]:

@@ -41,6 +41,10 @@ def check_settings(
         )
     run = settings_from_gguf(metadata, shapes, divisors.__getitem__)
     notices = _window_notices(given, run) + _long_rope_notices(given)
+    if form.window_period and all(run.windows):
+        notices.append(
+            "every layer has the sliding window, which some builds of llama.cpp abort on"
+        )
     if {given.activation, run.activation} == _GELUS:
         notices.append(
             f"GGUF does not say which form of GELU a {given.family} uses, so the usual one stands "

@@ -23,7 +23,7 @@ _NOT_MULTIPLIED = re.compile(
 )
 
 
-def reexport_content(source: Source, mix: str | None) -> Content:
+def reexport_content(source: Source) -> Content:
     types = json_asset(source, TYPES_ASSET)
     with well_formed(TYPES_ASSET):
         value_types, first_dtypes = dict(types["metadata"]), dict(types["tensors"])
@@ -51,7 +51,7 @@ def reexport_content(source: Source, mix: str | None) -> Content:
         notices.append(f"{len(restored)} norms and the like stay f32, as llama.cpp needs them")
     tensors = without_foreign_packing(tensors | restored, notices)
     if any(first_dtypes.get(name) != tensor.dtype.name for name, tensor in tensors.items()):
-        fields |= type_fields(tensors.values(), mix)
+        fields |= type_fields(tensors.values())
     return Content(fields, tensors, notices)
 
 
