@@ -21,6 +21,15 @@ MODELS = {
         | {"num_key_value_heads": 4, "tie_word_embeddings": True},
     ),
     "rows that fit no block": ("llama", {"intermediate_size": 80}),
+    "eight experts": ("mixtral", WIDE | {"num_local_experts": 8}),
+    "a shared expert": (
+        "qwen2_moe",
+        WIDE | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
+    ),
+    "fused experts": ("granitemoe", WIDE),
+    "fused attention": ("phi3", WIDE | {"num_hidden_layers": 4}),
+    "transposed": ("gpt2", {"hidden_size": 256, "num_hidden_layers": 4}),
+    "an encoder": ("bert", WIDE),
 }
 NAMES = sorted({mix.name for mix in MIXES.values()})
 
@@ -60,7 +69,8 @@ def test_types_and_size_are_llama_quantizes(exported, llama_cpp, tmp_path, label
     summary = convert(folder, ours, dtype=mix)
     assert types_in(ours) == types_in(theirs)
     assert summary.size == pytest.approx(theirs.stat().st_size, rel=0.005)
-    assert convert(floats, tmp_path / "again.gguf", dtype=mix, dry_run=True).tensors == summary.tensors
+    from_gguf = convert(floats, tmp_path / "again.gguf", dtype=mix, dry_run=True)
+    assert from_gguf.tensors == summary.tensors
 
 
 def test_an_unknown_family_is_mixed_by_its_names(tmp_path):
