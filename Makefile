@@ -3,15 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := convert runtime loader models format native
 BUILD_INPUTS := pyproject.toml setup.py $(shell find native/src -type f)
+COMMA := ,
 export VENV
 
 .PHONY: demo test lint bench fuzz test-older-cpus test-sanitizers test-packaging test-windows test-arm
 
-# Convert SmolLM2-135M-Instruct, or IN=your.pth, to q8_0; then load it and multiply.
-demo: $(VENV)/.has-hub
+# Convert SmolLM2-135M-Instruct, or IN=your-folder, to q8_0 and ask it a question. A bare checkpoint
+# has no tokenizer to ask it with, so one of its matrices is multiplied instead.
+demo: $(VENV)/.has-hub,text
 	mkdir -p build
 	$(BIN)/llama-convert "$(or $(IN),hf://HuggingFaceTB/SmolLM2-135M-Instruct)" build/demo.bin --dtype q8_0
-	$(BIN)/python examples/multiply.py build/demo.bin
+	@if $(BIN)/llama-convert inspect build/demo.bin | grep -q '^tokenizer:'; \
+	then $(BIN)/llama-convert generate build/demo.bin "What is the capital of France?"; \
+	else $(BIN)/python examples/multiply.py build/demo.bin; fi
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
@@ -43,7 +47,7 @@ test-packaging: $(VENV)/.has-test $(VENV)/.has-release
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Installs the project, in place, with the extra that the stamp is named after.
+# Installs the project, in place, with the extras that the stamp is named after.
 $(VENV)/.has-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[$*]"
-	touch $@
+	touch $@ $(addprefix $(VENV)/.has-,$(subst $(COMMA), ,$*))

@@ -41,6 +41,19 @@ expect_extra() {
 }
 expect_extra hub hf://HuggingFaceTB/SmolLM2-135M-Instruct out.bin
 expect_extra gguf q8.bin out.gguf
-expect_extra torch generate q8.bin Hello
 expect_extra dask q8.bin out.bin --scheduler tcp://127.0.0.1:1
+
+# Each of these extras, alone, does its job.
+PYTHONPATH=$root/tests "$bin/python" -c 'from support.tiny_models import *; tiny_llama("folder")'
+with_extra() {
+    rm -rf clean
+    "$bin/python" -m venv --without-pip clean
+    "$bin/pip" --python clean/bin/python install --quiet --no-compile "$(echo dist/*.whl)[$1]"
+}
+clean/bin/llama-convert folder tiny.bin --dtype q4_k_m
+with_extra text
+clean/bin/llama-convert generate tiny.bin Hello --max-tokens 4
+with_extra gguf
+clean/bin/llama-convert folder tiny.gguf --dtype q4_k_m
+clean/bin/llama-convert tiny.gguf back --to hf
 echo "packaging: OK"
