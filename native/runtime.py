@@ -49,7 +49,7 @@ CheckedExpert: TypeAlias = "_Expert"
 # These are those of src/runtime/arithmetic.h and bindings.c.
 SPAN = 256  # positions in a page of the cache
 KEY_GROUP = 32  # positions whose keys are stored side by side
-HEAD_STEP = 8  # cached heads are padded to a multiple of this size
+HEAD_STEP = 16  # cached heads are padded to a multiple of this size
 MAX_HEAD_SIZE = 512
 MAX_POSITIONS = 1 << 24
 

@@ -39,8 +39,9 @@ class KeyValueCache:
         layers, heads, _ = self.shape
         shape = (layers, heads, 2, SPAN * self.shape.padded_size)
         while len(self.pages) * SPAN < positions:
-            # Huge pages would make a whole page resident as soon as it held one position.
-            memory = system.allocate(prod(shape) * _HALF.itemsize, huge_pages=False)
+            # Huge pages are faster, but all of one is resident as soon as it holds a position.
+            will_fill = (len(self.pages) + 1) * SPAN <= positions
+            memory = system.allocate(prod(shape) * _HALF.itemsize, huge_pages=will_fill)
             self.pages += (np.ndarray(shape, _HALF, memory),)
 
     def truncate(self, length: int) -> None:

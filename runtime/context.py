@@ -161,6 +161,7 @@ class Context:
     def _forward(self, ids: Array, cache: KeyValueCache, wanted: int, long: bool) -> Floats:
         network = self._network
         logits = np.empty((wanted, network.settings.vocabulary), np.float32)
+        cache.reserve(cache.length + len(ids))
         steps = -(-len(ids) // network.step_rows)
         for step in range(steps):
             first, end = len(ids) * step // steps, len(ids) * (step + 1) // steps

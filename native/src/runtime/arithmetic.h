@@ -6,10 +6,10 @@
 
 #include "functions.h"
 
-#define PARTIAL_SUMS 16     /* partial sums of a long sum, whatever the width of a register */
-#define SPAN 256         /* positions that share a softmax peak, and a page of the cache */
-#define KEY_GROUP 32     /* positions whose keys are stored side by side */
-#define HEAD_STEP 8      /* cached heads are padded with zeros to a multiple of this size */
+#define PARTIAL_SUMS 16 /* of a long sum, whatever the width of a register */
+#define SPAN 256        /* positions that share a softmax peak, and a page of the cache */
+#define KEY_GROUP 32    /* positions whose keys are stored side by side */
+#define HEAD_STEP 16    /* cached heads are padded with zeros to a multiple of this size */
 #define MAX_HEAD_SIZE 512
 
 typedef struct {
@@ -64,6 +64,6 @@ typedef struct {
     void (*merge)(Softmax *, float peak, float total, const float *sums, size_t size);
 } Arithmetic;
 
-extern const Arithmetic baseline_arithmetic, avx2_arithmetic;
+extern const Arithmetic baseline_arithmetic, avx2_arithmetic, avx512_arithmetic;
 
 #endif

@@ -1,12 +1,13 @@
 /* Attention over one span of the cache. Each ISA includes this once, after row_kernels.h and after
- * defining Reals, a vector of LANES floats, and its operations.
+ * defining Reals, a vector of LANES floats, its operations, and TILE_SUMS, the vectors of sums that
+ * fit in its registers.
  *
  * A key or value has 11 significant bits, and queries and softmax weights are rounded to 13, so
  * their products are exact in f32 and `add_product` may be fused or not. Each lane holds one whole
  * sum, added in order, so neither the width of a vector nor the shape of a tile changes a result. */
 
 #define TILE_QUERIES 6
-#define TILE_VECTORS 4 /* with up to half the queries; with more, half as many fit the registers */
+#define TILE_VECTORS 4
 #define PREFETCH_BYTES 2048
 
 /* These keep every product within f32's normal range, where it is exact. */
@@ -84,7 +85,8 @@ INLINE void multiply_tile(const HalfProduct *product, size_t column, size_t rows
         UNROLL for (size_t v = 0; v < vectors; v++) sums[row][v] = splat_real(0);
     const uint16_t *halves = product->halves + column;
     for (size_t k = 0; k < product->depth; k++, halves += product->columns) {
-        prefetch((const uint8_t *)halves, PREFETCH_BYTES);
+        UNROLL for (size_t line = 0; line < vectors * LANES * sizeof *halves; line += CACHE_LINE)
+            prefetch((const uint8_t *)halves, PREFETCH_BYTES + line);
         Reals loaded[TILE_VECTORS];
         UNROLL for (size_t v = 0; v < vectors; v++) loaded[v] = load_halves(halves + v * LANES);
         UNROLL for (size_t row = 0; row < rows; row++) {
@@ -99,11 +101,16 @@ INLINE void multiply_tile(const HalfProduct *product, size_t column, size_t rows
                         sums[row][v]);
 }
 
+INLINE void multiply_tiles(const HalfProduct *product, size_t *column, size_t rows, size_t vectors) {
+    for (; *column + vectors * LANES <= product->columns; *column += vectors * LANES)
+        multiply_tile(product, *column, rows, vectors);
+}
+
 INLINE void multiply_rows(const HalfProduct *product, size_t rows) {
-    size_t vectors = rows > TILE_QUERIES / 2 ? TILE_VECTORS / 2 : TILE_VECTORS, column = 0;
-    for (; column + vectors * LANES <= product->columns; column += vectors * LANES)
-        multiply_tile(product, column, rows, vectors);
-    for (; column < product->columns; column += LANES) multiply_tile(product, column, rows, 1);
+    size_t column = 0;
+    if (rows * TILE_VECTORS <= TILE_SUMS) multiply_tiles(product, &column, rows, TILE_VECTORS);
+    multiply_tiles(product, &column, rows, TILE_VECTORS / 2);
+    multiply_tiles(product, &column, rows, 1);
 }
 
 static void multiply_halves(const HalfProduct *product, size_t rows) {

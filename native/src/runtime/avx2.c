@@ -1,4 +1,4 @@
-/* The arithmetic with AVX2, F16C and FMA. Processors with AVX-512 use it too. */
+/* The arithmetic with AVX2, F16C and FMA. */
 #include <math.h>
 
 #include "arithmetic.h"
@@ -9,6 +9,7 @@
 BEGIN_TARGET("avx2,f16c,fma")
 
 #define LANES 8
+#define TILE_SUMS 12
 typedef __m256 Reals;
 
 INLINE Reals splat_real(float value) { return _mm256_set1_ps(value); }

@@ -4,6 +4,7 @@
 #include "arithmetic.h"
 
 #define LANES 4
+#define TILE_SUMS 12
 
 #if defined(ARM64) && defined(__GNUC__) /* MSVC has no type for f16 */
 #include <arm_neon.h>

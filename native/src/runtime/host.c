@@ -3,6 +3,10 @@
 #include "../sync.h"
 
 #define INTERRUPT_SECONDS 0.1 /* seldom, because taking the GIL may mean waiting for it */
+#define MOST_SPARE_BYTES (16 << 20) /* above what network.py plans for a step */
+
+/* The last step's memory, which saves the next one its page faults. The GIL guards it. */
+static Workspace spare;
 
 static void leave_python(PythonHost *host) {
     host->thread = PyEval_SaveThread();
@@ -86,6 +90,7 @@ static size_t fetch_experts(Host *base, const Mixture *mixture, const uint32_t *
 
 static const Arithmetic *arithmetic_for(const Kernels *kernels) {
 #ifdef X86_64
+    if (strncmp(kernels->name, "avx512", 6) == 0) return &avx512_arithmetic;
     if (strncmp(kernels->name, "avx", 3) == 0) return &avx2_arithmetic;
 #endif
     (void)kernels;
@@ -104,14 +109,19 @@ Step begin_step(PythonHost *host, PyObject *tap, PyObject *fetch, size_t threads
         .arithmetic = arithmetic_for(selected_kernels()),
         .host = &host->host,
         .threads = threads ? threads : usable_cores(),
+        .workspace = spare,
     };
+    spare = (Workspace){0};
     leave_python(host);
     return step;
 }
 
 PyObject *end_step(Step *step) {
-    release_buffers(step);
     PythonHost *host = enter_python(step->host);
+    free_workspace(&spare); /* that of a step that ran meanwhile */
+    bool keep = workspace_bytes(&step->workspace) <= MOST_SPARE_BYTES;
+    spare = keep ? step->workspace : (Workspace){0};
+    if (!keep) free_workspace(&step->workspace);
     Py_CLEAR(host->experts);
     if (step->status == OUT_OF_MEMORY) PyErr_NoMemory();
     if (step->status == OUT_OF_RANGE)

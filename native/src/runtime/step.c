@@ -12,10 +12,11 @@ bool fail(Step *step, Status status) {
 
 void *reserve(Step *step, Buffer buffer, size_t count, size_t item_bytes) {
     bool fits = count < SIZE_MAX / 2 / max_size(1, item_bytes);
-    uint8_t **memory = &step->buffers[buffer];
-    if (fits && (!*memory || step->capacities[buffer] < count * item_bytes)) {
+    uint8_t **memory = &step->workspace.buffers[buffer];
+    size_t *capacity = &step->workspace.capacities[buffer];
+    if (fits && (!*memory || *capacity < count * item_bytes)) {
         free(*memory);
-        step->capacities[buffer] = count * item_bytes;
+        *capacity = count * item_bytes;
         *memory = malloc(count * item_bytes + CACHE_LINE);
     }
     if (fits && *memory) return *memory + (0 - (uintptr_t)*memory) % CACHE_LINE;
@@ -23,8 +24,14 @@ void *reserve(Step *step, Buffer buffer, size_t count, size_t item_bytes) {
     return NULL;
 }
 
-void release_buffers(Step *step) {
-    for (size_t buffer = 0; buffer < BUFFERS; buffer++) free(step->buffers[buffer]);
+size_t workspace_bytes(const Workspace *workspace) {
+    size_t bytes = 0;
+    for (size_t buffer = 0; buffer < BUFFERS; buffer++) bytes += workspace->capacities[buffer];
+    return bytes;
+}
+
+void free_workspace(Workspace *workspace) {
+    for (size_t buffer = 0; buffer < BUFFERS; buffer++) free(workspace->buffers[buffer]);
 }
 
 typedef struct {

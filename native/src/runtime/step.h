@@ -1,7 +1,7 @@
 /* One step of the forward pass: some rows of hidden state go through some blocks.
  *
  * A block is half of a layer. It normalises the rows, transforms them, and adds the result back.
- * Nothing here checks sizes: building.c and bindings.c do. */
+ * Nothing here checks sizes: records.c and bindings.c do. */
 #ifndef LC_RUNTIME_STEP_H
 #define LC_RUNTIME_STEP_H
 
@@ -100,6 +100,11 @@ typedef enum {
 } Buffer;
 
 typedef struct {
+    uint8_t *buffers[BUFFERS];
+    size_t capacities[BUFFERS];
+} Workspace;
+
+typedef struct {
     const Kernels *kernels;
     const Arithmetic *arithmetic;
     Host *host;
@@ -111,8 +116,7 @@ typedef struct {
     size_t rows_to_drop; /* once the next attention has stored their keys and values */
     const Attention *rotated_for; /* the attention whose angles ROTATIONS holds */
     Status status;
-    uint8_t *buffers[BUFFERS];
-    size_t capacities[BUFFERS];
+    Workspace workspace;
 } Step;
 
 /* Give a row of a projection's input, making it first if need be. Runs on any thread. */
@@ -141,7 +145,8 @@ typedef struct {
 
 /* step.c */
 void *reserve(Step *, Buffer, size_t count, size_t item_bytes); /* drops what the buffer held */
-void release_buffers(Step *);
+size_t workspace_bytes(const Workspace *);
+void free_workspace(Workspace *);
 bool fail(Step *, Status);
 void for_each_row(Step *, Task, void *context, size_t rows, size_t floats_per_row);
 const float *normalized_row(void *normalizing, size_t row);
