@@ -20,6 +20,7 @@ NAMES = [
     "matmul",
     "kernels",
     "decoding",
+    "embedding",
     "busy_host",
     "state",
     "experts",
