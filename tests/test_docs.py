@@ -34,6 +34,7 @@ def models(tmp_path_factory):
     tiny_mixtral(folder / "moe-folder")
     convert(folder / "model-folder", folder / "model.bin", dtype="q8_0")
     convert(folder / "moe-folder", folder / "moe.bin", dtype="q8_0")
+    (folder / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     torch.save(load_file(folder / "model-folder" / "model.safetensors"), folder / "in.pth")
     return folder
 

@@ -114,15 +114,15 @@ def _terminating_cleanly() -> Iterator[None]:
 )
 @click.version_option(VERSION, prog_name="llama-convert")
 def main() -> None:
-    """Convert a checkpoint into one file that maps in milliseconds.
+    """Convert, quantise and run models for CPUs, without torch.
 
     IN is a file, a folder or hf://org/name, and is recognised by its content.
 
     \b
     Examples:
-      llama-convert in.pth out.bin                      every tensor, bit for bit
-      llama-convert in.pth q8.bin --dtype q8_0          quantised
-      llama-convert q8.bin avx2.bin --layout avx2       reordered for one kind of CPU
-      llama-convert model-folder out.gguf --dtype q8_0  for llama.cpp
-      llama-convert inspect q8.bin
+      llama-convert in.pth out.bin
+      llama-convert model-folder q8.bin --dtype q8_0
+      llama-convert model-folder q4.gguf --dtype q4_k_m --calibrate self
+      llama-convert q4.gguf new-folder --to hf
+      llama-convert generate q8.bin "Why is the sky blue?"
     """

@@ -99,7 +99,7 @@ def _row(tensor: dict[str, Any]) -> tuple[str, ...]:
 @click.argument("file", type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print the verdict as one JSON object.")
 def verify(file: str, as_json: bool) -> None:
-    """Check every byte of a converted file, and of its variant in this CPU's cache.
+    """Check every byte of a converted file and its cached variant.
 
     \b
     Example:
