@@ -51,7 +51,7 @@ class Sampler:
         self._penalty = np.float32(repetition_penalty)
         self._seen = set(history)
         # Python promises that a seed gives the same `random()` in every release; NumPy does not.
-        self._random = random.Random(None if seed is None else operator.index(seed))
+        self._random = random.Random(None if seed is None else operator.index(seed) % 2**64)
 
     def pick(self, logits: NDArray[np.float32]) -> int:
         """Choose a token and add it to the history. `logits` is left as it is."""

@@ -1,5 +1,6 @@
 """The tokenizer that a file carries."""
 
+import codecs
 import json
 import re
 import tempfile
@@ -36,7 +37,7 @@ def load_tokenizer(path: StrPath) -> "PreTrainedTokenizerBase":
             if name in file.assets and name.lower().endswith(_SETTINGS):
                 content = json.dumps(settings.read_json(file, name)).encode()
             Path(folder, name).parent.mkdir(exist_ok=True)
-            Path(folder, name).write_bytes(content)
+            Path(folder, name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
         is_named = _CONFIGS & assets.keys()  # one of them says which class to use
         loader: Any = transformers.AutoTokenizer if is_named else transformers.TokenizersBackend
         with settings.as_format_error(file._label, "tokenizer"), settings.quietly():

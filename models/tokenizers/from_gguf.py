@@ -13,6 +13,7 @@ from .vocabulary import (
     ADDED_KINDS,
     CONTINUATION,
     CONTROL,
+    MATCHING_RULES,
     NORMAL,
     SPACE,
     UNUSED,
@@ -133,7 +134,10 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     vocabulary.adds_eos = (
         bool(adds_eos) and ("sep" if is_wordpiece else "eos") in vocabulary.special
     )
-    if any(name in str(metadata.get(keys.MODEL_NAME)).lower() for name in keys.PHI3_NAMES):
+    for rule in MATCHING_RULES:
+        for number in own.get(keys.MATCHING + rule, ()):
+            vocabulary.matching.setdefault(number, set()).add(rule)
+    if keys.is_phi3(metadata.get(keys.MODEL_NAME)) and not vocabulary.matching:
         vocabulary.matching = {
             number: {"rstrip"}
             for number, token in vocabulary.tokens.items()

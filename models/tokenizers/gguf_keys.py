@@ -3,6 +3,7 @@
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"  # the default one; another's key ends with `.NAME`
 TEMPLATE_NAMES = "tokenizer.chat_templates"
+MODEL_NAME = "general.name"
 ID_KEYS = {
     "bos": "bos_token_id",
     "eos": "eos_token_id",
@@ -14,19 +15,23 @@ ID_KEYS = {
     "mask": "mask_token_id",
 }
 ALL_STOPS = "eos_token_ids"  # Ollama's key, which llama.cpp does not read
+# llama.cpp does not read the next three either. They bring back the model's own tokenizer.
+MATCHING = "added_tokens."  # with a rule such as "lstrip": the ids of the tokens that have it
 NFC = "normalizer.nfc"
+PREPEND_SCHEME = "metaspace.prepend_scheme"
 LOWERCASE = "normalizer.lowercase"
 STRIP_ACCENTS = "normalizer.strip_accents"
-PREPEND_SCHEME = "metaspace.prepend_scheme"
 
-# If the model's name contains one of these, llama.cpp drops the spaces after each added token
-# but three, and fails unless the vocabulary has those three and `</s>`.
-MODEL_NAME = "general.name"
-PHI3_NAMES = ("phi-3", "phi3")
+# If the model's name says that it is a Phi-3, llama.cpp drops the spaces after each added token
+# but these three, and fails unless the vocabulary has them and `</s>`.
 PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
 # llama.cpp stops at these, among others, whatever the keys say.
 TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
 TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
+
+
+def is_phi3(model_name: object) -> bool:
+    return any(word in str(model_name).lower() for word in ("phi-3", "phi3"))
 
 
 def padding_text(number: int) -> str:

@@ -1,5 +1,6 @@
 """Any model's tokenizer as the tokenizers library runs it, without transformers."""
 
+import codecs
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -7,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from ...format.extras import needs_extra
 from . import building, from_gguf
 from .files import TokenizerFiles, stated_ids
-from .reading import MATCHING_RULES, read_vocabulary
-from .vocabulary import Vocabulary, blamed_on, well_formed
+from .reading import read_vocabulary
+from .vocabulary import MATCHING_RULES, Vocabulary, blamed_on, well_formed
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -37,8 +38,9 @@ class ModelTokenizer:
             if "tokenizer.json" not in self.files.assets:
                 with well_formed("its tokenizer"):
                     return building.build_tokenizer(self._vocabulary())
+            content = self.files.assets["tokenizer.json"].removeprefix(codecs.BOM_UTF8)
             with well_formed("tokenizer.json"):
-                tokenizer: Tokenizer = Tokenizer.from_buffer(self.files.assets["tokenizer.json"])
+                tokenizer: Tokenizer = Tokenizer.from_buffer(content)
             tokenizer.no_padding()
             tokenizer.no_truncation()
             with well_formed("tokenizer_config.json"):

@@ -11,6 +11,7 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_BLOOM = r" ?[^(\s|.,!?" + "…。\uff0c、।\u06d4،)]+"
 _CJK = "[一-龥ࠀ-一가-\ud7ff]+"
 
 
@@ -48,7 +49,7 @@ class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each in turn cuts its matches out of the pieces so far
     whole_words: bool = False  # a word that is a token skips merging (`ignore_merges`)
     adds_bos: bool = False  # what llama.cpp assumes where the file does not say
-    aliases: tuple[str, ...] = ()
+    aliases: str = ""  # llama.cpp's other names for it, with spaces between them
     # Made from tiktoken's ranks, and published both with and without `ignore_merges`.
     from_ranks: bool = False
 
@@ -56,27 +57,29 @@ class PreTokenizer(NamedTuple):
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer(
         (GPT2,),
-        aliases=("phi-2", "mpt", "olmo", "jais", "roberta-bpe", "exaone4", "granite-docling"),
+        aliases="phi-2 mpt olmo jais roberta-bpe exaone4 granite-docling trillion mellum a.x-4.0",
     ),
     "smollm": PreTokenizer(
         (DIGIT, GPT2),
-        aliases=("starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"),
+        aliases="starcoder refact command-r codeshell exaone minerva-7b",
     ),
     "llama-bpe": PreTokenizer(
-        (_LLAMA3,), True, True, aliases=("llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2")
+        (_LLAMA3,), True, True, aliases="llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0"
     ),
-    "smaug-bpe": PreTokenizer((_LLAMA3,), aliases=("dbrx", "chatglm-bpe")),
+    "smaug-bpe": PreTokenizer((_LLAMA3,), aliases="dbrx chatglm-bpe"),
     "qwen2": PreTokenizer(
-        (_QWEN2,), aliases=("deepseek-r1-qwen", "stablelm2", "hunyuan", "megrez"), from_ranks=True
+        (_QWEN2,), aliases="deepseek-r1-qwen stablelm2 hunyuan megrez kormo", from_ranks=True
     ),
     "qwen35": PreTokenizer((_QWEN35,)),
     "seed-coder": PreTokenizer((_SEED,)),
-    "tekken": PreTokenizer((_TEKKEN,), True, True, aliases=("pixtral",), from_ranks=True),
-    "gpt-4o": PreTokenizer((_GPT4O,), aliases=("llama4", "minimax-m2"), from_ranks=True),
+    "tekken": PreTokenizer((_TEKKEN,), True, True, aliases="pixtral", from_ranks=True),
+    "gpt-4o": PreTokenizer((_GPT4O,), aliases="llama4 minimax-m2", from_ranks=True),
     "deepseek-v3": PreTokenizer(
-        (_DIGITS, "[一-龥\u3040-ゟ\u30a0-ヿ]+", _DEEPSEEK3), aliases=("hunyuan-dense",)
+        (_DIGITS, "[一-龥\u3040-ゟ\u30a0-ヿ]+", _DEEPSEEK3), aliases="hunyuan-dense"
     ),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, DIGIT)),
+    "bloom": PreTokenizer((_BLOOM,), aliases="poro-chat gpt3-finnish"),
+    "viking": PreTokenizer((_BLOOM, DIGIT)),
     "falcon": PreTokenizer((r"[\p{P}\$\+<=>\^~\|`]+", GPT2, "[0-9][0-9][0-9]")),
     "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
 }
@@ -84,7 +87,7 @@ PRE_TOKENIZERS = {
 
 def usual_name(name: str) -> str | None:
     """Give the table's name for any of llama.cpp's names."""
-    found = (key for key, entry in PRE_TOKENIZERS.items() if name in (key, *entry.aliases))
+    found = (key for key, entry in PRE_TOKENIZERS.items() if name in (key, *entry.aliases.split()))
     return next(found, None)
 
 

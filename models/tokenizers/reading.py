@@ -12,6 +12,7 @@ from .base_vocabulary import base_vocabulary
 from .files import TokenizerFiles, stated_ids
 from .vocabulary import (
     CONTROL,
+    MATCHING_RULES,
     MAX_VOCABULARY,
     SPACE,
     UNKNOWN,
@@ -24,7 +25,6 @@ from .vocabulary import (
     well_formed,
 )
 
-MATCHING_RULES = ("lstrip", "rstrip", "single_word", "normalized")
 _ROLES = ("bos", "eos", "unk", "pad", "eot")
 _WORDPIECE_ROLES = ("cls", "sep", "mask")
 _CODE_LLAMA_END = f"{SPACE}<EOT>"  # ends an infilled passage; llama.cpp does not know it by name

@@ -14,6 +14,7 @@ from .vocabulary import (
     ADDED_KINDS,
     BYTE_TOKENS,
     CONTINUATION,
+    MATCHING_RULES,
     MAX_VOCABULARY,
     NORMAL,
     SPACE,
@@ -149,7 +150,7 @@ def _spelled(token: Token, algorithm: Algorithm) -> Token:
 
 
 def _matching_fields(vocabulary: Vocabulary) -> Fields:
-    """GGUF has no key for how added tokens are matched. Phi-3's rules go by the model's name."""
+    """llama.cpp reads no rules for matching added tokens. Phi-3's go by the model's name."""
     rules = {vocabulary.tokens[n].text: set(found) for n, found in vocabulary.matching.items()}
     added = {token.text for token in vocabulary.tokens.values() if token.kind in ADDED_KINDS}
     stripping = {text for text, found in rules.items() if "rstrip" in found}
@@ -175,6 +176,10 @@ def _matching_fields(vocabulary: Vocabulary) -> Fields:
             f"the tokenizer looks for {len(late)} added tokens, such as {late[0]}, after it has "
             "changed the text's spaces or case, and llama.cpp before"
         )
+    for rule in MATCHING_RULES:
+        ids = sorted(number for number, found in vocabulary.matching.items() if rule in found)
+        if ids and (has_normalizer or rule != "normalized"):
+            fields[keys.PREFIX + keys.MATCHING + rule] = ids, "i32[]"
     return fields
 
 

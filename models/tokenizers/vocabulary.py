@@ -13,6 +13,7 @@ Json = dict[str, Any]
 # Kinds of token, numbered alike by SentencePiece and GGUF.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 ADDED_KINDS = (UNKNOWN, CONTROL, USER_DEFINED)  # found in the raw text, before it is split
+MATCHING_RULES = ("lstrip", "rstrip", "single_word", "normalized")  # of added tokens
 SPACE = "▁"  # as SentencePiece writes it
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 CONTINUATION = "##"  # starts a WordPiece token that continues a word
@@ -42,8 +43,7 @@ class Vocabulary:
     tokens: dict[int, Token]
     special: dict[str, int] = field(default_factory=dict)  # "bos", "eos" and so on: id
     more_stops: list[int] = field(default_factory=list)  # beyond "eos", "eot" and "eom"
-    # How added tokens are matched, by id: "lstrip", "rstrip", "single_word" and "normalized".
-    matching: dict[int, set[str]] = field(default_factory=dict)
+    matching: dict[int, set[str]] = field(default_factory=dict)  # id: its MATCHING_RULES
     adds_bos: bool = True
     adds_eos: bool = False
     notices: list[str] = field(default_factory=list)  # what this record cannot hold

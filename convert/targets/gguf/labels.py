@@ -1,7 +1,6 @@
 """The GGUF keys that describe a file rather than its architecture, and the user's own keys."""
 
-import re
-
+from ....models.tokenizers.gguf_keys import is_phi3
 from ...provenance import CHANGES, METADATA_KEY, encode_provenance
 from ...quantizing.mixes import FILE_TYPE_KEY, FILE_TYPES
 from ...steps.gguf_values import gguf_value
@@ -14,8 +13,6 @@ _LICENCE_KEYS = {
     "license_name": "general.license.name",
     "license_link": "general.license.link",
 }
-# llama.cpp tokenizes differently, or fails to load, when the model's name contains one of these.
-_MAGIC_NAME = re.compile(r"phi-?3", re.IGNORECASE)
 
 
 def final_fields(fields: Fields, request: Request, *, is_copy: bool) -> tuple[Fields, list[str]]:
@@ -26,9 +23,8 @@ def final_fields(fields: Fields, request: Request, *, is_copy: bool) -> tuple[Fi
     # Another tool's file, copied with its weights unchanged, keeps exactly the keys that it had.
     if record and (not is_copy or any(map(record.get, CHANGES))):
         name = str(record.get("name") or record.get("source", "")).rpartition("/")[2]
-        fields.setdefault(
-            "general.basename" if _MAGIC_NAME.search(name) else _NAME, (name, "string")
-        )
+        # llama.cpp would tokenize differently, or fail to load, under Phi-3's name.
+        fields.setdefault("general.basename" if is_phi3(name) else _NAME, (name, "string"))
         for field, key in _LICENCE_KEYS.items():
             if field in record:
                 fields.setdefault(key, (str(record[field]), "string"))
@@ -42,7 +38,7 @@ def final_fields(fields: Fields, request: Request, *, is_copy: bool) -> tuple[Fi
 
 
 def renaming_notices(old: str, new: str) -> list[str]:
-    if bool(_MAGIC_NAME.search(old)) == bool(_MAGIC_NAME.search(new)):
+    if is_phi3(old) == is_phi3(new):
         return []
     return [
         f"llama.cpp will tokenize differently under the name '{new}': it strips the space around "

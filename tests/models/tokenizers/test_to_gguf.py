@@ -167,3 +167,35 @@ def test_unusable_tokenizer_models_are_refused(tmp_path, model, message):
 def test_normalisation_gets_a_notice(tmp_path):
     model = tiny.sentencepiece_model(remove_extra_whitespaces=True)
     assert "normalise" in exported(tmp_path, {"tokenizer.model": model})["notices"]
+
+
+def test_code_llamas_end_of_infilling_is_a_stop_token(tmp_path):
+    model = tiny.sentencepiece_model(user_defined_symbols="▁<EOT>")
+    keys = exported(tmp_path, {"tokenizer.model": model})
+    assert keys["tokens"][keys["eot_token_id"]] == "▁<EOT>"
+
+
+def test_the_names_of_chat_templates_are_sorted(tmp_path):
+    files = {f"additional_chat_templates/{name}.jinja": b"x" for name in "dbca"}
+    keys = exported(tmp_path, files | {"tokenizer.model": tiny.sentencepiece_model()})
+    assert keys["chat_templates"] == list("abcd")
+
+
+def test_a_decoder_that_rewrites_text_is_named(tmp_path):
+    saved = pipeline()
+    saved["decoder"] = {"type": "Replace", "pattern": {"String": "( "}, "content": "("}
+    assert "decoder steps" in exported(tmp_path, {"tokenizer.json": saved})["notices"]
+
+
+def test_tokenizer_json_overrules_a_tokenizer_model_of_the_same_size(tmp_path):
+    from transformers import LlamaTokenizer
+
+    model = tiny.sentencepiece_model()
+    old = tiny.write_files(tmp_path / "old", {"tokenizer.model": model})
+    saved = LlamaTokenizer.from_pretrained(old).backend_tokenizer.to_str().encode()
+    agreeing = exported(tmp_path, {"tokenizer.json": saved, "tokenizer.model": model})
+    assert "differ" not in agreeing["notices"]
+    other = model.replace(b"the", b"thy")
+    keys = exported(tmp_path, {"tokenizer.json": saved, "tokenizer.model": other})
+    assert keys["tokens"] == agreeing["tokens"]
+    assert "tokenizer.model and tokenizer.json differ" in keys["notices"]
