@@ -1,6 +1,5 @@
 """Any model's tokenizer as the tokenizers library runs it, without transformers."""
 
-import codecs
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -38,9 +37,9 @@ class ModelTokenizer:
             if "tokenizer.json" not in self.files.assets:
                 with well_formed("its tokenizer"):
                     return building.build_tokenizer(self._vocabulary())
-            content = self.files.assets["tokenizer.json"].removeprefix(codecs.BOM_UTF8)
             with well_formed("tokenizer.json"):
-                tokenizer: Tokenizer = Tokenizer.from_buffer(content)
+                content = self.files.assets["tokenizer.json"].decode("utf-8-sig")
+                tokenizer: Tokenizer = Tokenizer.from_str(content)
             tokenizer.no_padding()
             tokenizer.no_truncation()
             with well_formed("tokenizer_config.json"):
