@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from ..format.errors import FormatError
@@ -85,7 +85,7 @@ class Text:
         if not isinstance(text, str):
             raise TypeError(f"expected a str, not {type(text).__name__}")
         text.encode()  # explains a lone surrogate, which the library calls a wrong type
-        tokenizer = self.tokenizer
+        tokenizer = self._own.tokenizer_for(text)
         try:
             return tokenizer.encode(text, add_special_tokens=add_special_tokens)
         except Exception as error:  # the library has no narrower class
@@ -96,7 +96,7 @@ class Text:
         numbers = list(map(operator.index, ids))
         if wrong := [number for number in numbers if not 0 <= number < _ID_LIMIT]:
             raise ValueError(f"token id {wrong[0]} is out of range")
-        return str(self.tokenizer.decode(numbers, skip_special_tokens=skip_special_tokens))
+        return self._own.decode(numbers, skip_special_tokens=skip_special_tokens)
 
     @property
     def has_chat_template(self) -> bool:
@@ -146,40 +146,32 @@ class Text:
         return tokens[len(start) :] if tokens[:1] == start else tokens
 
     def stream(self, before: Sequence[int] = ()) -> "TextStream":
-        return TextStream(self.tokenizer, before)
+        return TextStream(partial(self._own.decode, skip_special_tokens=True), before)
 
 
 class TextStream:
     """Turns tokens into text one at a time, in whole characters and without special tokens."""
 
-    def __init__(self, tokenizer: "Tokenizer", before: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, decode: Callable[[list[int]], str], before: Sequence[int] = ()) -> None:
+        self._decode = decode
+        self._held: list[int] = []  # tokens that have given no text yet
         # Decoders drop the space that starts a text, so they must see that some came before.
         self._lead: list[int] = []
         for token in map(int, reversed(before)):
-            if (text := tokenizer.decode([token])) and _INCOMPLETE not in text:
+            if (text := decode([token])) and _INCOMPLETE not in text:
                 self._lead = [token]
                 break
-        self._restart()
-
-    def _restart(self) -> None:
-        from tokenizers.decoders import DecodeStream
-
-        self._stream = DecodeStream(self._lead, skip_special_tokens=True)
-        self._held: list[int] = []  # tokens that have given no text yet
 
     def add(self, token: int) -> str:
         self._held.append(token)
-        try:
-            text = self._stream.step(self._tokenizer, token)
-        except Exception:  # bytes that are not UTF-8 changed how earlier ones decode
-            return self.finish()
-        if text:
-            self._held.clear()
-        return text or ""
+        text = self.finish()
+        if not text or text.endswith(_INCOMPLETE):
+            return ""
+        self._lead, self._held = self._held, []
+        return text
 
     def finish(self) -> str:
         """Give what is held back, with U+FFFD for a character that was never completed."""
-        text = self._tokenizer.decode(self._held)
-        self._restart()
-        return str(text)
+        lead, whole = self._decode(self._lead), self._decode(self._lead + self._held)
+        # With SentencePiece, a byte that is not UTF-8 spoils the bytes before it too.
+        return whole[len(lead) :] if whole.startswith(lead) else self._decode(self._held)

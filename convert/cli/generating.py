@@ -57,7 +57,6 @@ class RuntimeEngine:
     def __init__(self, setup: Setup) -> None:
         decoder = Decoder(setup.path, threads=setup.threads, expert_budget=setup.expert_budget)
         self._decoder, text = decoder, decoder.text
-        _ = text.tokenizer  # raises now if only transformers can read it
         if unapplied := list(filter(text.generation_settings.get, _UNAPPLIED)):
             problem = f"{setup.path}: the runtime does not apply its {', '.join(unapplied)}"
             if find_spec("torch") and find_spec("transformers"):

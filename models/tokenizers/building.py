@@ -3,6 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
+from .gguf_keys import padding_text
 from .pre_tokenizers import DIGIT, GPT2, PRE_TOKENIZERS
 from .vocabulary import (
     ADDED_KINDS,
@@ -40,20 +41,13 @@ def named_tokens(vocabulary: Vocabulary) -> dict[str, str]:
     return {f"{role}_token": vocabulary.tokens[number].text for role, number in ids.items()}
 
 
-def build_tokenizer(vocabulary: Vocabulary) -> "Tokenizer":
+def build_tokenizer(vocabulary: Vocabulary, *, is_excerpt: bool = False) -> "Tokenizer":
+    """An excerpt has only some of the tokens, under the ids that they have in the whole."""
     from tokenizers import AddedToken
 
     tokens = vocabulary.tokens
     added = sorted(number for number, token in tokens.items() if token.kind in ADDED_KINDS)
-    # The library numbers the added tokens that its model lacks from the model's size on.
-    end = max(tokens) + 1
-    while (
-        end - 1 in tokens
-        and tokens[end - 1].kind in ADDED_KINDS
-        and end - 1 != _unknown(vocabulary)
-    ):
-        end -= 1
-    ids = {tokens[n].text if n in tokens else f"[PAD{n}]": n for n in range(end)}
+    ids = vocabulary.ids() if is_excerpt else _model_ids(vocabulary, set(added))
     tokenizer = _BUILDERS[vocabulary.algorithm](vocabulary, ids)
     tokenizer.add_tokens(
         [
@@ -69,6 +63,14 @@ def build_tokenizer(vocabulary: Vocabulary) -> "Tokenizer":
         raise ValueError(f"the token '{tokens[moved[0]].text:.40}' has two ids")
     _add_framing(tokenizer, vocabulary)
     return tokenizer
+
+
+def _model_ids(vocabulary: Vocabulary, added: set[int]) -> dict[str, int]:
+    """Leave out the added tokens at the end, which the library numbers from the model's size on."""
+    tokens, end = vocabulary.tokens, max(vocabulary.tokens) + 1
+    while end - 1 in added and end - 1 != _unknown(vocabulary):
+        end -= 1
+    return {tokens[n].text if n in tokens else padding_text(n): n for n in range(end)}
 
 
 def _unknown(vocabulary: Vocabulary) -> int | None:

@@ -110,7 +110,8 @@ def _more_stops(own: Json, metadata: Mapping[str, Any]) -> list[int]:
     return stops + [own["tokens"].index(text) for text in used]
 
 
-def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
+def gguf_vocabulary(metadata: Mapping[str, Any], within: str | None = None) -> Vocabulary:
+    """With `within`, leave out the ordinary tokens that are not part of that text."""
     own = _own_keys(metadata)
     if own.get("model") not in [algorithm.value for algorithm in Algorithm]:
         raise UnsupportedTokenizerError(
@@ -126,7 +127,7 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     else:
         vocabulary.lowercases = bool(own.get(keys.LOWERCASE, True))
         vocabulary.strips_accents = bool(own.get(keys.STRIP_ACCENTS, vocabulary.lowercases))
-    _read_tokens(vocabulary, own)
+    _read_tokens(vocabulary, own, within)
     is_wordpiece = vocabulary.algorithm is Algorithm.WORDPIECE
     adds_bos = own.get("add_bos_token", vocabulary.adds_bos)
     adds_eos = own.get("add_sep_token", True) if is_wordpiece else own.get("add_eos_token")
@@ -162,16 +163,20 @@ def _read_splitting(vocabulary: Vocabulary, own: Json) -> None:
     vocabulary.composes_accents = bool(own.get(keys.NFC))
 
 
-def _read_tokens(vocabulary: Vocabulary, own: Json) -> None:
+def _read_tokens(vocabulary: Vocabulary, own: Json, within: str | None) -> None:
     texts, tokens = own["tokens"], vocabulary.tokens
     kinds = own.get("token_type") or [NORMAL] * len(texts)
     scores = own.get("scores") or [0.0] * len(texts)
-    tokens |= enumerate(map(Token._make, zip(texts, kinds, map(float, scores), strict=True)))
     named = {*vocabulary.special.values(), *vocabulary.more_stops}
+    tokens |= {
+        number: Token(text, kind, float(score))
+        for number, (text, kind, score) in enumerate(zip(texts, kinds, scores, strict=True))
+        if within is None or text in within or kind != NORMAL or number in named
+    }
     for number in reversed(range(len(texts))):  # rows that only pad the embedding
         if number in named or texts[number].removeprefix(SPACE) != keys.padding_text(number):
             break
-        del tokens[number]
+        tokens.pop(number, None)
     if "token_type" not in own:
         tokens |= {number: tokens[number]._replace(kind=CONTROL) for number in named}
     if vocabulary.algorithm is Algorithm.WORDPIECE:

@@ -4,7 +4,15 @@ import base64
 import itertools
 import re
 
-from .vocabulary import CONTROL, Algorithm, Token, UnsupportedTokenizerError, Vocabulary, splits
+from .vocabulary import (
+    CONTROL,
+    Algorithm,
+    Token,
+    UnsupportedTokenizerError,
+    Vocabulary,
+    spell_bytes,
+    splits,
+)
 
 _FIRST_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* [0-9]+\r?\n")
 # The special tokens follow the ranked ones. They are in Meta's code, not in the file.
@@ -23,9 +31,6 @@ _ROLES = {
     "<|eot_id|>": "eot",
     "<|eom_id|>": "eom",
 }
-# Byte-level BPE spells the bytes that are not printable with the characters from U+0100 on.
-_UNPRINTABLE = (*range(33), *range(127, 161), 173)
-_SPELLING = {byte: 256 + place for place, byte in enumerate(_UNPRINTABLE)}
 
 
 def is_ranks_file(content: bytes) -> bool:
@@ -46,7 +51,7 @@ def special_tokens(*, since_3_1: bool) -> list[str]:
 def from_ranks_file(content: bytes, size: int | None, *, since_3_1: bool) -> Vocabulary:
     """`size`, where it is known, is the number of tokens that the model has."""
     ranks, controls = parse_ranks(content), special_tokens(since_3_1=since_3_1)
-    ids = {text.decode("latin-1").translate(_SPELLING): rank for text, rank in ranks.items()}
+    ids = {spell_bytes(text): rank for text, rank in ranks.items()}
     if sorted(ids.values()) != list(range(len(ids))):
         raise ValueError("its ranks have gaps or repeats")
     if size not in (None, len(ids) + len(controls)):

@@ -1,11 +1,10 @@
 """Any model's tokenizer as the tokenizers library runs it, without transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ...format.extras import needs_extra
-from . import building, from_gguf
+from . import building, from_gguf, shortcuts
 from .files import TokenizerFiles, stated_ids
 from .reading import read_vocabulary
 from .vocabulary import MATCHING_RULES, Vocabulary, blamed_on, well_formed
@@ -26,12 +25,27 @@ class ModelTokenizer:
         has_files = any(name in assets for name in _VOCABULARY_FILES)
         self._is_gguf = not has_files and from_gguf.has_gguf_tokenizer(metadata)
         self.exists = has_files or self._is_gguf or "ggml.tokens" in metadata
+        self._has_shortcuts = self._is_gguf and shortcuts.apply_to(metadata)
+        self._first: tuple[str, Tokenizer] | None = None
+
+    def tokenizer_for(self, text: str) -> "Tokenizer":
+        """A process that meets only one short text need not wait for the whole tokenizer."""
+        if self._has_shortcuts and self._first is None and shortcuts.suit(text):
+            with blamed_on(self.files.label), well_formed("its tokenizer"):
+                self._first = text, shortcuts.tokenizer_for(text, self._metadata)
+        first = self._first
+        return first[1] if first and first[0] == text else self.tokenizer
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        if not self._has_shortcuts:
+            return str(self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
+        with blamed_on(self.files.label), well_formed("its tokenizer"):
+            return shortcuts.decode(ids, self._metadata, skip_special_tokens=skip_special_tokens)
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
         """It neither pads nor truncates, whatever tokenizer.json was saved with."""
-        with needs_extra("text"):
-            from tokenizers import Tokenizer
+        from tokenizers import Tokenizer
 
         with blamed_on(self.files.label):
             if "tokenizer.json" not in self.files.assets:
@@ -83,9 +97,14 @@ class ModelTokenizer:
         named = self.files.named_tokens()
         for role in ("bos", "eos", "pad"):
             if f"{role}_token" not in self.files.options:
-                ids = (n for n in self._ids(role)[:1] if 0 <= n < self.tokenizer.get_vocab_size())
-                named |= {f"{role}_token": self.tokenizer.id_to_token(n) or "" for n in ids}
+                named |= {f"{role}_token": self._token(n) for n in self._ids(role)[:1]}
         return named
+
+    def _token(self, number: int) -> str:
+        if self._has_shortcuts and number >= 0:
+            return self.decode([number], skip_special_tokens=False)
+        is_known = 0 <= number < self.tokenizer.get_vocab_size()
+        return (self.tokenizer.id_to_token(number) or "") if is_known else ""
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:

@@ -19,6 +19,8 @@ BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 CONTINUATION = "##"  # starts a WordPiece token that continues a word
 OTHER_CONVERTER = "use llama.cpp's own converter, or export to another format"
 MAX_VOCABULARY = 1 << 22
+_UNPRINTABLE = (*range(33), *range(127, 161), 173)
+_SPELLING = {byte: 256 + place for place, byte in enumerate(_UNPRINTABLE)}
 _MAX_TOKEN_LENGTH = 1024  # finding a token's splits takes the square of this
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
@@ -101,6 +103,11 @@ def well_formed(what: str) -> Iterator[None]:
             f"{what} is malformed ({type(error).__name__}: {error!s:.200}); "
             "mend it or download it again"
         ) from None
+
+
+def spell_bytes(content: bytes) -> str:
+    """Byte-level BPE spells the bytes that are not printable with the characters from U+0100 on."""
+    return content.decode("latin-1").translate(_SPELLING)
 
 
 def splits(token: str, ids: Mapping[str, int]) -> Iterator[tuple[str, str]]:

@@ -2,6 +2,7 @@ import json
 import random
 
 import pytest
+from tokenizers import normalizers, processors
 
 from llama_convert.format import FormatError
 from llama_convert.runtime.text import Text
@@ -110,3 +111,24 @@ def test_bad_input():
         text_of({"tokenizer.json": b"{"}).tokenize("x")
     with pytest.raises(FormatError, match="repetition_penalty"):
         _ = byte_level(generation_config={"repetition_penalty": "high"}).repetition_penalty
+
+
+@pytest.mark.parametrize("name", ["smollm", "llama-bpe", "qwen2"])
+def test_ggufs_shortcuts_agree_with_the_whole_tokenizer(name):
+    source = tiny.byte_level_tokenizer(name)
+    source.normalizer = normalizers.NFC()
+    source.add_tokens(["<a tool>"])
+    source.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    assets = {"tokenizer.json": source.to_str().encode(), "config.json": b'{"eos_token_id": 2}'}
+    metadata = as_metadata(to_fields(assets, 400)[0])
+    for sample in [*AWKWARD_TEXTS, "", "the</s> ferry<a tool>", "nai\u0308ve"]:
+        text, expected = text_of({}, metadata), source.encode(sample).ids
+        assert text.tokenize(sample) == text.tokenize(sample) == expected
+        assert text.detokenize([*expected, 399, 400]) == text_of({}, metadata).tokenizer.decode(
+            expected, False
+        )
+        assert ("tokenizer" in vars(text._own)) == ("\u0308" in sample)
+        assert text.tokenize("the island") == source.encode("the island").ids
+    assert text.detokenize(range(400), skip_special_tokens=True) == text.tokenizer.decode(
+        range(400)
+    )
