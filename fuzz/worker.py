@@ -4,6 +4,9 @@ An input may be refused with FormatError or must give a sound output. Anything e
 """
 
 import os
+import random
+import re
+import shutil
 import sys
 import warnings
 from concurrent.futures import Executor, Future
@@ -18,11 +21,17 @@ with atheris.instrument_imports(include=["llama_convert"]):
     from llama_convert.convert import convert
     from llama_convert.convert.sources import open_source
     from llama_convert.format import FormatError, validate
+    from llama_convert.format.dtypes import DTYPES
     from llama_convert.loader import ExpertCache, PackedTensor, load, load_state, matmul
 
-from .targets import TARGETS
+from .targets import NEXT_FILE, TARGETS
 
 MAX_BYTES = 1 << 20  # more is within the limits but would only slow the search
+# A value without nested parts, after a key or in a list.
+JSON_VALUE = re.compile(rb'(?<=[:,[] )("[^"]*"(?!:)|[-.\w]+|\[[^][]*\]|\{[^{}]*\})')
+ODD_VALUES = (
+    b'null true 0 -1 1 3 0.5 1e39 NaN 4294967296 "" "x" "../x" [] [0] [[]] {} {"a":1}'.split()
+)
 
 
 class Inline(Executor):
@@ -38,7 +47,7 @@ def use_model(path):
             if (
                 isinstance(tensor, PackedTensor)
                 and len(tensor.shape) == 2
-                and tensor.scales is not None
+                and DTYPES[tensor.dtype].multipliable
             ):
                 matmul(np.ones(tensor.shape[1], np.float32), tensor)
                 tensor.dequantize()
@@ -51,39 +60,59 @@ def use_model(path):
                 pass
 
 
-def convert_to(source, output):
+def convert_to(source, output, options):
+    shutil.rmtree(output, ignore_errors=True)
     output.unlink(missing_ok=True)
+    to = None if output.suffix else "hf"
     try:
-        summary = convert(source, output, executor=Inline())
+        summary = convert(source, output, to=to, executor=Inline(), **options)
     except FormatError:
         assert not output.exists()
         return
-    assert output.stat().st_size == summary.size
+    assert (
+        sum(p.stat().st_size for p in (output, *output.rglob("*")) if p.is_file()) == summary.size
+    )
     if output.suffix == ".bin":
         validate(output)
     assert len(open_source(output).tensors) >= len(summary.tensors) - 1  # Marian's config is none
 
 
+def mutate_json(data, max_size, seed):
+    """Often swap a value for one of another kind, which changing bytes would seldom do."""
+    choices = random.Random(seed)
+    values = list(JSON_VALUE.finditer(data.partition(NEXT_FILE)[0]))
+    if not values or choices.random() < 0.5:
+        return atheris.Mutate(data, max_size)
+    start, end = choices.choice(values).span()
+    return (data[:start] + choices.choice(ODD_VALUES) + data[end:])[:max_size]
+
+
 def main():
     name, folder, *arguments = sys.argv[1:]
     target = TARGETS[name]
+    source = target.source or target.files[0]
     os.chdir(folder)
     warnings.simplefilter("ignore")
 
     def try_input(data):
-        Path(target.file).unlink(missing_ok=True)  # it may still be mapped
-        Path(target.file).write_bytes(target.wrap(data))
+        contents = iter(data.split(NEXT_FILE))
+        for file in map(Path, target.files):
+            file.unlink(missing_ok=True)  # it may still be mapped
+            file.write_bytes(target.wrap(next(contents, b"")))
         if name == "container":
-            use_model(target.file)
-        source = target.source or target.file
+            use_model(source)
         try:
             tensors = open_source(source).tensors.values()
         except FormatError:
             return
         if sum(tensor.nbytes for tensor in tensors) <= MAX_BYTES:
-            convert_to(source, Path(target.outputs[sum(data) % len(target.outputs)]))
+            output = Path(target.outputs[sum(data) % len(target.outputs)])
+            convert_to(source, output, target.options[sum(data) % len(target.options)])
+            if target.multiplies and output.exists():
+                use_model(output)
 
-    atheris.Setup([sys.argv[0], *arguments], try_input)
+    mutator = {"custom_mutator": mutate_json} if target.files[0].endswith(".json") else {}
+    atheris.Setup([sys.argv[0], *arguments], try_input, **mutator)
     atheris.Fuzz()
 
 
