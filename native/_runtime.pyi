@@ -18,7 +18,7 @@ def run_blocks(
     kept: int,
     threads: int,
     tap: Callable[[Any, bytearray, bytes | None], object] | None,
-    fetch_experts: Callable[[Any, list[int]], tuple[_Expert, ...]] | None,
+    fetch_experts: Callable[[Any, list[int]], tuple[_Expert | None, ...]] | None,
     /,
 ) -> None: ...
 def project_rows(projection: tuple[Any, ...], x: Any, out: Any, threads: int, /) -> None: ...

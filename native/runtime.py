@@ -8,8 +8,8 @@ if they don't. `threads` 0 means every usable core. Every call that computes rel
   place. A sequence is (rows, first position, pages of its cache or None). Only the last `kept`
   rows are finished. `tap(tag, x, rows)`, if given, gets a copy of each projection's input, and for
   an expert the uint32 numbers of its rows. `fetch_experts(tag, numbers)` gives one or more of
-  those experts, from the first on, and is called again for the rest. A key or value that f16
-  cannot hold raises FloatingPointError.
+  those experts, with None for each of the rest, for which it is called again. A key or value that
+  f16 cannot hold raises FloatingPointError.
 - `project_rows(projection, x, out, threads)` multiplies.
 - `normalize_rows(norm, x, threads)` works in place, and so does `soft_cap(x, cap)`, which gives
   cap * tanh(x / cap).

@@ -11,8 +11,9 @@ from ..native.runtime import CheckedExpert, check_expert
 from .blocks import EXPERT, feed_forward
 from .weights import Weights
 
-# Gives some of a layer's wanted experts, from the first on. They are valid until its next call.
-Fetch = Callable[[int, list[int]], tuple[CheckedExpert, ...]]
+Found = tuple["CheckedExpert | None", ...]
+# Gives some of a layer's wanted experts, valid until its next call, and None for the rest.
+Fetch = Callable[[int, list[int]], Found]
 
 
 class MappedExperts:
@@ -25,7 +26,7 @@ class MappedExperts:
     def fetching(self) -> AbstractContextManager[Fetch]:
         return nullcontext(self._fetch)
 
-    def _fetch(self, layer: int, wanted: list[int]) -> tuple[CheckedExpert, ...]:
+    def _fetch(self, layer: int, wanted: list[int]) -> Found:
         return tuple([self._checked.get((layer, n)) or self._check(layer, n) for n in wanted])
 
     def _check(self, layer: int, expert: int) -> CheckedExpert:
@@ -47,15 +48,20 @@ class PagedExperts:
         with ExitStack() as pins:
             yield partial(self._fetch, pins)
 
-    def _fetch(self, pins: ExitStack, layer: int, wanted: list[int]) -> tuple[CheckedExpert, ...]:
+    def _fetch(self, pins: ExitStack, layer: int, wanted: list[int]) -> Found:
         pins.close()
         count = self._cache.slots
-        if len(wanted) > count > 1:
-            count //= 2  # the other slots are filled while these experts work
-        slots = pins.enter_context(self._cache.acquire(layer, wanted[:count])).tolist()
-        if later := wanted[count : 2 * count]:
+        order = wanted
+        if len(wanted) > count:
+            # Those that were in slots last time go first, before the others can evict them.
+            held = {self._in_slots.get((layer, slot), (None,))[0] for slot in range(count)}
+            order = sorted(wanted, key=lambda expert: expert not in held)
+            count = max(count // 2, 1)  # the other slots are filled while these experts work
+        slots = pins.enter_context(self._cache.acquire(layer, order[:count])).tolist()
+        if later := order[count : self._cache.slots]:
             self._cache.prefetch(layer, later)
-        return tuple(map(partial(self._in_slot, layer), slots, wanted))
+        found = {n: self._in_slot(layer, slot, n) for slot, n in zip(slots, order, strict=False)}
+        return tuple(map(found.get, wanted))
 
     def _in_slot(self, layer: int, slot: int, expert: int) -> CheckedExpert:
         known = self._in_slots.get((layer, slot))

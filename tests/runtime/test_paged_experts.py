@@ -44,6 +44,15 @@ def test_the_same_bits_with_any_budget(path, slots):
         assert (decoder.expert_cache.stats.evictions > 0) == (slots < 6)
 
 
+def test_experts_that_are_in_slots_are_used_before_they_are_evicted(path):
+    with paged(path, 4) as decoder:
+        read = []
+        for _ in range(2):
+            decoder.context().feed(random_tokens(60), all_logits=True)  # wants all 6
+            read.append(decoder.expert_cache.stats.bytes_read - sum(read))
+    assert read[1] == read[0] * 2 // 6
+
+
 def test_threads_share_the_slots(path):
     with paged(path, 3) as decoder, ThreadPoolExecutor(3) as threads:
         for seed, found in enumerate(threads.map(logits, [decoder] * 6, range(6))):

@@ -44,11 +44,12 @@ typedef struct {
     Choice *choices;     /* [row][top_k], best first */
     uint32_t *row_at;    /* by place */
     uint32_t *ends;      /* of each expert's places */
-    uint32_t *wanted;    /* the experts that some row chose */
+    uint32_t *wanted;    /* the experts that some row chose, and that have not run yet */
+    size_t wanted_count;
     const FeedForward **found;
-    Job *jobs;
-    size_t first_place;    /* of the experts at work */
-    float *expert_outputs; /* by place */
+    Job *first_jobs, *last_jobs; /* the two projections of each expert at work */
+    uint32_t *rows_at_work;      /* those experts' part of `row_at` */
+    float *expert_outputs;       /* by place */
     float *out;
 } Mixing;
 
@@ -56,14 +57,16 @@ typedef struct {
 static bool reserve_routing(Mixing *job) {
     size_t rows = job->step->rows, experts = job->mixture->experts;
     size_t choices = rows * job->mixture->top_k, scores = rows * job->mixture->router.outputs;
-    size_t bytes = experts * (sizeof(Job) + sizeof *job->found + 2 * sizeof(uint32_t)) +
-                   choices * (sizeof(Choice) + sizeof(uint32_t)) + scores * sizeof(float);
-    if (!(job->jobs = reserve(job->step, ROUTING, bytes, 1))) return false;
-    job->found = (const FeedForward **)(job->jobs + experts);
+    size_t bytes = experts * (2 * sizeof(Job) + sizeof *job->found + 2 * sizeof(uint32_t)) +
+                   choices * (sizeof(Choice) + 2 * sizeof(uint32_t)) + scores * sizeof(float);
+    if (!(job->first_jobs = reserve(job->step, ROUTING, bytes, 1))) return false;
+    job->last_jobs = job->first_jobs + experts;
+    job->found = (const FeedForward **)(job->last_jobs + experts);
     job->choices = (Choice *)(job->found + experts);
     job->scores = (float *)(job->choices + choices);
     job->row_at = (uint32_t *)(job->scores + scores);
-    job->ends = job->row_at + choices;
+    job->rows_at_work = job->row_at + choices;
+    job->ends = job->rows_at_work + choices;
     job->wanted = job->ends + experts;
     return true;
 }
@@ -111,32 +114,47 @@ static size_t sort_choices(const Mixing *job) {
 
 static const float *chosen_row(void *context, size_t row) {
     const Mixing *job = context;
-    return job->inputs + job->row_at[job->first_place + row] * job->width;
+    return job->inputs + job->rows_at_work[row] * job->width;
 }
 
-/* Run the experts in `found`, which are `experts`, all at once. */
-static bool run_experts(Mixing *job, const uint32_t *experts, size_t count) {
+/* List the last projections of the experts that were found, and leave the others wanted. */
+static size_t take_found(Mixing *job) {
+    size_t count = 0, left = 0, first = 0;
+    for (size_t i = 0; i < job->wanted_count; i++) {
+        uint32_t expert = job->wanted[i];
+        if (!job->found[i]) {
+            job->wanted[left++] = expert;
+            continue;
+        }
+        size_t place = expert ? job->ends[expert - 1] : 0, rows = job->ends[expert] - place;
+        memcpy(job->rows_at_work + first, job->row_at + place, rows * sizeof *job->row_at);
+        job->found[count] = job->found[i];
+        job->last_jobs[count++] = (Job){&job->found[i]->out, first, rows, job->row_at + place,
+                                        job->expert_outputs + place * job->width, job->width};
+        first += rows;
+    }
+    job->wanted_count = left;
+    return count;
+}
+
+/* Run the experts that were found, all at once. */
+static bool run_experts(Mixing *job) {
     Step *step = job->step;
+    size_t count = take_found(job);
     const FeedForward *shape = job->found[0];
-    size_t rows = job->ends[experts[count - 1]] - job->first_place, stride = shape->in.outputs;
+    const Job *final = &job->last_jobs[count - 1];
+    size_t rows = final->first_row + final->rows, stride = shape->in.outputs;
     float *inner = reserve(step, INNER, rows, stride * sizeof(float));
     float *activated = reserve(step, INPUTS, rows, shape->out.inputs * sizeof(float));
     if (!inner || !activated) return false;
-    for (size_t i = 0, first = 0; i < count; first += job->jobs[i++].rows) {
-        size_t place = job->first_place + first, own_rows = job->ends[experts[i]] - place;
-        job->jobs[i] = (Job){&job->found[i]->in,  first,  own_rows, job->row_at + place,
-                             inner + first * stride, stride};
-    }
-    if (!project(step, job->jobs, count, chosen_row, job)) return false;
     for (size_t i = 0; i < count; i++) {
-        Job *second = &job->jobs[i];
-        second->projection = &job->found[i]->out;
-        second->out = job->expert_outputs + (job->first_place + second->first_row) * job->width;
-        second->out_stride = job->width;
+        const Job *last = &job->last_jobs[i];
+        job->first_jobs[i] = (Job){&job->found[i]->in, last->first_row, last->rows, last->picks,
+                                   inner + last->first_row * stride, stride};
     }
-    job->first_place += rows;
     Activating source = {step->arithmetic, shape, inner, activated};
-    return project(step, job->jobs, count, activated_row, &source);
+    return project(step, job->first_jobs, count, chosen_row, job) &&
+           project(step, job->last_jobs, count, activated_row, &source);
 }
 
 /* Sum in the order of the choices, however the experts were fetched. */
@@ -173,12 +191,10 @@ float *run_mixture(Step *step, const Norm *norm, const Mixture *mixture) {
     if (!project(step, &routing, 1, normalized_row, &source)) return NULL;
     for_each_row(step, choose_experts, &job, rows, mixture->top_k * mixture->experts);
 
-    size_t wanted = sort_choices(&job);
-    for (size_t done = 0, count; done < wanted; done += count) {
-        count = step->host->fetch_experts(step->host, mixture, job.wanted + done, wanted - done,
-                                          job.found);
-        if (!(count ? run_experts(&job, job.wanted + done, count) : fail(step, HOST_FAILED)))
-            return NULL;
+    for (job.wanted_count = sort_choices(&job); job.wanted_count;) {
+        Host *host = step->host;
+        bool found = host->fetch_experts(host, mixture, job.wanted, job.wanted_count, job.found);
+        if (!(found ? run_experts(&job) : fail(step, HOST_FAILED))) return NULL;
     }
     for_each_row(step, combine, &job, rows, mixture->top_k * width);
     return job.out;

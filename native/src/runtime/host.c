@@ -59,33 +59,38 @@ static PyObject *list_of(const uint32_t *numbers, size_t count) {
     return list;
 }
 
-/* Count the experts in a tuple of capsules, or give 0 if they don't fit the mixture. */
-static size_t read_experts(PyObject *tuple, const Mixture *mixture, size_t most,
-                           const FeedForward **found) {
-    size_t count = PyTuple_Check(tuple) ? (size_t)PyTuple_Size(tuple) : 0;
-    if (!check(count && count <= most, "expected a tuple of some of the wanted experts")) return 0;
+static bool read_experts(PyObject *tuple, const Mixture *mixture, size_t count,
+                         const FeedForward **found) {
+    if (!check(PyTuple_Check(tuple) && (size_t)PyTuple_Size(tuple) == count,
+               "expected a tuple with an entry for each wanted expert"))
+        return false;
+    const FeedForward *first = NULL;
     for (size_t i = 0; i < count; i++) {
-        found[i] = PyCapsule_GetPointer(PyTuple_GetItem(tuple, (Py_ssize_t)i), EXPERT_CAPSULE);
-        if (!found[i] || !check(found[i]->in.inputs == mixture->router.inputs &&
-                                    found[i]->in.outputs == found[0]->in.outputs &&
-                                    found[i]->out.inputs == found[0]->out.inputs,
-                                "an expert has the wrong shape"))
-            return 0;
+        PyObject *entry = PyTuple_GetItem(tuple, (Py_ssize_t)i);
+        found[i] = NULL;
+        if (entry == Py_None) continue;
+        if (!(found[i] = PyCapsule_GetPointer(entry, EXPERT_CAPSULE))) return false;
+        if (!first) first = found[i];
+        if (!check(found[i]->in.inputs == mixture->router.inputs &&
+                       found[i]->in.outputs == first->in.outputs &&
+                       found[i]->out.inputs == first->out.inputs,
+                   "an expert has the wrong shape"))
+            return false;
     }
-    return count;
+    return check(first, "expected at least one wanted expert");
 }
 
-static size_t fetch_experts(Host *base, const Mixture *mixture, const uint32_t *wanted, size_t count,
-                            const FeedForward **found) {
+static bool fetch_experts(Host *base, const Mixture *mixture, const uint32_t *wanted, size_t count,
+                          const FeedForward **found) {
     PythonHost *host = enter_python(base);
     Py_CLEAR(host->experts);
     PyObject *numbers = list_of(wanted, count);
     if (numbers)
         host->experts = PyObject_CallFunctionObjArgs(host->fetch, mixture->tag, numbers, NULL);
     Py_XDECREF(numbers);
-    count = host->experts ? read_experts(host->experts, mixture, count, found) : 0;
+    bool sound = host->experts && read_experts(host->experts, mixture, count, found);
     leave_python(host);
-    return count;
+    return sound;
 }
 
 static const Arithmetic *arithmetic_for(const Kernels *kernels) {

@@ -69,15 +69,15 @@ typedef struct {
 
 typedef enum { RUNNING, OUT_OF_MEMORY, OUT_OF_RANGE, HOST_FAILED } Status;
 
-/* What a step asks of its caller, always on the calling thread. False or 0 means HOST_FAILED. */
+/* What a step asks of its caller, always on the calling thread. False means HOST_FAILED. */
 typedef struct Host {
     bool (*check_interrupt)(struct Host *);
     /* Show the input of a projection. `picks` gives an expert's rows in the step. Optional. */
     bool (*tap)(struct Host *, const Projection *, const float *const *inputs, size_t rows,
                 const uint32_t *picks);
-    /* Give the first few of the wanted experts, valid until the next call, and count them. */
-    size_t (*fetch_experts)(struct Host *, const Mixture *, const uint32_t *wanted, size_t count,
-                            const FeedForward **found);
+    /* Find at least one wanted expert, valid until the next call, and give NULL for the rest. */
+    bool (*fetch_experts)(struct Host *, const Mixture *, const uint32_t *wanted, size_t count,
+                          const FeedForward **found);
 } Host;
 
 /* Working memory, by what it holds. */

@@ -68,12 +68,17 @@ def run(*blocks, hidden=None, sequences=((ROWS, 0, None),), kept=ROWS, fetch=Non
 
 
 def experts(*networks):
-    return lambda tag, wanted: tuple(map(kernels.check_expert, networks))
+    return lambda tag, wanted: tuple(each and kernels.check_expert(each) for each in networks)
+
+
+def last_wanted(tag, wanted):
+    assert set(wanted) <= set(range(EXPERTS))
+    return (*[None] * (len(wanted) - 1), kernels.check_expert(network()))
 
 
 def test_the_sound_records_run():
     blocks = attention(), feed_forward(), mixture()
-    hidden = run(*blocks, sequences=((ROWS, 0, (page(),)),), fetch=experts(network()))
+    hidden = run(*blocks, sequences=((ROWS, 0, (page(),)),), fetch=last_wanted)
     assert (hidden > 1).all()
 
 
@@ -150,9 +155,10 @@ def test_blocks_that_do_not_go_together():
 @pytest.mark.parametrize(
     ("message", "networks"),
     [
-        ("some of the wanted", []),
-        ("some of the wanted", [network()] * 3),
-        ("wrong shape", [network(width=16)]),
+        ("entry for each", [network()]),
+        ("entry for each", [network()] * 3),
+        ("at least one", [None, None]),
+        ("wrong shape", [None, network(width=16)]),
         ("wrong shape", [network(), network(inner=9)]),
     ],
 )
@@ -184,11 +190,7 @@ def test_keys_that_f16_cannot_hold(value, isa):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_router_that_is_not_finite_still_chooses_experts_that_exist(value, isa):
-    def fetch(tag, wanted):
-        assert set(wanted) <= set(range(EXPERTS))
-        return (kernels.check_expert(network()),)
-
-    hidden = run(mixture(), hidden=np.full((ROWS, WIDTH), value, np.float32), fetch=fetch)
+    hidden = run(mixture(), hidden=np.full((ROWS, WIDTH), value, np.float32), fetch=last_wanted)
     assert not np.isfinite(hidden).any()
 
 
