@@ -24,6 +24,7 @@ NAMES = [
     "busy_host",
     "state",
     "experts",
+    "mixture",
 ]
 
 

@@ -1,103 +1,205 @@
-"""SmolLM2-135M in q8_0 through load_model, beside transformers in bfloat16."""
+"""The runtime beside llama.cpp, on the weights that llama.cpp's own tools wrote. Linux only.
 
-import multiprocessing
+llama-bench gets the same threads, and the better of flash attention on and off. Like it, we time
+the model alone, on random tokens. The rows for the first token and for memory run whole programs.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
+import numpy as np
 import psutil
-import torch
-from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM
 
-from llama_convert import native
 from llama_convert.convert import convert
-from llama_convert.loader.torch import load_model
-from llama_convert.loader.torch.threads import share_torch_threads
+from llama_convert.runtime import Decoder
 
+from . import llama_cpp, memory
 from .harness import WORK, Result, interleave, timed
-
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PEER = "transformers, bfloat16"
-PROMPT = torch.randint(1000, 20000, (1, 256), generator=torch.Generator().manual_seed(0))
-NEW_TOKENS, ROUNDS = 32, 15
+from .llama_cpp import THREADS
+from .processes import COMMAND
 
 
-class Clock:
-    """A streamer that notes when each token arrives."""
+class Case(NamedTuple):
+    size: str
+    mix: str
+    prompt_target: float
+    first_token_target: float | None
 
-    def __init__(self):
-        self.times = []
+    def __str__(self):
+        return f"SmolLM2-{self.size} {self.mix}"
 
-    def put(self, tokens):
-        self.times.append(time.perf_counter())
+    @property
+    def gguf(self):
+        return llama_cpp.peer_gguf(self.size, self.mix)
 
-    def end(self):
-        pass
+    @property
+    def path(self):
+        return WORK / f"SmolLM2-{self.size}-{self.mix}.bin"
 
 
-def decoding(model):
-    """Make a contender that gives tokens a second, once a short prompt has been read."""
+CASES = (
+    Case("135M", "Q8_0", 2, 0.8),
+    Case("360M", "Q4_0", 1.5, None),
+    Case("1.7B", "Q4_K_M", 1.5, 2),
+)
+PROMPT, DEPTH, NEW_TOKENS = 256, 2048, 32
+ROUNDS = 3
+WORKERS, WORKER_MB = 4, 60
+QUESTION = "What is the capital of France?"
+STORY = "The ferry left before dawn. " * 42  # about PROMPT tokens
+MB = 1e6
+# Prints the size of its cache once it has read a prompt and answered, and then waits.
+WORKER = """
+import sys
+from llama_convert.runtime import Decoder
+context = Decoder(sys.argv[1]).context()
+list(context.generate([{"role": "user", "content": sys.argv[2]}], max_tokens=8))
+print(context.state_size(), flush=True)
+sys.stdin.read()
+"""
 
+
+def tokens(count):
+    return np.random.default_rng(0).integers(1000, 20000, count).tolist()
+
+
+def decoding_rate(context):
+    return 1 / timed(lambda: context.feed([1000]), NEW_TOKENS)()
+
+
+def llama_bench(case, *, prompt=0, depth=0, repetitions=1):
+    """Give each sample of tokens a second, by "prompt" or "decode", then by flash attention."""
+    options = {"-p": prompt, "-n": NEW_TOKENS, "-d": depth, "-r": repetitions, "-t": THREADS}
+    command = [llama_cpp.program("llama-bench"), "-m", case.gguf, "-fa", "on,off", "-o", "json"]
+    command += [str(word) for option in options.items() for word in option]
+    samples = {}
+    for test in json.loads(subprocess.run(command, check=True, capture_output=True).stdout):
+        work, flash = "prompt" if test["n_prompt"] else "decode", test["flash_attn"]
+        samples[work, "on" if flash else "off"] = test["samples_ts"]
+    return samples
+
+
+def beside_best(work, ours, rounds, kind, **options):
+    """Compare medians: of our samples, and of llama-bench's over `rounds` at its better setting."""
+    rates = {
+        flash: statistics.median(rate for samples in rounds for rate in samples[kind, flash])
+        for flash in ("on", "off")
+    }
+    flash = max(rates, key=rates.get)
+    peer = f"llama.cpp, flash attention {flash}"
+    return Result(work, peer, statistics.median(ours), rates[flash], "tokens/s", **options)
+
+
+def speeds(case):
+    decoder, prompt = Decoder(case.path, threads=THREADS), tokens(PROMPT)
+    decoder.context().feed(prompt)  # llama-bench warms up too
+    reading, decoding, read_speeds, peer = [], [], [], []
+    for _ in range(ROUNDS):
+        reading.append(PROMPT / timed(lambda: decoder.context().feed(prompt))())
+        decoding.append(decoding_rate(decoder.context()))
+        read_speeds.append(memory.read_speed(THREADS))
+        peer.append(llama_bench(case, prompt=PROMPT))
+    work = f"Decode, {case}"
+    yield (decode := beside_best(work, decoding, peer, "decode", at_least=1.2, chart=work))
+    # The embedding is also the head, so each token reads every tensor.
+    weights = sum(tensor.nbytes for tensor in decoder._model.values())
+    rates = decode.ours * weights / 1e9, statistics.median(read_speeds) / 1e9
+    yield Result(f"{work}: weights read", "the memory's read speed", *rates, "GB/s")
+    work = f"Prompt of {PROMPT} tokens, {case}"
+    yield beside_best(work, reading, peer, "prompt", at_least=case.prompt_target, chart=work)
+
+    deep = decoder.context()
+    deep.feed(tokens(DEPTH))
+    deep.save(state := bytearray(deep.state_size()))
+    decoding = [decoding_rate(decoder.context(state)) for _ in range(ROUNDS)]
+    peer = [llama_bench(case, depth=DEPTH, repetitions=ROUNDS)]
+    yield beside_best(f"Decode at depth {DEPTH:,}, {case}", decoding, peer, "decode", at_least=1.3)
+
+
+def completion_command(case, prompt, *options):
+    """Give llama-completion one turn of chat, no warm-up, and no more cache than it needs."""
+    return [
+        *(llama_cpp.program("llama-completion"), "-m", case.gguf, "-p", prompt, "--single-turn"),
+        *("--no-display-prompt", "--no-warmup", "--fit", "off", "--temp", "0", "-c", "512"),
+        *("-t", str(THREADS), *options),
+    ]
+
+
+@contextmanager
+def answering(command):
+    """Start a program, and give its process and its first output. It is killed afterwards."""
+    pipe = subprocess.PIPE
+    with psutil.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:
+        try:
+            while (output := process.stdout.read1()).isspace():
+                pass
+            if not output:
+                raise RuntimeError(f"{command} printed nothing")
+            yield process, output
+        finally:
+            process.kill()
+
+
+def until_first_token(command):
     def contender():
-        clock = Clock()
-        options = {"do_sample": False, "eos_token_id": None, "streamer": clock}
-        model.generate(PROMPT[:, :8], max_new_tokens=NEW_TOKENS + 1, **options)
-        return NEW_TOKENS / (clock.times[-1] - clock.times[1])
+        start = time.perf_counter()
+        with answering(command):
+            return time.perf_counter() - start
 
     return contender
 
 
-def reading(model):
-    return timed(lambda: model.generate(PROMPT, max_new_tokens=1, do_sample=False))
+def first_token(case):
+    commands = {
+        "ours": [*COMMAND, "generate", case.path, QUESTION, "--threads", str(THREADS)],
+        "repacking": completion_command(case, QUESTION),
+        "mapping": completion_command(case, QUESTION, "--no-repack"),
+    }
+    contenders = {name: until_first_token(command) for name, command in commands.items()}
+    interleave(contenders, 1)  # warms the page cache
+    times = interleave(contenders, 2 * ROUNDS + 1)
+    work, ours = f"From start to first token, {case}", times["ours"]
+    yield Result(
+        work, "llama-completion", ours, times["repacking"], "s", True, case.first_token_target
+    )
+    yield Result(work, "llama-completion --no-repack", ours, times["mapping"], "s", inverse=True)
 
 
-def on_own_threads(contender):
-    def wrapped():
-        native.share_threads(0)
-        try:
-            return contender()
-        finally:
-            share_torch_threads.__wrapped__()
+def paused_workers(command):
+    """Give each worker's memory and first output, once all of them have read their prompts."""
+    with ExitStack() as stack:
+        workers = []
+        for _ in range(WORKERS):
+            workers.append(stack.enter_context(answering(command)))
+            workers[-1][0].suspend()
+        return [(process.memory_full_info(), output) for process, output in workers]
 
-    return wrapped
 
-
-def private_bytes_of_a_model(path):
-    """Load and run a model twice, so that imports and torch's own buffers are not counted."""
-    models, used = [], []
-    for _ in range(2):
-        models.append(load_model(path))
-        models[-1](PROMPT[:, :1])
-        memory = psutil.Process().memory_info()
-        used.append(memory.rss - memory.shared)
-    return used[1] - used[0]
+def worker_memory(case):
+    ours = paused_workers([sys.executable, "-c", WORKER, case.path, STORY])
+    private = max(used.uss - int(cache) for used, cache in ours) / MB
+    work = f"Private memory of a worker, less its KV cache, {case}"
+    yield Result(work, "the limit", private, WORKER_MB, "MB", at_most=1)
+    if case is CASES[-1]:
+        peers = paused_workers(completion_command(case, STORY, "--ignore-eos"))
+        totals = (sum(used.pss for used, _ in workers) / MB for workers in (ours, peers))
+        yield Result(f"Memory of {WORKERS} workers, {case}", "llama-completion", *totals, "MB")
 
 
 def run():
-    folder = snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    path = WORK / "smollm2-q8_0.bin"
-    WORK.mkdir(parents=True, exist_ok=True)
-    convert(folder, path, dtype="q8_0")
-    ours = load_model(path)
-    peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    for model in (ours, peer):
-        reading(model)()  # faults the weights in
-
-    contenders = {"ours": decoding(ours), "peer": decoding(peer)}
-    rates = interleave(contenders | {"own threads": on_own_threads(decoding(ours))}, ROUNDS)
-    work = "Decode SmolLM2-135M, q8_0"
-    yield Result(work, PEER, rates["ours"], rates["peer"], "tokens/s", at_least=2.5, chart="Decode")
-    yield Result(
-        work, "a thread pool beside torch's", rates["ours"], rates["own threads"], "tokens/s"
-    )
-
-    times = interleave({"ours": reading(ours), "peer": reading(peer)}, ROUNDS)
-    work = "Read a 256-token prompt"
-    yield Result(work, PEER, times["ours"], times["peer"], "s", inverse=True, at_least=1)
-
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-        private = worker.submit(private_bytes_of_a_model, path).result()
-    size = path.stat().st_size
-    yield Result(
-        "Private memory of a model", "its file", private / 1e6, size / 1e6, "MB", at_most=0.05
-    )
+    if not llama_cpp.is_available("decoding"):
+        return
+    os.environ["LLAMA_CONVERT_CACHE"] = str(WORK / "cache")
+    for case in CASES:
+        convert(case.gguf, case.path)
+        Decoder(case.path).close()  # builds this CPU's variant
+        yield from worker_memory(case)  # before this process maps the file and takes a share of it
+        if case.first_token_target:
+            yield from first_token(case)
+        yield from speeds(case)
