@@ -78,6 +78,14 @@ def test_copies_in_other_layouts_have_a_variant_of_their_own(path, tmp_path, cac
     assert len(list(cache_folder.glob("*.variant"))) == 2
 
 
+@pytest.mark.parametrize("named", ["portable", "avx2", "avx512"])
+def test_blocks_get_their_kernel_form_whatever_layout_the_header_names(tmp_path, named):
+    path = write_model(tmp_path / "blocks.bin", named, {"up": ("q4_K", (32, 256))})
+    model = load(path, "avx2")
+    assert tiled(model) == {"up"}
+    check_product(model["up"], model["up"].data)
+
+
 def test_a_damaged_source_is_not_cached(path, cache_folder):
     flip_byte(path, 1_500_000)
     with pytest.raises(FormatError, match="'embed' is damaged"):

@@ -8,6 +8,7 @@ import pytest
 from llama_convert import native
 from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.layouts import LAYOUTS
+from llama_convert.format.specs import round_up
 from llama_convert.loader import PackedTensor, matmul
 from support.gguf_blocks import GGUF_DTYPES, HALVES_AT, Blocks, random_blocks
 from support.reference import assert_same_bits, unaligned
@@ -54,8 +55,9 @@ def test_the_reference_is_close_to_float_arithmetic(dtype):
 
 @each_type
 def test_every_layout_and_batch_gives_the_reference_bits(isa, dtype):
-    for outputs, count, most in [(1, 1, 5), (85, 3, 7), (16, 1, 70)]:
-        inputs = count * DTYPES[dtype].block_elements
+    """The kernels unpack 256 inputs at a time, for up to 128 rows."""
+    for outputs, least_inputs, most in [(1, 1, 5), (85, 544, 7), (16, 1, 131)]:
+        inputs = round_up(least_inputs, DTYPES[dtype].block_elements)
         blocks, x, bias = (
             random_blocks(dtype, outputs, inputs),
             normal(most, inputs),
