@@ -64,9 +64,7 @@ typedef struct {
     int32_t offset;
 } ActivationScale;
 
-/* For floats it is f32, padded with zeros to a multiple of SUM_LANES. A kernel widens up to this
- * many rows of weights in the same way. */
-#define MAX_FLOAT_OUTPUTS 6
+/* For floats it is f32, padded with zeros to a multiple of SUM_LANES. */
 
 /* Whole row groups of weights in the kernel's own tiling, times some rows of activations. */
 typedef struct {
@@ -80,7 +78,6 @@ typedef struct {
     const uint8_t *bias; /* f32, or NULL */
     uint8_t *out;        /* f32 */
     size_t out_stride;   /* like every stride, in bytes */
-    uint8_t *scratch;    /* FLOATS: room for MAX_FLOAT_OUTPUTS rows like those of the activations */
 } Panel;
 
 /* Byte pointers may be unaligned. Those called `floats` hold f32. */

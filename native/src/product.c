@@ -147,10 +147,7 @@ bool multiply_outputs(const Kernels *kernels, const Matrix *matrix, size_t first
         .out_stride = operands.out_stride,
     };
     if (matrix->type == GGUF_BLOCKS) return multiply_gguf_blocks(kernels, &panel, first);
-    if (matrix->type == FLOATS) {
-        panel.scratch = thread_scratch(WEIGHT_SCRATCH, MAX_FLOAT_OUTPUTS * panel.activation_stride);
-        if (!panel.scratch) return false;
-    } else {
+    if (matrix->type != FLOATS) {
         panel.weight_scale = has_blocks(matrix->type) ? 0 : 1 / matrix->multiplier;
         Tiling own = has_blocks(matrix->type) ? kernels->block_tiling : kernels->intgemm_tiling;
         if (!same_tiling(matrix->tiling, own)) return multiply_reordering(kernels, &panel, own);
