@@ -3,10 +3,11 @@
 import os
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,9 @@ from .running.destination import check_destination, check_room, write_output
 from .running.pipeline import Pipeline
 from .sources import open_source
 from .sources.gguf.codes import TYPES_ASSET
+from .steps.adapters import merge_adapter, note_if_adapter, open_adapter
 from .steps.editing import set_chat_template, set_known_keys
+from .steps.prequantized import expand_weights, keep_packed_weights, repack_weights
 from .steps.text_model import text_model
 from .targets import OURS, TARGETS, check_options, suffix_warnings, target_name
 from .targets.output_plan import OutputPlan, Request
@@ -72,6 +75,7 @@ def convert(
     calibrate: StrPath | None = None,
     imatrix: StrPath | None = None,
     size: int | str | None = None,
+    adapters: Sequence[StrPath] | StrPath = (),
 ) -> Summary:
     """Convert a file, a folder or `hf://org/name` into `dst`, in constant memory.
 
@@ -110,6 +114,12 @@ def convert(
         os.fspath(src), key, config=config, no_limits=no_limits, announce_download=dry_run
     )
     source, earlier = take_provenance(source)
+    if isinstance(adapters, str | os.PathLike):
+        adapters = [adapters]
+    opened = [open_adapter(os.fspath(adapter), no_limits) for adapter in adapters or ()]
+    if dtype or size or opened or target == "gguf":
+        source = expand_weights(source)
+    source = note_if_adapter(reduce(merge_adapter, opened, source))
     check_destination(path, source, force=force)
     if chat_template is not None:
         source = set_chat_template(source, Path(chat_template))
@@ -122,9 +132,16 @@ def convert(
     choices = choose_types(
         source, conventions, Q8_0.name if size else dtype, patterns, has_importance=bool(method)
     )
+    keep_packed_weights(source, choices)
+    if not size:
+        source = repack_weights(source, choices, choose_type=target == "gguf" and not dtype)
     multipliers = choose_alphas(source, choices.changes, given_alphas, path)
     provenance = extend_provenance(
-        source, earlier, adapters=[], dtype=request.file_type or dtype, calibration=method
+        source,
+        earlier,
+        adapters=[adapter.name for adapter in opened],
+        dtype=request.file_type or dtype,
+        calibration=method,
     )
     request = replace(
         request, metadata=edits, from_gguf=TYPES_ASSET in source.assets, provenance=provenance

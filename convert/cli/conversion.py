@@ -86,6 +86,13 @@ def _parse_edits(_: click.Context, __: click.Parameter, edits: list[str]) -> dic
     metavar="PATH",
     help="Take the config and the tokenizer from this folder or hf:// name.",
 )
+@_inputs(
+    "--adapter",
+    "adapters",
+    multiple=True,
+    metavar="PATH",
+    help="Merge this PEFT adapter, a folder or an hf:// name. May be repeated.",
+)
 @no_limits_option(_inputs)
 @_output(
     "--to",

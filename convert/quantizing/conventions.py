@@ -14,7 +14,7 @@ from ..tensors import Source
 OUTPUT_HEAD = re.compile(
     r"((.*\.)?(lm_head|embed_out|predictions\.decoder)|(model\.)?(output|head|proj_out))\.weight"
 )
-_TOKEN_EMBEDDING = re.compile(
+TOKEN_EMBEDDING = re.compile(
     r"(.*\.)?(embed_tokens|tok_embeddings|token_embd|wte|shared|word_embeddings)\.weight"
 )
 # Small, and the model is far more sensitive to them than to its matrices.
@@ -70,7 +70,7 @@ class TorchConventions:
     @cached_property
     def _heads(self) -> set[str]:
         """A model that has no head of its own multiplies by its embedding instead."""
-        return self._named(OUTPUT_HEAD) or self._named(_TOKEN_EMBEDDING)
+        return self._named(OUTPUT_HEAD) or self._named(TOKEN_EMBEDDING)
 
     @cached_property
     def _staying_f32(self) -> set[str]:

@@ -11,7 +11,7 @@ from ...format.dtypes import BF16, F16, F32, Q4_0, Q8_0, Array, DType, dtype_of
 from ...loader.packed import dequantize_blocks
 from ...native.rounding import round_blocks
 from ..arrays.inputs import Reader
-from ..arrays.lazy import GATHER_BYTES, Constant, Derived, Transposed
+from ..arrays.lazy import GATHER_BYTES, Constant, Derived, LazyArray, Transposed
 from ..tensors import Tensor, element_dtype
 
 KERNEL_FLOATS = (F32, F16, BF16)
@@ -57,7 +57,9 @@ def round_to_nearest(
 
 
 def as_floats(tensor: Tensor) -> Tensor:
-    """Give a quantised tensor as f32, in the model's own orientation; others as they are."""
+    """Give a quantised or computed tensor as f32, as the model has it; others as they are."""
+    if isinstance(tensor.array, _Computed):
+        return Tensor(F32, tensor.array.inner)
     if tensor.dtype.is_plain:
         return tensor
     array = _Dequantized(tensor.array, tensor.dtype, tensor.multiplier)
@@ -68,6 +70,11 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
     """Give any float or quantised tensor as f32, f16 or bf16."""
     tensor = as_floats(tensor)
     return tensor if tensor.dtype == dtype else Tensor(dtype, _Cast(tensor.array, dtype))
+
+
+def computed(array: LazyArray, dtype: DType) -> Tensor:
+    """Give f32 results as `dtype`. Any other type is made from the f32, so they round only once."""
+    return Tensor(dtype, _Computed(array, dtype)) if dtype in (F16, BF16) else Tensor(F32, array)
 
 
 def unrounded_f32(tensor: Tensor) -> Tensor:
@@ -138,6 +145,10 @@ class _Cast(Derived):
         if not native.cast(values, result):
             raise _overflow(self.target.name, values)
         out[...] = result
+
+
+class _Computed(_Cast):
+    """A cast that nobody asked for, which `as_floats` undoes."""
 
 
 def _narrow_doubles(values: Array, *, final: bool) -> Array:

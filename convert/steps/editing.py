@@ -56,9 +56,9 @@ def set_known_keys(
     for key, value in edits.items():
         if TYPES_ASSET in source.assets and (keeps_gguf_keys or key in source.metadata):
             source = _set_gguf_key(source, key, value)
-        elif _holder(config := _json_asset(source, _CONFIG), key) is not None:
+        elif _holder(config := json_asset(source, _CONFIG), key) is not None:
             set_config_key(config, key, value)
-            source = _with_json_asset(source, _CONFIG, config)
+            source = with_json_asset(source, _CONFIG, config)
         else:
             others[key] = value
     return source, others
@@ -83,12 +83,12 @@ def _holder(config: dict[str, Any], key: str) -> dict[str, Any] | None:
 
 
 def _set_gguf_key(source: Source, key: str, value: Any) -> Source:
-    types = _json_asset(source, TYPES_ASSET)
+    types = json_asset(source, TYPES_ASSET)
     kinds = types.get("metadata")
     if not isinstance(kinds, dict):
         raise FormatError(f"{source.path}: {TYPES_ASSET} is malformed; convert the GGUF file again")
     value, kinds[key] = gguf_value(key, value, kinds.get(key))
-    source = _with_json_asset(source, TYPES_ASSET, types)
+    source = with_json_asset(source, TYPES_ASSET, types)
     return replace(source, metadata=source.metadata | {key: value})
 
 
@@ -97,10 +97,10 @@ def set_chat_template(source: Source, path: Path) -> Source:
     template = _read_template(path)
     if TYPES_ASSET in source.assets:
         return _set_gguf_key(source, _GGUF_TEMPLATE, template)
-    settings = _json_asset(source, _TOKENIZER_CONFIG)
+    settings = json_asset(source, _TOKENIZER_CONFIG)
     files = {}
     if (old := settings.pop("chat_template", None)) is not None:
-        source = _with_json_asset(source, _TOKENIZER_CONFIG, settings)
+        source = with_json_asset(source, _TOKENIZER_CONFIG, settings)
     # A chat_template.jinja hides every template in tokenizer_config.json, so they become files.
     if isinstance(old, list):
         old = {entry.get("name"): entry.get("template") for entry in old if isinstance(entry, dict)}
@@ -123,9 +123,9 @@ def _read_template(path: Path) -> str:
     return template
 
 
-def _json_asset(source: Source, name: str) -> dict[str, Any]:
+def json_asset(source: Source, name: str) -> dict[str, Any]:
     return parse_json_object(source.assets.get(name, b"{}"), source.path, name)
 
 
-def _with_json_asset(source: Source, name: str, content: dict[str, Any]) -> Source:
+def with_json_asset(source: Source, name: str, content: dict[str, Any]) -> Source:
     return replace(source, assets=source.assets | {name: json.dumps(content, indent=2).encode()})

@@ -20,10 +20,10 @@ def apply_config(source: Source, config: str) -> None:
     given = _read_assets(config)
     own, source.assets = source.assets, given.assets
     # A tokenizer's files outrank one another, so those of two tokenizers are never mixed.
-    has_tokenizer = any(map(_is_tokenizer_file, given.assets))
+    has_tokenizer = any(map(is_tokenizer_file, given.assets))
     replaced = []
     for name, content in own.items():
-        if name not in given.assets and not (has_tokenizer and _is_tokenizer_file(name)):
+        if name not in given.assets and not (has_tokenizer and is_tokenizer_file(name)):
             source.assets[name] = content
         elif given.assets.get(name) != content:
             replaced.append(name)
@@ -34,7 +34,7 @@ def apply_config(source: Source, config: str) -> None:
     source.model_card = source.model_card or given.model_card
 
 
-def _is_tokenizer_file(name: str) -> bool:
+def is_tokenizer_file(name: str) -> bool:
     is_setting = name == MODULES or "config" in name.removeprefix("tokenizer_config")
     return is_asset_name(name) and not is_setting
 

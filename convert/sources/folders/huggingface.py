@@ -150,11 +150,8 @@ def with_assets(source: Source, weights: Path) -> Source:
     """Embed what lies beside the weights, unless they carry their own."""
     if not source.assets:
         add_assets(source, weights)
-    if weights.name.startswith("adapter_model."):
-        source.warnings.append(
-            f"{weights} is only an adapter; for a whole model, merge it into its base model first"
-        )
-    elif "adapter_config.json" in source.assets and "config.json" in source.assets:
+    is_whole = "config.json" in source.assets and not weights.name.startswith("adapter_model.")
+    if is_whole and "adapter_config.json" in source.assets:
         # With that file, transformers would look for the adapter.
         drop_asset(source, weights.with_name("adapter_config.json"))
         source.warnings.append(

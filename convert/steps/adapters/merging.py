@@ -1,0 +1,152 @@
+"""Finding what each of an adapter's tensors belongs to, and making the merged model."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from ....format.dtypes import F32
+from ....format.errors import FormatError
+from ....format.wording import A_FEW, counted, listed
+from ....models.binding import has_gguf_names, naming_of
+from ....models.config import CONFIG
+from ....models.naming import base_name, plain_name
+from ...arrays.lazy import LazyArray, Transposed
+from ...quantizing.retyping import cast, computed
+from ...tensors import Source, Tensor
+from ..editing import json_asset, with_json_asset
+from .reading import Adapter, Update
+from .sums import LowRankSum, Rescaled
+from .vocabulary import Vocabulary, take_tokenizer
+
+
+def merge_adapter(source: Source, adapter: Adapter) -> Source:
+    """Give the model that computes what the base does with the adapter attached."""
+    config = json_asset(source, CONFIG)
+    vocabulary = Vocabulary(source, config)
+    tensors = source.tensors | vocabulary.absent_head()
+    names = _base_names(source, adapter, list(tensors), str(config.get("model_type")))
+
+    for name, tensor in adapter.replacements.items():
+        old = tensors[names[name]]
+        _check_replacement(adapter, name, tensor, old, names[name] in vocabulary.per_token)
+        new = _in_type_of(old, tensor)
+        if not adapter.settings.saves_a_copy_of(name.rpartition(".")[0]):
+            # PEFT loads it into the base's own parameter, under whatever names that has.
+            tensors |= {alias: new for alias in tensors if tensors[alias] == old}
+        tensors[names[name]] = new
+    for name, update in adapter.updates.items():
+        transposed = update.is_embedding or _is_transposed(source, adapter, names[name])
+        tensors[names[name]] = _updated(adapter, name, tensors[names[name]], update, transposed)
+
+    changed = set(names.values())
+    notices = [f"merged {adapter.name} into {counted(len(changed), 'tensor')}"]
+    if any(source.tensors[name].dtype.is_quantized for name in changed & source.tensors.keys()):
+        notices.append("quantised tensors that were merged are f32 now, unless --dtype is given")
+    trained_on = adapter.settings.base
+    if trained_on and source.hub_name and trained_on != source.hub_name:
+        notices.append(f"the adapter was trained on {trained_on:.200}, not on {source.hub_name}")
+    tensors, new_config, more = vocabulary.settle(tensors, adapter)
+    merged = _joined(source, adapter.source, tensors, notices + more)
+    if new_config != config:
+        merged = with_json_asset(merged, CONFIG, new_config)
+    return take_tokenizer(merged, adapter.source, vocabulary.size(source.tensors), vocabulary)
+
+
+def _base_names(source: Source, adapter: Adapter, base: list[str], family: str) -> dict[str, str]:
+    """Match names, though one side may have been saved from the model without its head."""
+
+    def short(name: str) -> str:
+        return base_name(name).removeprefix(f"{family}.")
+
+    exact, by_short = {plain_name(name): name for name in base}, defaultdict(list)
+    for name in base:
+        by_short[short(name)].append(name)
+    unique = {key: names[0] for key, names in by_short.items() if len(names) == 1}
+    wanted = dict.fromkeys([*adapter.replacements, *adapter.updates])
+    found = {name: exact.get(name) or unique.get(short(name), "") for name in wanted}
+    if strays := [name for name in wanted if not found[name]]:
+        remedy = f"give the model that it was trained on ({adapter.settings.base or 'unnamed'})"
+        if has_gguf_names(base, source.metadata):
+            remedy = "convert the GGUF model to a folder first, with --to hf"
+        raise FormatError(
+            f"{adapter.source.path}: nothing in {source.path} matches the adapter's "
+            f"{listed(strays, A_FEW)}; {remedy:.300}"
+        )
+    return found
+
+
+def _check_replacement(
+    adapter: Adapter, name: str, new: Tensor, old: Tensor, per_token: bool
+) -> None:
+    free = int(per_token)  # the vocabulary may have grown
+    if len(new.shape) != len(old.shape) or new.model_shape[free:] != old.model_shape[free:]:
+        raise _misfit(adapter, name, new.model_shape, old.model_shape)
+    if new.dtype != old.dtype and not (_holds_weights(new) and _holds_weights(old)):
+        raise FormatError(
+            f"{adapter.source.path}: '{name}' is {new.dtype} in the adapter but {old.dtype} in the "
+            "base; save the adapter from the model in floats"
+        )
+
+
+def _holds_weights(tensor: Tensor) -> bool:
+    """Integers and float8 are another tool's codes, which mean nothing without their scales."""
+    return tensor.dtype.is_quantized or (tensor.dtype.is_float and tensor.dtype.block_bytes > 1)
+
+
+def _in_type_of(old: Tensor, new: Tensor) -> Tensor:
+    return new if new.dtype == old.dtype else computed(_floats(new), old.dtype)
+
+
+def _floats(tensor: Tensor) -> LazyArray:
+    return cast(tensor, F32).array
+
+
+def _is_transposed(source: Source, adapter: Adapter, name: str) -> bool:
+    """PEFT goes by each layer's class, and saves the flag of whichever layer came last."""
+    naming = naming_of(source.tensors, source.assets, source.metadata)
+    if naming and (slot := naming.locate(name)):
+        return naming.is_transposed(slot)
+    return adapter.settings.fan_in_fan_out
+
+
+def _updated(adapter: Adapter, name: str, old: Tensor, update: Update, transposed: bool) -> Tensor:
+    """`transposed` says that the weight is stored as (inputs, outputs)."""
+    a, b = _floats(update.a), _floats(update.b)
+    left, right = (Transposed(a), Transposed(b)) if transposed else (b, a)
+    if old.model_shape != (shape := (left.shape[0], right.shape[1])):
+        raise _misfit(adapter, name, shape, old.model_shape)
+    if not _holds_weights(old):
+        raise FormatError(
+            f"{adapter.source.path}: the base's '{name}' is {old.dtype}, quantised in a way that "
+            "is not known; merge into the model's floating-point release"
+        )
+    array: LazyArray = LowRankSum(_floats(old), left, right, update.scale)
+    if update.magnitudes:
+        array = Rescaled(array, _floats(update.magnitudes), outputs_are_columns=transposed)
+    return computed(array, old.dtype)
+
+
+def _misfit(adapter: Adapter, name: str, ours: Any, theirs: Any) -> FormatError:
+    return FormatError(
+        f"{adapter.source.path}: '{name}' has shape {ours} in the adapter but {theirs} in the "
+        "base; give the model that it was trained on or, if the vocabulary grew, save the adapter "
+        "with save_embedding_layers=True"
+    )
+
+
+def _joined(
+    base: Source, adapter: Source, tensors: dict[str, Tensor], notices: list[str]
+) -> Source:
+    def verify() -> None:
+        base.verify()
+        adapter.verify()
+
+    return replace(
+        base,
+        tensors=tensors,
+        files=base.files + adapter.files,
+        left_out=base.left_out + [f"the adapter's {what}" for what in adapter.left_out],
+        warnings=base.warnings + adapter.warnings,
+        notices=base.notices + notices,
+        verify=verify,
+    )
