@@ -84,7 +84,7 @@ def gptq(weight, bits=4, size=32, version=1, **options):
     codes, scales, zeros, groups = parts = rounded(weight, bits, size, **options)
     tensors = {
         "qweight": packed(codes, bits).T,
-        "qzeros": packed(zeros.T - (version == 1), bits),
+        "qzeros": packed(zeros.T - int(version == 1), bits),
         "scales": scales.T,
         "g_idx": groups,
     }

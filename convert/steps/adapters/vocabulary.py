@@ -67,10 +67,8 @@ class Vocabulary:
             if adapter.settings.keeps_tie and head == before:
                 head = embedding
             is_untouched = head == before and embedding == self._base[self._embedding]
-            if is_untouched:
-                pass
-            elif hold_same_bytes(embedding.array, head.array):
-                tensors[self._head] = embedding
+            if is_untouched or hold_same_bytes(embedding.array, head.array):
+                tensors[self._head] = head if is_untouched else embedding
             elif "architectures" not in config or _CLASS_THAT_UNTIES.search(self._classes):
                 config = _with_setting(config, _TIE, False)
                 notices.append(f"the adapter unties {self._head} from {self._embedding}")

@@ -26,9 +26,9 @@ _GPTQ_BITS = (2, 3, 4, 8)
 _INT8_LIMIT = 127
 
 
-def _sizes(*stated: Any) -> list[int]:
-    """Pick the positive integers out of settings that are numbers, lists or absent."""
-    items = (item for value in stated for item in (value if isinstance(value, list) else [value]))
+def _sizes(stated: Any) -> list[int]:
+    """Pick the positive integers out of a setting that is a number, a list or absent."""
+    items = stated if isinstance(stated, list) else [stated]
     return [item for item in items if type(item) is int and 0 < item < 1 << 31]
 
 
@@ -49,7 +49,7 @@ def _gptq(parts: Parts, settings: Settings) -> LazyArray:
         raise parts.error("desc_act is set, but it has no g_idx")
     else:
         inputs = words.shape[1] * 8 * words.dtype.itemsize // bits
-        grid = parts.grid(scales, (outputs, inputs), _sizes(settings.get("group_size")))
+        grid = parts.grid(scales, (outputs, inputs), [_sizes(settings.get("group_size"))])
     zeros = Transposed(_gptq_zeros(zero_words, bits, outputs, settings))
     codes = parts.unpacked(words, bits, inputs)
     return Scaled(codes, grid, replace(grid, values=zeros), span=(0, (1 << bits) - 1))
@@ -76,7 +76,7 @@ def _awq(parts: Parts, settings: Settings) -> LazyArray:
         return Transposed(replace(parts.unpacked(words, 4, outputs), order=_AWQ_ORDER))
 
     weights = codes(".qweight", None)
-    sizes = _sizes(settings.get("group_size"), settings.get("q_group_size"))
+    sizes = [_sizes(settings.get(key)) for key in ("group_size", "q_group_size")]
     grid = parts.grid(Transposed(scales), weights.shape, sizes)
     return Scaled(weights, grid, replace(grid, values=codes(".qzeros", groups)), span=(0, 15))
 
@@ -89,7 +89,7 @@ def _float8(parts: Parts, settings: Settings) -> LazyArray | None:
         raise parts.error("it has no axes")
     # Despite its name, a `scale_inv` multiplies, except in files that GPTQModel wrote.
     scales = parts.scales("_scale_inv" if parts.type_of("_scale_inv") else "_scale")
-    grid = parts.grid(scales, codes.shape, _sizes(settings.get("weight_block_size")))
+    grid = parts.grid(scales, codes.shape, [_sizes(settings.get("weight_block_size"))])
     return Scaled(codes, grid, divides=settings.get("weight_scale_semantics") == "inverse")
 
 
@@ -101,8 +101,8 @@ def _compressed_tensors(parts: Parts, settings: Settings) -> LazyArray:
         for group in (groups.values() if isinstance(groups, dict) else ())
         if isinstance(group, dict) and isinstance(group.get("weights"), dict)
     ]
-    sizes = _sizes(*(s.get(key) for s in schemes for key in ("group_size", "block_structure")))
-    widths = sorted({bits for bits in _sizes(*(s.get("num_bits") for s in schemes)) if bits <= 8})
+    sizes = [_sizes(s.get(key)) for s in schemes for key in ("group_size", "block_structure")]
+    widths = sorted({bits for bits in _sizes([s.get("num_bits") for s in schemes]) if bits <= 8})
     scales = parts.scales(".weight_scale")
     if parts.type_of(".weight_packed") == "u8":
         return _packed_float4(parts, scales, sizes)
@@ -142,7 +142,7 @@ def _compressed_tensors(parts: Parts, settings: Settings) -> LazyArray:
     return Scaled(codes, grid, replace(grid, values=zeros), offset, span=span)
 
 
-def _packed_float4(parts: Parts, scales: LazyArray, sizes: list[int]) -> LazyArray:
+def _packed_float4(parts: Parts, scales: LazyArray, sizes: list[list[int]]) -> LazyArray:
     pairs = parts.take(".weight_packed", ("u8",), (None, None))
     codes = Unpacked(pairs, 4, 2 * pairs.shape[1])
     grid = parts.grid(scales, codes.shape, sizes)
@@ -199,7 +199,7 @@ def _mxfp4(parts: Parts, _: Settings) -> LazyArray | None:
     experts, outputs, count, size = blocks.shape
     codes = Unpacked(Reshaped(blocks, (experts, outputs, count * size)), 4, 2 * count * size)
     return Transposed(
-        Scaled(codes, parts.grid(parts.scales("_scales"), codes.shape, [32]), table=E2M1)
+        Scaled(codes, parts.grid(parts.scales("_scales"), codes.shape, [[2 * size]]), table=E2M1)
     )
 
 

@@ -1,7 +1,7 @@
 """The tensors that together stand for one weight, checked as they are taken."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -77,13 +77,22 @@ class Parts:
         array = self.take(suffix, (*FLOATS, "u8"))
         return Viewed(array, E8M0) if array.dtype == np.uint8 else array
 
-    def grid(self, values: LazyArray, shape: tuple[int, ...], sizes: Collection[int] = ()) -> Grid:
-        """Lay values over an array of `shape`. `sizes` are the tiles' sides, if stated."""
+    def grid(
+        self, values: LazyArray, shape: tuple[int, ...], stated: Iterable[list[int]] = ()
+    ) -> Grid:
+        """Lay values over an array of `shape`. `stated` has the tiles that a config names.
+
+        Each gives the sides along the last axes, so a group's size is a list of one.
+        """
         counts = values.shape if math.prod(values.shape) > 1 else ()
         if len(counts) < len(shape) and counts == shape[: len(counts)]:  # one a tensor or a row
             counts += (1,) * (len(shape) - len(counts))
             values = Reshaped(values, counts)
-        tile = tuple(_side(n, count, sizes) for n, count in zip(shape, counts, strict=False))
+        tiles = list(stated)
+        tile = tuple(
+            _side(length, count, [sides[axis] for sides in tiles if len(sides) >= -axis])
+            for axis, length, count in zip(range(-len(shape), 0), shape, counts, strict=False)
+        )
         if len(counts) != len(shape) or 0 in tile:
             raise self.error(f"it is unclear how {values.shape} scales cover {shape} weights")
         return Grid(values, tile)
