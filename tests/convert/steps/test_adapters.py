@@ -274,7 +274,7 @@ def test_an_adapter_as_input_names_its_base(adapter, tmp_path):
 def test_merging_imports_no_torch(bases, adapter, tmp_path):
     script = (
         "import sys; from llama_convert.convert import convert;"
-        "convert(sys.argv[1], sys.argv[2], adapters=sys.argv[3:]); assert 'torch' not in sys.modules"
+        "convert(*sys.argv[1:3], adapters=sys.argv[3:]); assert 'torch' not in sys.modules"
     )
     arguments = [bases / "llama", tmp_path / "out.bin", adapter]
     subprocess.run([sys.executable, "-c", script, *arguments], check=True)
