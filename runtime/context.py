@@ -65,7 +65,8 @@ class Context:
         """Continue plain text, or answer chat messages, and yield the text as it comes.
 
         It ends at a stop token, after `max_tokens`, or when the context is full. Temperature 0
-        takes the likeliest token, after the model's own repetition penalty.
+        takes the likeliest token, after the model's own repetition penalty. Of a chat that starts
+        with what this context holds, only the rest is read.
         """
         from .sampling import Sampler
 

@@ -141,9 +141,19 @@ class Text:
             return self.tokenize(prompt, add_special_tokens=not len(before))
         chat = self.render_chat(list(prompt))  # the template writes the special tokens itself
         tokens = self.tokenize(chat, add_special_tokens=False)
+        if len(before) and (rest := self._unread(chat, tokens, list(before))):
+            return rest
         # Where BOS is also the token that starts each turn, it is not one that `tokenize` adds.
         start = self.tokenize("")[:1] if len(before) else []
         return tokens[len(start) :] if tokens[:1] == start else tokens
+
+    def _unread(self, chat: str, tokens: list[int], before: list[int]) -> list[int]:
+        """If a chat starts with what was read before, give the tokens of the rest."""
+        if tokens[: len(before)] == before:
+            return tokens[len(before) :]
+        read = self.detokenize(before)  # a model may split its answer unlike the tokenizer
+        rest = chat[len(read) :] if read and chat.startswith(read) else ""
+        return self.tokenize(rest, add_special_tokens=False)
 
     def stream(self, before: Sequence[int] = ()) -> "TextStream":
         return TextStream(partial(self._own.decode, skip_special_tokens=True), before)

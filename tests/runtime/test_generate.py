@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,6 +61,18 @@ def test_a_chat_goes_through_the_template(folder, decoder):
     ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     answer(context, CHAT)
     assert context.tokens == greedy(folder, ids, 20)
+
+
+@pytest.mark.parametrize("pieces", [["ferry"], list("ferry")], ids=["whole", "letters"])
+def test_a_chat_that_goes_on_is_not_read_twice(folder, decoder, pieces):
+    context = decoder.context()
+    answer(context, CHAT, max_tokens=0)
+    context.feed([token for piece in pieces for token in decoder.tokenize(piece)])
+    chat = [*CHAT, {"role": "assistant", "content": "ferry"}, *CHAT]
+    answer(context, chat, max_tokens=0)
+    render = AutoTokenizer.from_pretrained(folder).apply_chat_template
+    wanted = render(chat, add_generation_prompt=True, tokenize=False)
+    assert decoder.detokenize(context.tokens) == wanted
 
 
 def test_the_models_repetition_penalty_applies(folder, decoder, tmp_path):
@@ -120,3 +133,11 @@ list(context.generate({CHAT}, max_tokens=2))
 assert not {{"torch", "transformers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program, folder.with_suffix(".bin")], check=True)
+
+
+def test_the_chat_example(folder, decoder):
+    expected = answer(decoder.context(), CHAT, max_tokens=256)
+    example = Path(__file__).parents[2] / "examples" / "chat.py"
+    command = [sys.executable, "-X", "utf8", example, folder.with_suffix(".bin")]
+    output = subprocess.check_output(command, input=CHAT[0]["content"].encode())
+    assert output.decode().splitlines() == f"{expected}\n".splitlines()
