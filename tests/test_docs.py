@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from llama_convert.convert import convert
-from support.tiny_models import tiny_llama, tiny_mixtral
+from support.tiny_models import tiny_family, tiny_llama, tiny_mixtral
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,9 +32,11 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     tiny_llama(folder / "model-folder")
     tiny_mixtral(folder / "moe-folder")
+    tiny_family(folder / "bert-folder", "bert")
     convert(folder / "model-folder", folder / "model.bin", dtype="q8_0")
     convert(folder / "moe-folder", folder / "moe.bin", dtype="q8_0")
     (folder / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    (folder / "sample.txt").write_text("The ferry left the harbour before dawn.")
     torch.save(load_file(folder / "model-folder" / "model.safetensors"), folder / "in.pth")
     return folder
 
