@@ -1,7 +1,11 @@
-"""The public names and flags. Lines may be added to interface.txt, but never changed or removed."""
+"""The public names and flags. Lines may be added to interface.txt, but never changed or removed.
+
+A signature that gains optional keywords gets a second, longer line.
+"""
 
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import click
@@ -10,6 +14,7 @@ import pytest
 from llama_convert.convert.cli import main
 
 PINNED = (Path(__file__).parent / "interface.txt").read_text().splitlines()
+CONSTRUCTED = ("Decoder", "Encoder", "ExpertCache", "Linear")  # the classes that users call
 
 
 def signature(function):
@@ -34,7 +39,7 @@ def python_interface(package):
     module = importlib.import_module(f"llama_convert.{package}")
     for name in module.__all__:
         value = getattr(module, name)
-        is_called = not inspect.isclass(value) or name in ("ExpertCache", "Linear")
+        is_called = not inspect.isclass(value) or name in CONSTRUCTED
         yield f"{package}: {name}{signature(value) if is_called else ''}"
         if inspect.isclass(value):
             yield from (f"{package}: {name}.{member}" for member in members(value))
@@ -51,9 +56,28 @@ def command_interface(command=main, words="command:"):
         yield from command_interface(child, f"{words} {name}")
 
 
-@pytest.mark.parametrize("part", ["command", "convert", "format", "loader", "loader.torch"])
+def only_gains_keywords(released, current):
+    """Whether `current` is the signature `released` with optional keywords after its last."""
+    start = released.removesuffix(")")
+    gained = current.removeprefix(start) if current.startswith(start) else ""
+    return released.endswith(")") and bool(re.fullmatch(r"(, \*)?(, \w+=[^,]+)+\)", gained))
+
+
+@pytest.mark.parametrize(
+    "part", ["command", "convert", "runtime", "format", "loader", "loader.torch"]
+)
 def test_the_interface_is_the_pinned_one(part):
     if part == "loader.torch":
         pytest.importorskip("torch")
-    found = command_interface() if part == "command" else python_interface(part)
-    assert sorted(found) == sorted(line for line in PINNED if line.startswith(f"{part}:"))
+    found = sorted(command_interface() if part == "command" else python_interface(part))
+    pinned = [line for line in PINNED if line.startswith(f"{part}:")]
+    latest = [old for old in pinned if not any(only_gains_keywords(old, new) for new in pinned)]
+    assert found == sorted(latest)
+
+
+@pytest.mark.parametrize(
+    ("current", "allowed"),
+    [("f(a, *, b=1, c=())", True), ("f(a, *, b=1, c)", False), ("f(a, *, b=12)", False)],
+)
+def test_a_signature_may_gain_only_optional_keywords(current, allowed):
+    assert only_gains_keywords("f(a, *, b=1)", current) == allowed
