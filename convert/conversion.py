@@ -7,34 +7,27 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from ..format.container import StrPath
-from ..format.dtypes import Q8_0
 from ..format.errors import printable
 from ..format.layouts import resolve_layout
 from ..loader.memory.sizes import parse_size
-from .marian.preparing import accuracy_warnings, add_alphas, choose_alphas
 from .provenance import extend_provenance, take_provenance
-from .quantizing.applying import apply_types, clamping_warnings, main_type, measure
-from .quantizing.conventions import conventions_of
-from .quantizing.mixes import MIXES
-from .quantizing.policy import Choice, choose_types
-from .quantizing.type_names import DTYPE_NAMES, checked_name
+from .quantizing.applying import main_type
+from .quantizing.options import TypeOptions
 from .reports.divergence import Closeness
 from .running.destination import check_destination, check_room, write_output
 from .running.pipeline import Pipeline
 from .sources import open_source
 from .sources.gguf.codes import TYPES_ASSET
-from .steps.adapters import merge_adapter, note_if_adapter, open_adapter
-from .steps.editing import set_chat_template, set_known_keys
-from .steps.prequantized import expand_weights, keep_packed_weights, repack_weights
-from .steps.text_model import text_model
+from .steps.adapters import open_adapter
+from .steps.transforming import transform
 from .targets import OURS, TARGETS, check_options, suffix_warnings, target_name
 from .targets.output_plan import OutputPlan, Request
 from .tensors import Source
+from .typed_model import TypedModel
 
 
 @dataclass(frozen=True)
@@ -90,124 +83,91 @@ def convert(
     started = time.perf_counter()
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}")
-    path, target, layout = Path(dst), target_name(dst, to), layout.lower()
-    dtype = checked_name(dtype, DTYPE_NAMES) if dtype else None
-    mix = MIXES.get(dtype or "")
+    path, target = Path(dst), target_name(dst, to)
+    types = TypeOptions(dtype, tensor_types or {}, alphas, calibrate, imatrix, _bytes(size, "size"))
     request = Request(
         str(path),
-        mix.base if mix else dtype,
-        resolve_layout(layout),
-        mix and mix.name,
+        types.main_type,
+        resolve_layout(layout.lower()),
+        types.mix_name,
         _bytes(max_shard_size, "max_shard_size"),
     )
     used = {
-        "--layout": layout != "portable",
+        "--layout": layout.lower() != "portable",
         "--max-shard-size": max_shard_size,
         "--set": metadata,
         "--chat-template": chat_template,
     }
     check_options(target, used)
-    size = _bytes(size, "size")
-    method = _calibration_method(dtype, calibrate, imatrix, size)
 
+    # Open.
     source = open_source(
         os.fspath(src), key, config=config, no_limits=no_limits, announce_download=dry_run
     )
     source, earlier = take_provenance(source)
-    if isinstance(adapters, str | os.PathLike):
-        adapters = [adapters]
-    opened = [open_adapter(os.fspath(adapter), no_limits) for adapter in adapters or ()]
-    if dtype or size or opened or target == "gguf":
-        source = expand_weights(source)
-    source = note_if_adapter(reduce(merge_adapter, opened, source))
-    check_destination(path, source, force=force)
-    if chat_template is not None:
-        source = set_chat_template(source, Path(chat_template))
-    source, edits = set_known_keys(source, metadata or {}, keeps_gguf_keys=target in (OURS, "gguf"))
-    if target == "gguf":
-        source = text_model(source)
-    source, given_alphas = add_alphas(source, None if alphas is None else Path(alphas), path)
+    adapters = [adapters] if isinstance(adapters, str | os.PathLike) else adapters or ()
+    opened = [open_adapter(os.fspath(adapter), no_limits) for adapter in adapters]
 
-    conventions, patterns = conventions_of(source, target), tensor_types or {}
-    choices = choose_types(
-        source, conventions, Q8_0.name if size else dtype, patterns, has_importance=bool(method)
+    # Transform.
+    source, edits = transform(
+        source,
+        adapters=opened,
+        chat_template=chat_template,
+        edits=metadata or {},
+        retyping=bool(types.dtype or types.size),
+        to_gguf=target == "gguf",
+        keeps_gguf_keys=target in (OURS, "gguf"),
     )
-    keep_packed_weights(source, choices)
-    if not size:
-        source = repack_weights(source, choices, choose_type=target == "gguf" and not dtype)
-    multipliers = choose_alphas(source, choices.changes, given_alphas, path)
+    check_destination(path, source, force=force)
+
+    # Choose types.
+    model = TypedModel(source, types, target, path)
+
+    # Plan. What cannot be written is refused here, before any long work.
     provenance = extend_provenance(
         source,
         earlier,
         adapters=[adapter.name for adapter in opened],
-        dtype=request.file_type or dtype,
-        calibration=method,
+        dtype=types.mix_name or types.dtype,
+        calibration=types.calibration,
     )
     request = replace(
         request, metadata=edits, from_gguf=TYPES_ASSET in source.assets, provenance=provenance
     )
 
     def plan(typed: Source) -> OutputPlan:
-        return TARGETS[target](typed, replace(request, dtype=main_type(typed)) if size else request)
+        dtype = main_type(typed) if types.size else request.dtype
+        return TARGETS[target](typed, replace(request, dtype=dtype))
 
-    def draft(changes: Mapping[str, Choice]) -> OutputPlan:
-        return plan(apply_types(source, changes, {}, multipliers))
-
-    planned, calibration, quality = draft(choices.changes), None, None
+    planned = plan(model.draft())
     removed = check_room(path, planned, force=force)
-    pipeline = Pipeline([source], path, threads=threads, executor=executor, progress=progress)
-    with pipeline if size or not dry_run else nullcontext():
-        if method:
-            from .calibration.calibration import Calibration  # it brings in the runtime
 
-            calibration = Calibration(source, choices, pipeline, calibrate, imatrix, size)
-            if size:
-                choices = calibration.fit(size, lambda changes: draft(changes).size)
-                planned = draft(choices.changes)
-                removed = check_room(path, planned, force=force)
-        changes = choices.changes
-        warned = _warn(
-            suffix_warnings(dst, to),
-            source.warnings,
-            choices.warnings,
-            accuracy_warnings(source, changes),
-        )
+    # Run and publish.
+    pipeline = Pipeline([model.source], path, threads=threads, executor=executor, progress=progress)
+    with pipeline if types.size or not dry_run else nullcontext():
+        model.prepare(pipeline, lambda draft: plan(draft).size)
+        if types.size:
+            planned = plan(model.draft())
+            removed = check_room(path, planned, force=force)
+        warned = _warn([*suffix_warnings(dst, to), *model.warnings])
         if not dry_run:
-            largest = measure(source, changes, pipeline)
-            warned += _warn(clamping_warnings(changes, largest))
-            rounded = calibration.round(changes) if calibration else {}
-            if largest or calibration:
-                typed = apply_types(source, changes, largest, multipliers, rounded)
-                planned, quality = plan(typed), calibration.assess(typed) if calibration else None
+            if final := model.finish(pipeline):
+                planned = plan(final)
+                warned += _warn(warning for warning in model.warnings if warning not in warned)
             write_output(path, planned, pipeline)
-    notices = source.notices + choices.notices + (calibration.notices if calibration else [])
+
     folder = path if planned.is_folder else path.parent
     return Summary(
         planned.size,
         {name: (tensor.dtype.name, tensor.shape) for name, tensor in planned.tensors.items()},
-        choices.unquantized,
-        source.left_out,
-        notices + planned.notices + removed,
+        model.choices.unquantized,
+        model.source.left_out,
+        model.notices + planned.notices + removed,
         time.perf_counter() - started,
         [str(folder / file.name if file.name else path) for file in planned.files],
         warned,
-        quality,
+        model.quality,
     )
-
-
-def _calibration_method(
-    dtype: str | None, calibrate: StrPath | None, imatrix: StrPath | None, size: int | None
-) -> str | None:
-    """Name the source of the statistics, as the provenance records it."""
-    if size and dtype:
-        raise ValueError("--size chooses the types itself; leave out --dtype, or use --tensor-type")
-    if imatrix is not None and calibrate is not None:
-        raise ValueError("--calibrate gathers all that --imatrix gives, and more; use only one")
-    if imatrix is not None:
-        return "imatrix"
-    if calibrate is None:
-        return "self" if size else None
-    return "self" if calibrate == "self" else "text"
 
 
 def _bytes(size: int | str | None, name: str) -> int | None:
@@ -217,8 +177,8 @@ def _bytes(size: int | str | None, name: str) -> int | None:
     return count
 
 
-def _warn(*groups: Iterable[str]) -> list[str]:
-    messages = [message for group in groups for message in group]
-    for message in messages:
+def _warn(messages: Iterable[str]) -> list[str]:
+    issued = list(messages)
+    for message in issued:
         warnings.warn(printable(message), stacklevel=3)
-    return messages
+    return issued
