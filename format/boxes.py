@@ -17,7 +17,7 @@ def box_shape(box: Box) -> tuple[int, ...]:
 
 
 def boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
-    """Cover the elements from `start` to `stop`, in order, with fewer than two boxes for each axis."""
+    """Cover the elements from `start` to `stop`, in order, with under two boxes an axis."""
     if start >= stop:
         return
     if not shape:

@@ -112,7 +112,7 @@ def gguf_naming(family: Family) -> Naming:
         block = "" if role in (*BEFORE_LAYERS, *AFTER_LAYERS) else "blk.{layer}."
         return f"{block}{family.gguf.modules.get(role, role.value)}.weight"
 
-    roles = [role for role in family.names if role is not Role.EXPERT_GATE_UP]
+    roles: list[Role] = [role for role in family.names if role is not Role.EXPERT_GATE_UP]
     if Role.EXPERT_GATE_UP in family.names:
         roles += FUSED[Role.EXPERT_GATE_UP]
     others = {template(role): role for role in (Role.QKV, *FUSED[Role.QKV])}

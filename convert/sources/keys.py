@@ -33,7 +33,8 @@ def with_key_advice(error: FormatError, name: str, names: Collection[str], key: 
 
     The names lie under `key`. Damage gets no such advice, since it may not end at that tensor.
     """
-    shared = "".join(os.path.commonprefix(list(names)).rpartition(".")[:2])
+    common = os.path.commonprefix(list(names))  # noqa: RUF071 (these are not paths)
+    shared = "".join(common.rpartition(".")[:2])
     paths = (other.removeprefix(shared).partition(".") for other in names)
     parts = Counter(shared + part for part, dot, _ in paths if dot)
     parts.pop(shared + name.removeprefix(shared).partition(".")[0], None)

@@ -19,7 +19,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.tx
 def from_gguf(source: Source) -> tuple[Source, list[str]]:
     """Give the translated model, and notices. Files that came from `--config` are kept."""
     binding = recognise_source(source)
-    settings, notices = binding.settings, []
+    settings = binding.settings
+    notices: list[str] = []
     tensors = translated(source.tensors, binding, hugging_face_naming(settings.family))
 
     files = {CONFIG: config_for_gguf(settings, source.metadata, source.path)}

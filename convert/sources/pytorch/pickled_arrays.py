@@ -23,7 +23,7 @@ class PickledArrays:
     def tensor(self, name: str, value: Object) -> Tensor:
         file = self._file
         malformed = file.error(f"array '{name}' is malformed in the pickle; {FETCH_AGAIN}")
-        axes = None
+        axes: Any = None
         match value.args, value.state:
             case _, (_, lengths, Object() as element, fortran, data):
                 order: Any = "F" if fortran else "C"
