@@ -1,4 +1,4 @@
-/* The quantisers for AVX2 with F16C, which processors with AVX-512 use too. */
+/* The quantisers for AVX2 with F16C. */
 #include "rounding.h"
 
 #ifdef X86_64
@@ -6,6 +6,7 @@
 
 BEGIN_TARGET("avx2,f16c")
 
+#define LANES 8
 typedef __m256 Reals;
 
 INLINE Reals splat(float value) { return _mm256_set1_ps(value); }

@@ -6,6 +6,7 @@
 static const Rounders *selected_rounders(void) {
 #ifdef X86_64
     const Kernels *kernels = selected_kernels();
+    if (kernels == &avx512bw_kernels || kernels == &avx512vnni_kernels) return &avx512_rounders;
     if (kernels != &portable_kernels && kernels != &ssse3_kernels) return &avx2_rounders;
 #endif
     return &portable_rounders;

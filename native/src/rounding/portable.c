@@ -2,6 +2,7 @@
  * exactly the bits that its namesake in avx2.c does. */
 #include "rounding.h"
 
+#define LANES 8
 typedef struct {
     float lane[LANES];
 } Reals;

@@ -16,7 +16,6 @@
 #define MAX_GROUPS 16       /* in a block */
 #define MAX_BLOCK_BYTES 210 /* q6_K */
 #define MAX_FIELDS 8
-#define LANES 8 /* blocks that are rounded side by side */
 
 #define IQ4_LEVELS -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 
@@ -74,7 +73,7 @@ typedef struct {
 /* With several groups the offset is stored negated, and so can't be positive. */
 INLINE bool has_groups(const BlockType *type) { return type->group < type->weights; }
 
-extern BlockType block_types[];
+extern const BlockType block_types[];
 extern const size_t block_type_count;
 
 typedef struct {
@@ -102,6 +101,6 @@ typedef struct {
     QuantizeStatus (*round_with_feedback)(const Elementwise *, const Feedback *);
 } Rounders;
 
-extern const Rounders portable_rounders, avx2_rounders;
+extern const Rounders portable_rounders, avx2_rounders, avx512_rounders;
 
 #endif

@@ -1,8 +1,8 @@
-/* Choosing scales, written once over the operations on `Reals` that avx2.c and portable.c give.
+/* Choosing scales, written once over the operations on `Reals` that each ISA's file gives.
  *
- * Each lane holds another block and lanes never meet, so a block's result does not depend on
- * its neighbours or on the processor. `levels` is always a constant, which gives each of its
- * values loops of its own. */
+ * Each of the LANES lanes holds another block and lanes never meet, so a block's result does not
+ * depend on its neighbours or on the processor. `levels` is always a constant, which gives each
+ * of its values loops of its own. */
 
 #define NEGLIGIBLE 1e-30f /* divisors below this count as zero */
 #define WORST 3e38f

@@ -12,7 +12,7 @@
         {MULTIPLES + 4, 4, 4, 2, 4, 6, 4}, {MULTIPLES + 12, 4, 4, 2, 8, 6, 4}
 
 /* Fields are {first, count, shift, bits, byte, bit, run}. */
-BlockType block_types[] = {
+const BlockType block_types[] = {
     {"q8_0", ONE_GROUP(34), .levels = EVEN, .codes = {-127, 127, 0},
      .fields = {{0, 32, 0, 8, 2, 0, 32}},
      .plain = {{-127, 0.5f, 16}},
