@@ -76,7 +76,6 @@ def test_every_family_has_a_row():
     assert FAMILY_ROWS.keys() == FAMILIES.keys()
 
 
-@pytest.mark.interop
 @pytest.mark.parametrize("model_type", DECODERS)
 def test_llama_cpp_gives_the_logits_of_transformers(llama_cpp, family, model_type):
     folder, path = family(model_type)
@@ -109,7 +108,6 @@ def test_experts_may_be_stacked_as_in_transformers_5(tmp_path, model_type):
     assert apart == fused
 
 
-@pytest.mark.interop
 @pytest.mark.parametrize("model_type", ["qwen2_moe", "granitemoe", "gemma2", "phi3", "gpt2"])
 @pytest.mark.filterwarnings("ignore")
 def test_a_quantised_file_of_ours_exports_runs_and_returns(llama_cpp, tmp_path, family, model_type):
@@ -123,7 +121,6 @@ def test_a_quantised_file_of_ours_exports_runs_and_returns(llama_cpp, tmp_path, 
     assert relative_error(logits, expanded) < 0.05
 
 
-@pytest.mark.interop
 @pytest.mark.parametrize("name", ROPES)
 def test_rope_in_the_old_and_the_new_spelling(llama_cpp, tmp_path, name):
     from transformers import AutoConfig
@@ -144,7 +141,6 @@ def test_rope_in_the_old_and_the_new_spelling(llama_cpp, tmp_path, name):
     assert exported(folder, force=True).read_bytes() == before
 
 
-@pytest.mark.interop
 @pytest.mark.parametrize("name", VARIANTS)
 def test_other_settings_that_llama_cpp_has(llama_cpp, tmp_path, name):
     model_type, settings = VARIANTS[name]

@@ -155,7 +155,6 @@ def sentence_model(folder, pooling="mean_tokens", after=("Normalize",)):
     return write_files(tiny_family(folder, "bert"), files)
 
 
-@pytest.mark.interop
 @pytest.mark.parametrize("pooling", ["mean_tokens", "cls_token"])
 def test_llama_cpp_pools_as_the_sentence_model_does(llama_cpp, tmp_path, pooling):
     folder = sentence_model(tmp_path / "m", pooling)

@@ -11,8 +11,6 @@ from support.gguf_llamas import sentencepiece_model
 from support.round_trips import assert_same_model, imported
 from support.tiny_models import FAMILY_ROWS, VOCABULARY, tiny_family
 
-pytestmark = pytest.mark.interop
-
 PADDED = VOCABULARY + 8  # transformers adds tokens to some families' tokenizers
 ORIGINAL = {"original_max_position_embeddings": 32}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [3.0] * 6}

@@ -9,7 +9,7 @@ from support.oracle import llama_cpp_ids, llama_cpp_output, relative_error, tran
 from support.round_trips import imported
 from support.tiny_models import PROSE
 
-pytestmark = [pytest.mark.interop, pytest.mark.hub]
+pytestmark = pytest.mark.hub
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,6 @@ def test_a_templates_name_cannot_leave_the_folder():
         tokenizer_assets(metadata() | {"tokenizer.chat_template.../../x": "text"}, "model")
 
 
-@pytest.mark.interop
 @pytest.mark.parametrize("name", ["bert-bge", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2"])
 def test_llama_cpps_own_vocabularies_give_its_own_ids(name):
     if "LLAMA_CPP_DIR" not in os.environ:
