@@ -9,7 +9,6 @@ from . import report
 NAMES = [
     "quantizing",
     "conversion",
-    "gguf_export",
     "strided",
     "growth",
     "verify",
