@@ -30,7 +30,11 @@ def suit(text: str) -> bool:
 
 def tokenizer_for(text: str, metadata: Mapping[str, Any]) -> "Tokenizer":
     """Give a tokenizer that is right for this one text."""
-    return build_tokenizer(gguf_vocabulary(metadata, spell_bytes(text.encode())), is_excerpt=True)
+    vocabulary = gguf_vocabulary(metadata, spell_bytes(text.encode()))
+    # Looking the merges up is faster than taking each of them apart.
+    splits = {f"{t[:at]} {t[at:]}" for t in vocabulary.ids() for at in range(1, len(t))}
+    vocabulary.merges = list(filter(splits.__contains__, vocabulary.merges))
+    return build_tokenizer(vocabulary, is_excerpt=True)
 
 
 def decode(ids: Iterable[int], metadata: Mapping[str, Any], *, skip_special_tokens: bool) -> str:
