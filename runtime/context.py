@@ -82,7 +82,7 @@ class Context:
             repetition_penalty=text.repetition_penalty,
             history=self._tokens + ids,
         )
-        return self._stream(ids, sampler, max_tokens)
+        return self._stream(ids, sampler, max_tokens, len(self._tokens))
 
     def state_size(self) -> int:
         """Give the exact number of bytes that `save` would write, without reading the cache."""
@@ -99,12 +99,24 @@ class Context:
     def __repr__(self) -> str:
         return f"<Context of {len(self._tokens)} tokens>"
 
-    def _stream(self, prompt: list[int], sampler: "Sampler", max_tokens: int) -> Iterator[str]:
+    def __copy__(self) -> "Context":
+        """Give a context that goes its own way. Two that shared a cache would spoil each other."""
+        self.save(state := bytearray(self.state_size()))
+        return Context(self._decoder, state)
+
+    def __deepcopy__(self, memo: object) -> "Context":
+        return self.__copy__()
+
+    def _stream(
+        self, prompt: list[int], sampler: "Sampler", max_tokens: int, start: int
+    ) -> Iterator[str]:
+        self._check_length_is(start)
         logits = self.feed(prompt)
         text = self._decoder.text
         stream = text.stream(self._tokens)
         for count in range(min(max_tokens, self._network.context_length - len(self._tokens))):
             with self._alone():
+                self._check_length_is(start + len(prompt) + count)
                 token = sampler.pick(self._read([], 1)[0] if count else logits)
                 self._tokens.append(token)
             if token in text.stop_tokens:
@@ -113,6 +125,13 @@ class Context:
                 yield piece
         if rest := stream.finish():
             yield rest
+
+    def _check_length_is(self, expected: int) -> None:
+        if len(self._tokens) != expected:
+            raise RuntimeError(
+                "the context read other tokens while this text was being generated; "
+                "call generate again to go on from them"
+            )
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

@@ -139,6 +139,8 @@ class Text:
         """Give the tokens to feed after `before`. Only the start of a context gets a BOS token."""
         if isinstance(prompt, str):
             return self.tokenize(prompt, add_special_tokens=not len(before))
+        if not isinstance(prompt, Iterable):
+            raise TypeError(f"a prompt is a str or a list of messages, not {type(prompt).__name__}")
         chat = self.render_chat(list(prompt))  # the template writes the special tokens itself
         tokens = self.tokenize(chat, add_special_tokens=False)
         if len(before) and (rest := self._unread(chat, tokens, list(before))):

@@ -1,6 +1,7 @@
 """Feeding, saving and resuming, and what is refused."""
 
 import _thread
+import copy
 import multiprocessing
 import threading
 import time
@@ -127,6 +128,17 @@ def test_a_resumed_context_continues_with_the_same_bits(decoder, llama, length, 
         assert resumed.tokens == TOKENS[:length]
         assert_same_bits(resumed.feed(TOKENS[length:], all_logits=True), wanted)
     assert path.read_bytes() == state
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_goes_its_own_way(decoder, duplicate):
+    original = after(decoder, TOKENS[:9])
+    branch = duplicate(original)
+
+    branch.feed([1, 2])
+
+    assert_same_bits(original.feed([3]), decoder.context().feed([*TOKENS[:9], 3]))
+    assert_same_bits(branch.feed([4]), decoder.context().feed([*TOKENS[:9], 1, 2, 4]))
 
 
 def test_sizing_and_saving_hold_no_second_copy(tmp_path):

@@ -104,6 +104,19 @@ def test_generation_ends_when_the_context_is_full(decoder):
         context.generate("a")
 
 
+@pytest.mark.parametrize("pieces", [0, 1])
+def test_a_stream_refuses_to_go_on_after_another_feed(decoder, pieces):
+    context = decoder.context()
+    stream = context.generate("The ferry")
+    for _ in range(pieces):
+        next(stream)
+    context.feed([5])
+
+    with pytest.raises(RuntimeError, match="read other tokens"):
+        next(stream)
+    assert context.tokens[-1] == 5
+
+
 def test_a_stream_that_is_dropped_leaves_a_context_that_resumes(decoder):
     context = decoder.context()
     next(context.generate(PROMPT))
