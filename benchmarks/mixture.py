@@ -1,6 +1,8 @@
 """Granite 3.1 1B-A400M in q8_0, answering questions under an expert budget. Linux only.
 
 Each of its 24 layers uses 8 of 32 experts for a token. A hit is a use that needed no read.
+To compare with a plain mapping in too little memory, set BENCH_CGROUP to the folder of a memory
+cgroup in which this may make a child.
 """
 
 import ctypes
@@ -44,6 +46,10 @@ class Run(NamedTuple):
     bytes_read: int
     peak_bytes: int
 
+    @property
+    def rate(self):
+        return self.tokens / self.seconds
+
 
 def answer(budget, cgroup):
     if cgroup:
@@ -67,6 +73,10 @@ def answer(budget, cgroup):
 
 def answer_cold(budget, cgroup=None):
     make_cold(PATH)
+    return answer_apart(budget, cgroup)
+
+
+def answer_apart(budget, cgroup=None):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(answer, budget, cgroup).result()
 
@@ -82,26 +92,17 @@ def cached_bytes():
 
 
 @contextmanager
-def memory_limit(limit):
-    """Give a new child of this process's cgroup, or None where none can be made."""
-    lines = Path("/proc/self/cgroup").read_text().splitlines()
-    own = dict(line.split(":", 2)[1:] for line in lines)
-    version_1 = "memory" in own
-    parent = f"memory{own['memory']}" if version_1 else own.get("", "").lstrip("/")
-    folder = Path("/sys/fs/cgroup", parent, f"llama-convert-benchmark-{os.getpid()}")
+def memory_limit(parent, limit):
+    """Give a new child of a memory cgroup, of version 1 or 2, that may use `limit` bytes."""
+    folder = Path(parent, f"llama-convert-benchmark-{os.getpid()}")
+    folder.mkdir()
     try:
-        try:
-            folder.mkdir()
-            with open(folder / ("memory.limit_in_bytes" if version_1 else "memory.max"), "r+") as f:
-                f.write(str(limit))
-        except OSError as error:
-            print(f"skipping the comparison with mmap: no memory cgroup ({error})", file=sys.stderr)
-            yield None
-        else:
-            yield folder
+        version_2 = folder / "memory.max"
+        setting = version_2 if version_2.exists() else folder / "memory.limit_in_bytes"
+        setting.write_text(str(limit))
+        yield folder
     finally:
-        if folder.exists():
-            folder.rmdir()
+        folder.rmdir()
 
 
 def run():
@@ -109,7 +110,7 @@ def run():
     convert(hub_folder(NAME), PATH, dtype="q8_0", layout="native")
     with ExpertCache(PATH, slots=1) as cache:
         slot_bytes, size = cache.nbytes, PATH.stat().st_size  # of one slot in every layer
-    mapped = answer_cold(None)
+    mapped = answer_apart(None)
     runs = {slots: answer_cold(slots * slot_bytes) for slots in SLOTS}
     if any(paged.answers != mapped.answers for paged in runs.values()):
         raise RuntimeError("the cache and the mapping gave different answers")
@@ -129,9 +130,13 @@ def run():
     sizes = max(left - other_bytes, 0) / MB, (size - other_bytes) / MB
     yield Result(f"{work}: experts left in the page cache", "all", *sizes, "MB", at_most=0.05)
 
-    with memory_limit(allowed) as cgroup:
-        if cgroup:
-            limited = answer_cold(slots * slot_bytes, cgroup), answer_cold(None, cgroup)
-            rates = (each.tokens / each.seconds for each in limited)
-            work = f"Decode {LABEL} in {allowed / MB:.0f} MB"
-            yield Result(work, "plain mmap", *rates, "tokens/s", headline=True)
+    work = f"Decode {LABEL}, {slots} of {EXPERTS} experts in memory"
+    yield Result(work, "all in memory", runs[slots].rate, mapped.rate, "tokens/s", headline=True)
+
+    if not (parent := os.environ.get("BENCH_CGROUP")):
+        print("skipped mmap in too little memory: set BENCH_CGROUP", file=sys.stderr)
+        return
+    with memory_limit(parent, allowed) as cgroup:
+        rates = answer_cold(slots * slot_bytes, cgroup).rate, answer_cold(None, cgroup).rate
+    work = f"Decode {LABEL} in {allowed / MB:.0f} MB"
+    yield Result(work, "plain mmap", *rates, "tokens/s", headline=True)
