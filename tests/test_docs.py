@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from llama_convert.convert import convert
+from support.adapters import save_adapter
+from support.prequantized import gptq, save_quantized
 from support.tiny_models import tiny_family, tiny_llama, tiny_mixtral
 
 ROOT = Path(__file__).parent.parent
@@ -33,6 +35,9 @@ def models(tmp_path_factory):
     tiny_llama(folder / "model-folder")
     tiny_mixtral(folder / "moe-folder")
     tiny_family(folder / "bert-folder", "bert")
+    save_adapter(folder / "model-folder", folder / "adapter-folder")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    save_quantized(folder / "model-folder", folder / "gptq-folder", gptq, settings)
     convert(folder / "model-folder", folder / "model.bin", dtype="q8_0")
     convert(folder / "moe-folder", folder / "moe.bin", dtype="q8_0")
     (folder / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
