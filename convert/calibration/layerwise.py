@@ -11,19 +11,17 @@ from ... import native
 from ...format.atomic import check_space
 from ...format.dtypes import Q8_0, Array
 from ...format.errors import FormatError
-from ...format.layouts import ROW_MAJOR
-from ...format.pieces import Planes, retile, retile_blocks
 from ...format.specs import TensorSpec
-from ...loader.packed import Floats, PackedTensor
+from ...loader.packed import Floats
 from ...models.errors import UnsupportedModelError
 from ...models.roles import KEPT_IN_F32, Role
 from ...runtime import weights
 from ...runtime.network import Network, Rows, Tap, bind_tensors
 from ...runtime.text import Text
-from ..arrays.tiled import block_fields
 from ..quantizing.retyping import as_floats, for_kernels, quantize
 from ..running.pipeline import Pipeline
 from ..tensors import Source, Tensor
+from .packing import pack
 
 Windows = Sequence[Array]  # token ids; each window is read without the ones before it
 
@@ -40,7 +38,11 @@ class _Loaded(dict[str, weights.Tensor]):
     def __missing__(self, name: str) -> weights.Tensor:
         tensor = self._tensors[name]
         if tensor.dtype.has_blocks and tensor.dtype.multipliable:
-            self[name] = _packed(tensor, self._pipeline.read(name, tensor.array))
+            is_stack = len(tensor.shape) > 2
+            spec = TensorSpec(
+                tensor.dtype, tensor.shape, transposed=tensor.transposed, stacked=is_stack
+            )
+            self[name] = pack(spec, self._pipeline.read(name, tensor.array))
             return self[name]
         values = self._pipeline.read(name, for_kernels(as_floats(tensor)).array)
         if not math.isfinite(native.max_abs(values)):
@@ -49,26 +51,6 @@ class _Loaded(dict[str, weights.Tensor]):
                 "are not finite; start from a sound copy of the model"
             )
         return self.setdefault(name, values)
-
-
-def _packed(tensor: Tensor, blocks: Array) -> PackedTensor:
-    """Arrange GGUF's blocks as this CPU multiplies them fastest."""
-    layout, stacked = native.native_layout(), len(tensor.shape) > 2
-    spec = TensorSpec(tensor.dtype, tensor.shape, transposed=tensor.transposed, stacked=stacked)
-    spec = spec.for_kernels(layout)
-    buffer = np.zeros((spec.slabs, spec.stride), np.uint8)
-    slabs = blocks.reshape(spec.slabs, -1)
-    for slab, rows in zip(buffer[:, : spec.slab_bytes], slabs, strict=True):
-        if spec.dtype.in_planes:
-            planes = Planes(slab[: spec.side_offset], slab[spec.side_offset :])
-            for plane, field in zip(planes[::-1], block_fields(rows), strict=True):
-                plane.view(field.dtype)[: field.size] = field
-            retile(spec, planes, planes, ROW_MAJOR, spec.tiling)
-        else:
-            slab[:] = rows.view(np.uint8)
-            if spec.tiling != ROW_MAJOR:
-                retile_blocks(spec, slab, ROW_MAJOR, spec.tiling)
-    return PackedTensor(spec, layout, buffer.ravel(), 0)
 
 
 class Layerwise:

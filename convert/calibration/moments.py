@@ -5,11 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...format.dtypes import Array
+from ...format.dtypes import Q8_0, Array
 from ...format.parallel import run_jobs
+from ...loader import matmul
+from .packing import pack_q8
 
 _STRIP = 512  # columns of one job; fixed, so that sums don't depend on the number of threads
 _FOLDED_ROWS = 2048  # enough for a fast product
+_LENGTH = 4096  # of a token; it keeps faint columns within the range of q8_0's f16 scales
 # A few thousand tokens miss much of what other text holds. These shares of a column's own moment
 # and of the median one are added to the diagonal; they gave the least error on unrelated text.
 _OWN_DAMPING, _MEDIAN_DAMPING = 0.05, 0.3
@@ -24,9 +27,10 @@ def for_strips(function: Callable[[slice], object], width: int, threads: int) ->
 
 
 class Moments:
-    """Σ x·xᵀ over tokens, each scaled to length 1.
+    """Σ x·xᵀ over tokens, all scaled to one length.
 
     Unscaled, the few tokens with huge activations, such as a text's first, would drown the rest.
+    The products are in q8_0, whose noise is a hundredth of what `damping` adds.
     """
 
     def __init__(self, width: int, threads: int) -> None:
@@ -41,7 +45,7 @@ class Moments:
         lengths = np.sqrt(np.einsum("ij,ij->i", inputs, inputs))
         if not np.isfinite(lengths).all():
             raise FloatingPointError
-        rows = inputs / np.where(lengths > 0, lengths, 1)[:, None]
+        rows = inputs / (np.where(lengths > 0, lengths, 1) / _LENGTH)[:, None]
         self.tokens += len(rows)
         self.diagonal += np.einsum("ij,ij->j", rows, rows)
         self._pending.append(rows)
@@ -60,15 +64,30 @@ class Moments:
             self._lower = np.zeros((self.width, self.width), np.float32)
         lower = self._lower
         if self._pending:
-            rows = self._pending[0] if len(self._pending) == 1 else np.concatenate(self._pending)
-            self._pending = []
+            columns = self._take_columns()
 
             def add_strip(strip: slice) -> None:
-                lower[strip, : strip.start] += rows[:, strip].T @ rows[:, : strip.start]
-                lower[strip, strip] += rows[:, strip].T @ rows[:, strip]
+                products = matmul(columns[strip.start :], pack_q8(columns[strip]), threads=1)
+                lower[strip.start :, strip] += products
 
             for_strips(add_strip, self.width, self._threads)
         return lower
+
+    def _take_columns(self) -> Array:
+        """Give the pending rows as (width, tokens), padded with zeros to whole blocks."""
+        block, pending, self._pending = Q8_0.block_elements, self._pending, []
+        columns = np.zeros((self.width, -(-sum(map(len, pending)) // block) * block), np.float32)
+
+        def transpose(strip: slice) -> None:
+            done = 0
+            for rows in pending:
+                for start in range(0, len(rows), block):  # a few at a time stay in the cache
+                    part = rows[start : start + block, strip]
+                    columns[strip, done : done + len(part)] = part.T
+                    done += len(part)
+
+        for_strips(transpose, self.width, self._threads)
+        return columns
 
 
 def damping(diagonal: Array, tokens: float = math.inf) -> Array:
