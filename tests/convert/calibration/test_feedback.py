@@ -1,0 +1,77 @@
+"""The algebra of error feedback, against plain numpy."""
+
+import numpy as np
+import pytest
+
+from llama_convert.convert.calibration.feedback import factorize
+from llama_convert.convert.calibration.guides import guide_from
+from llama_convert.convert.calibration.moments import Moments
+from llama_convert.convert.calibration.rounding import round_rows
+from llama_convert.format.dtypes import DTYPES, Q4_0
+from llama_convert.loader.packed import dequantize_blocks
+from support.block_types import PRODUCED
+
+WIDTH = 768  # more than one strip and one panel
+
+
+def inputs(tokens, seed=0):
+    """Correlated, as activations are."""
+    mixing = np.random.default_rng(9).standard_normal((WIDTH, WIDTH)) / np.arange(8, WIDTH + 8)
+    return np.float32(np.random.default_rng(seed).standard_normal((tokens, WIDTH)) @ mixing.T)
+
+
+def moments_of(rows, threads=1):
+    moments = Moments(WIDTH, threads)
+    for part in np.array_split(rows, 5):
+        moments.add(part)
+    return moments
+
+
+@pytest.fixture(scope="module")
+def guide():
+    return guide_from(moments_of(inputs(3000)))
+
+
+def test_moments_sum_the_tokens_at_one_length():
+    rows = inputs(2500)
+    units = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    found = moments_of(np.concatenate([rows, 0 * rows[:1]]), threads=2).take_matrix()
+    np.testing.assert_allclose(found / found.trace() * len(rows), units.T @ units, atol=0.02)
+
+
+def test_the_factor_multiplies_back_to_the_moments(guide):
+    order, costs, lower = factorize(guide.moments, Q4_0, 2)
+    lower = np.tril(lower).astype(np.float64)
+    for block in (slice(start, start + 32) for start in range(0, WIDTH, 32)):
+        lower[block, block] = np.linalg.inv(lower[block, block])
+    product = lower.T * costs @ lower
+    product /= product.diagonal().mean()
+    np.testing.assert_allclose(product, guide.moments[np.ix_(order, order)], atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [DTYPES[name] for name in PRODUCED], ids=str)
+def test_feedback_brings_products_on_new_inputs_closer(guide, dtype):
+    weights, unseen = np.random.default_rng(1).standard_normal((40, WIDTH), "f"), inputs(500, 1)
+
+    def error(method):
+        stored = dequantize_blocks(dtype, round_rows(weights, method, dtype))
+        return np.sum(((stored - weights) @ unseen.T) ** 2)
+
+    assert error(guide.method(dtype, 1)) < 0.6 * error(guide.importance)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "diagonal", "whole"), [(5, False, False), (40, True, False), (200, True, True)]
+)
+def test_few_tokens_give_the_diagonal_and_fewer_give_nothing(tokens, diagonal, whole):
+    found = guide_from(moments_of(inputs(tokens)))
+    assert (found.importance is not None, found.moments is not None) == (diagonal, whole)
+
+
+def test_inputs_that_never_vary_still_round():
+    rows = np.zeros((500, WIDTH), np.float32)
+    rows[:, 3] = 1
+    weights = np.random.default_rng(1).standard_normal((8, WIDTH), "f")
+    blocks = round_rows(weights, guide_from(moments_of(rows)).method(Q4_0, 1), Q4_0)
+    errors = dequantize_blocks(Q4_0, blocks) - weights
+    assert np.linalg.norm(errors) < 0.15 * np.linalg.norm(weights)
