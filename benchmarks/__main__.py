@@ -8,6 +8,8 @@ from . import report
 
 NAMES = [
     "quantizing",
+    "calibration",
+    "calibration_large",
     "conversion",
     "strided",
     "growth",
