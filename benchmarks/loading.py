@@ -78,9 +78,9 @@ def cold_start(ours, peer):
     disk, threads = max(disks, key=rates.get), max(peers, key=rates.get)
     work = "Cold start to every page touched, 2 GB"
     best_read = f"the disk's best: O_DIRECT on {disk[0]} threads, keeping nothing"
-    yield Result(work, best_read, rates["ours"], rates[disk], "GB/s", at_least=0.9)
+    yield Result(work, best_read, rates["ours"], rates[disk], "GB/s", at_least=0.9, headline=True)
     rival = f"safetensors, on 1 or {PEER_THREADS} threads, whichever is faster"
-    yield Result(work, rival, times["ours"], times[threads], "s", inverse=True)
+    yield Result(work, rival, times["ours"], times[threads], "s", inverse=True, headline=True)
 
 
 def first_load(quantised):
@@ -117,11 +117,12 @@ def warm_open(ours, peer, quantised):
             15,
         )
     for name, work, chart in (
-        ("lossless", "Warm open as torch tensors, 2 GB", "Warm open"),
+        ("lossless", "Warm open as torch tensors, 2 GB", "warm open vs safetensors"),
         ("variant", "The same in q8_0, through its cached variant", None),
     ):
         millis = times[name] * 1e3, times["peer"] * 1e3
-        yield Result(work, "safetensors load_file", *millis, "ms", inverse=True, chart=chart)
+        shown = {"chart": chart, "headline": chart is not None}
+        yield Result(work, "safetensors load_file", *millis, "ms", inverse=True, **shown)
 
 
 def many_tensors():
