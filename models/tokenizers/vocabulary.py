@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...format.errors import FormatError
+from ..malformed import raising_if_malformed
 
 Json = dict[str, Any]
 
@@ -22,7 +24,6 @@ MAX_VOCABULARY = 1 << 22
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
 _SPELLING = {byte: 256 + place for place, byte in enumerate(_UNPRINTABLE)}
 _MAX_TOKEN_LENGTH = 1024  # finding a token's splits takes the square of this
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class Algorithm(Enum):
@@ -88,21 +89,7 @@ def blamed_on(label: object) -> Iterator[None]:
         raise type(error)(f"{label}: {error}") from None
 
 
-@contextmanager
-def well_formed(what: str) -> Iterator[None]:
-    """Blame `what` when code that walks it meets a missing or mistyped member."""
-    try:
-        yield
-    except FormatError:
-        raise
-    except Exception as error:
-        # The tokenizers library raises plain Exception.
-        if not isinstance(error, _MALFORMED) and type(error) is not Exception:
-            raise
-        raise MalformedTokenizerError(
-            f"{what} is malformed ({type(error).__name__}: {error!s:.200}); "
-            "mend it or download it again"
-        ) from None
+well_formed = partial(raising_if_malformed, MalformedTokenizerError)
 
 
 def spell_bytes(content: bytes) -> str:

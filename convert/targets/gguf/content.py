@@ -1,31 +1,20 @@
 """What goes into a GGUF file, and the tensor types that llama.cpp needs."""
 
-import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ....format.dtypes import F32, DType
-from ....format.errors import FormatError
 from ....models.jsonfiles import parse_json_object
+from ....models.malformed import raising_if_malformed
 from ...quantizing.retyping import as_floats
 from ...sources.gguf.codes import ValueType
 from ...tensors import Source, Tensor
 
 FILE_TYPE_KEY = "general.file_type"
 QUANTIZATION_KEY = "general.quantization_version"
-
-_MALFORMED = (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    RecursionError,
-    TypeError,
-    ValueError,
-    struct.error,
-)
 
 Fields = dict[str, tuple[Any, ValueType]]
 
@@ -46,18 +35,7 @@ def json_asset(source: Source, name: str) -> dict[str, Any]:
     return parse_json_object(source.assets.get(name, b"{}"), source.path, name)
 
 
-@contextmanager
-def well_formed(what: str) -> Iterator[None]:
-    """Blame `what` when code that walks it meets a missing or mistyped member."""
-    try:
-        yield
-    except FormatError:
-        raise
-    except _MALFORMED as error:
-        raise RefusalError(
-            f"{what} is malformed ({type(error).__name__}: {error!s:.200}); "
-            "mend it or download it again"
-        ) from None
+well_formed = partial(raising_if_malformed, RefusalError)
 
 
 def without_foreign_packing(tensors: dict[str, Tensor], notices: list[str]) -> dict[str, Tensor]:
