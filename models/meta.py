@@ -59,11 +59,6 @@ def hugging_face_row_order(rows: int, heads: int) -> npt.NDArray[np.intp]:
     return np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).ravel()
 
 
-def meta_row_order(rows: int, heads: int) -> npt.NDArray[np.intp]:
-    """Give `order` such that `hugging_face[order]` is Meta's, and GGUF's, Q or K."""
-    return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
-
-
 def config_of(
     shapes: Shapes, assets: Mapping[str, bytes], metadata: Mapping[str, Any], where: object
 ) -> Translation | None:

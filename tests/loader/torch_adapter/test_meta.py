@@ -2,7 +2,6 @@ import base64
 import io
 import json
 
-import numpy as np
 import pytest
 import sentencepiece
 import tiktoken
@@ -56,8 +55,7 @@ def test_metas_checkpoint_runs_as_its_twin(twins, converted, dtype):
 
 def test_row_orders():
     order = meta_llama.hugging_face_row_order(16, 2)
-    assert order[:8].tolist() == [0, 2, 4, 6, 1, 3, 5, 7]
-    np.testing.assert_array_equal(order[meta_llama.meta_row_order(16, 2)], np.arange(16))
+    assert order.tolist() == [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15]
 
 
 def translate(width, layers, vocabulary, **params):
