@@ -41,11 +41,11 @@ class Vocabulary:
         if not embeddings:
             self._tied = False
         elif heads:
-            self._tied = self._base[self._head] == self._base[self._embedding] or config.get(_TIE)
+            is_same = self._base[self._head] == self._base[self._embedding]
+            self._tied = is_same or bool(config.get(_TIE))
         else:
-            self._tied = config.get(_TIE, True) and (
-                "architectures" not in config or _CLASS_WITH_HEAD.search(self._classes)
-            )
+            has_head = "architectures" not in config or _CLASS_WITH_HEAD.search(self._classes)
+            self._tied = bool(has_head and config.get(_TIE, True))
 
     def absent_head(self) -> dict[str, Tensor]:
         """Give the head that the file leaves out because it is the embedding."""

@@ -35,7 +35,7 @@ class Parts:
 
     def type_of(self, suffix: str) -> str | None:
         tensor = self._source.tensors.get(self.stem + suffix)
-        return tensor and tensor.dtype.name
+        return tensor.dtype.name if tensor else None
 
     def take(
         self,
