@@ -11,6 +11,7 @@ NAMES = [
     "calibration",
     "calibration_large",
     "conversion",
+    "merging",
     "strided",
     "growth",
     "verify",

@@ -34,7 +34,7 @@ QUESTIONS = (
     "Write a Python function that merges two sorted lists.",
     "Tell a short story about a ferry.",
 )
-NEW_TOKENS = 32  # of each answer
+NEW_TOKENS = 64  # of each answer
 MB = 1e6
 OVERHEAD = 150 * MB  # Python, the tokenizer, the KV cache and working memory
 

@@ -25,6 +25,12 @@ class Cost(NamedTuple):
     peak: float  # resident bytes, mapped files included
 
 
+class SplitCost(NamedTuple):
+    work: float  # the seconds that the command reported
+    seconds: float  # from its start to its exit
+    peak: float
+
+
 def _launch(command):
     """Give the words that a command printed, then its seconds and its peak in kibibytes."""
     done = subprocess.run([sys.executable, "-S", "-c", _LAUNCHER, *command], capture_output=True)
@@ -38,10 +44,16 @@ def run_measured(command):
     return Cost(float(seconds), int(kibibytes) * 1024)
 
 
-def run_reporting(command):
+def run_timing_itself(command):
     """Measure a command that times its own work, and prints the seconds last."""
-    *_, seconds, _, kibibytes = _launch(command)
-    return Cost(float(seconds), int(kibibytes) * 1024)
+    *_, work, seconds, kibibytes = _launch(command)
+    return SplitCost(float(work), float(seconds), int(kibibytes) * 1024)
+
+
+def run_reporting(command):
+    """Count only the seconds that the command reports."""
+    work, _, peak = run_timing_itself(command)
+    return Cost(work, peak)
 
 
 def writer(commands, output, run=run_measured, scratch=()):
