@@ -16,9 +16,8 @@ from typing import Any
 
 import click
 
-from ...format.errors import printable
 from ..version import VERSION
-from .options import write_option_groups
+from .starting import quick_imports  # nothing that brings in numpy may be imported before it runs
 
 _INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
 
@@ -28,7 +27,8 @@ class _ImportedOnUse(UserDict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         module, function = self.data[name].split(":")
-        return getattr(import_module(f".{module}", __name__), function)
+        with quick_imports(needs_blas=name != "generate"):
+            return getattr(import_module(f".{module}", __name__), function)
 
 
 class _Commands(click.Group):
@@ -50,6 +50,8 @@ class _Commands(click.Group):
                 ctx.fail(f"'{word}' is neither a command nor a file. Did you mean '{nearest}'?")
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from .options import write_option_groups
+
         write_option_groups(self.commands["convert"], ctx, formatter)
         super().format_options(ctx, formatter)
 
@@ -65,7 +67,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly, as `| head` expects
         except (OSError, ValueError, ImportError, MemoryError) as error:
-            raise click.ClickException(printable(_explain(error))) from error
+            raise click.ClickException(_printable(_explain(error))) from error
         except KeyboardInterrupt:
             with suppress(OSError):  # the terminal may be gone
                 click.echo("Interrupted.", err=True)
@@ -78,8 +80,14 @@ def _explain(error: Exception) -> str:
     return str(error) or type(error).__name__
 
 
+def _printable(text: str) -> str:
+    from ...format.errors import printable
+
+    return printable(text)
+
+
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    click.echo(f"Warning: {printable(str(message))}", err=True)
+    click.echo(f"Warning: {_printable(str(message))}", err=True)
 
 
 @contextmanager
