@@ -7,7 +7,8 @@ import pytest
 
 from llama_convert.format import FormatError, validate
 from llama_convert.loader import ExpertCache, load, matmul
-from support.gguf_blocks import Blocks
+from support import golden
+from support.gguf_blocks import GGUF_DTYPES, Blocks
 from support.packed_files import flip_byte, stored, write_model
 from support.reference import assert_same_bits
 
@@ -84,6 +85,13 @@ def test_blocks_get_their_kernel_form_whatever_layout_the_header_names(tmp_path,
     model = load(path, "avx2")
     assert tiled(model) == {"up"}
     check_product(model["up"], model["up"].data)
+
+
+def test_blocks_that_the_first_release_carried_are_multiplied(tmp_path):
+    (path := tmp_path / "released.bin").write_bytes(golden.read("opaque"))
+    model, blocks = load(path), golden.opaque_blocks()
+    for dtype in GGUF_DTYPES:
+        check_product(model[dtype], blocks[dtype])
 
 
 def test_a_damaged_source_is_not_cached(path, cache_folder):

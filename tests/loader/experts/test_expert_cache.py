@@ -97,9 +97,8 @@ def test_packed_experts_are_reordered_in_the_slot(tmp_path, cache_folder, stored
                 found, expected = stack[slot], model[name][expert]
                 assert np.array_equal(found.data, expected.data)
                 assert np.array_equal(found.scales, expected.scales)
-                if found.dtype != "q4_K":
-                    x = np.linspace(-1, 1, found.shape[1])
-                    assert np.array_equal(matmul(x, found), matmul(x, expected))
+                x = np.linspace(-1, 1, found.shape[1])
+                assert np.array_equal(matmul(x, found), matmul(x, expected))
     assert not os.listdir(cache_folder)
 
 
