@@ -7,9 +7,10 @@ source "$(dirname "$0")/foreign.sh"
 root=$PWD/build/arm
 install_python build/arm linux-aarch64 \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64
-copy_package "$root"
-aarch64-linux-gnu-gcc "${EXTENSION_FLAGS[@]}" -fPIC -pthread -I"$root/python/include/python3.11" \
-    $(find native/src -name "*.c") -o "$root/site/llama_convert/native/_core.abi3.so"
+copy_package "$root/site"
+compile_core "$root/site" aarch64-linux-gnu-gcc -fPIC -I"$root/python/include/python3.11"
+aarch64-linux-gnu-gcc -shared -pthread "${objects[@]}" -lm \
+    -o "$root/site/llama_convert/native/_core.abi3.so"
 
 # Python takes this script for its own executable, so the tests' subprocesses are emulated too.
 python=$root/python/bin/emulated-python

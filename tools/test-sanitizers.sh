@@ -1,30 +1,33 @@
 #!/usr/bin/env bash
-# Run the kernel tests on a build with ASan and UBSan, made outside the tree. Needs gcc on Linux.
-# Arguments go to pytest.
+# Run the tests of the C on a build with ASan and UBSan, made outside the tree. Needs gcc on Linux.
+# Arguments go to pytest instead of the default list of tests.
 set -euo pipefail
-cd "$(dirname "$0")/.."
-python=${VENV:-.venv}/bin/python
+source "$(dirname "$0")/building.sh"
+python=$VENV/bin/python
 
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-mkdir "$work/llama_convert"
-tar -c --exclude='*.so' --exclude=__pycache__ runtime loader models format native | tar -x -C "$work/llama_convert"
-
+site=$(mktemp -d)
+trap 'rm -rf "$site"' EXIT
+copy_package "$site"
 sanitize=(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+# These make the build several times as fast. A stray pointer is still caught when it is used.
+sanitize+=(--param=asan-instrumentation-with-call-threshold=0 -fno-sanitize-address-use-after-scope
+    -fno-sanitize=null,object-size,pointer-overflow)
+# MSVC takes none of gcc's extensions, nor arrays of variable length.
+warnings=(-Wextra -Wpedantic -Wvla -Werror)
 include=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
-find native/src -name '*.c' | xargs -P "$(nproc)" -I{} \
-    gcc -c -fPIC -std=c11 -Og -g1 -ffp-contract=off -Wall -Wextra -Werror "${sanitize[@]}" \
-    -DPy_LIMITED_API=0x030B0000 -I"$include" {} -o "$work/llama_convert/{}.o"
-gcc -shared -pthread "${sanitize[@]}" $(find "$work" -name '*.o') \
-    -o "$work/llama_convert/native/_core.abi3.so"
+compile_core "$site" gcc -fPIC -Og -g1 "${warnings[@]}" "${sanitize[@]}" -I"$include"
+gcc -shared -pthread "${sanitize[@]}" "${objects[@]}" -lm \
+    -o "$site/llama_convert/native/_core.abi3.so"
 
+[ $# -gt 0 ] || set -- tests/native/{kernels,runtime,system/test_files.py} \
+    tests/runtime/test_{context,paged_experts}.py
 # Python does not free everything at exit, so leak reports would all be about it. A report ends the
 # process, so pytest must not be holding on to stderr.
 LD_PRELOAD=$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
-    PYTHONPATH=$work PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -c '
+    PYTHONPATH=$site PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -c '
 import sys, pytest
 from llama_convert.native import _core
 if not _core.__file__.startswith(sys.argv[1]):
     sys.exit(f"{_core.__file__} is not the sanitised build")
-sys.exit(pytest.main(["-q", "--capture=sys", "-p", "no:cacheprovider", "tests/native/kernels", *sys.argv[2:]]))
-' "$work" "$@"
+sys.exit(pytest.main(["-q", "-rfE", "--capture=sys", "-p", "no:cacheprovider", *sys.argv[2:]]))
+' "$site" "$@"

@@ -6,9 +6,10 @@ source "$(dirname "$0")/foreign.sh"
 
 root=build/windows
 install_python $root win-64 --platform win_amd64 colorama
-copy_package $root
-x86_64-w64-mingw32-gcc "${EXTENSION_FLAGS[@]}" -DMS_WIN64 -I$root/python/include $(find native/src -name "*.c") \
-    -static-libgcc -L$root/python/libs -lpython3 -o $root/site/llama_convert/native/_core.pyd
+copy_package $root/site
+compile_core $root/site x86_64-w64-mingw32-gcc -DMS_WIN64 -I$root/python/include
+x86_64-w64-mingw32-gcc -shared "${objects[@]}" -static-libgcc -L$root/python/libs -lpython3 \
+    -o $root/site/llama_convert/native/_core.pyd
 
 export WINEPREFIX=$PWD/$root/wine WINEDEBUG=-all
 # No installer or debugger windows; numpy needs Python's own ucrtbase rather than Wine's.

@@ -2,7 +2,7 @@
 #include "rounding.h"
 
 #ifdef X86_64
-#include <immintrin.h>
+#include "../avx.h"
 
 BEGIN_TARGET("avx512f")
 
