@@ -3,6 +3,7 @@
 import _thread
 import copy
 import multiprocessing
+import signal
 import threading
 import time
 import tracemalloc
@@ -99,8 +100,11 @@ def test_a_feed_that_fails_half_way_changes_nothing(tmp_path):
     assert saved(context) == saved(after(decoder, [1, 2, 3] + [5] * 40))
 
 
-def test_ctrl_c_stops_a_long_prompt(tmp_path):
-    length = 1 << 20  # hours of work
+def test_ctrl_c_stops_a_long_prompt(tmp_path, request):
+    # A shell starts background jobs with SIGINT ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    length = 1 << 17  # a minute of work
     path = random_model(tmp_path / "model.bin", max_position_embeddings=length)
     context = after(Decoder(path), TOKENS[:5])
     before = saved(context)
