@@ -115,14 +115,6 @@ class Network:
     def new_cache(self) -> KeyValueCache:
         return KeyValueCache(self.cache_shape)
 
-    def matrix_groups(self, layer: int) -> list[tuple[str, ...]]:
-        """Name a layer's matrices, grouped by the input that they share, as a Tap gets them."""
-        groups = (blocks.QKV, blocks.ATTENTION_OUTPUT, *blocks.DENSE, *blocks.SHARED)
-        found = [self.weights.names(roles, layer) for roles in (*groups, blocks.ROUTERS)]
-        for expert in range(self.settings.experts):
-            found += [self.weights.names(roles, layer, expert) for roles in blocks.EXPERT]
-        return list(dict.fromkeys(tuple(names) for names in found if names))
-
     def embed(self, ids: Array, texts: Iterable[Rows]) -> Floats:
         """Give the first layer's input, (len(ids), width), for ids that are in range."""
         embedding, positions, token_types = self._tables
