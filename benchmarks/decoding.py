@@ -4,6 +4,7 @@ llama-bench gets the same threads, and the better of flash attention on and off.
 the model alone, on random tokens. The rows for the first token and for memory run whole programs.
 """
 
+import functools
 import json
 import os
 import statistics
@@ -93,7 +94,8 @@ def beside_best(work, ours, rounds, kind, **options):
     }
     flash = max(rates, key=rates.get)
     peer = f"llama.cpp, flash attention {flash}"
-    return Result(work, peer, statistics.median(ours), rates[flash], "tokens/s", **options)
+    speed = statistics.median(ours)
+    return Result(work, peer, speed, rates[flash], "tokens/s", headline=True, **options)
 
 
 def speeds(case):
@@ -110,7 +112,7 @@ def speeds(case):
     # The embedding is also the head, so each token reads every tensor.
     weights = sum(tensor.nbytes for tensor in decoder._model.values())
     rates = decode.ours * weights / 1e9, statistics.median(read_speeds) / 1e9
-    yield Result(f"{work}: weights read", "the memory's read speed", *rates, "GB/s")
+    yield Result(f"{work}: weights read", "the memory's read speed", *rates, "GB/s", headline=True)
     work = f"Prompt of {PROMPT} tokens, {case}"
     yield beside_best(work, reading, peer, "prompt", at_least=case.prompt_target, chart=work)
 
@@ -165,10 +167,10 @@ def first_token(case):
     interleave(contenders, 1)  # warms the page cache
     times = interleave(contenders, 2 * ROUNDS + 1)
     work, ours = f"From start to first token, {case}", times["ours"]
-    yield Result(
-        work, "llama-completion", ours, times["repacking"], "s", True, case.first_token_target
-    )
-    yield Result(work, "llama-completion --no-repack", ours, times["mapping"], "s", inverse=True)
+    row = functools.partial(Result, work, ours=ours, unit="s", inverse=True, headline=True)
+    chart, target = f"First token, {case}", case.first_token_target
+    yield row("llama-completion", peer=times["repacking"], at_least=target, chart=chart)
+    yield row("llama-completion --no-repack", peer=times["mapping"])
 
 
 def paused_workers(command):
@@ -185,11 +187,13 @@ def worker_memory(case):
     ours = paused_workers([sys.executable, "-c", WORKER, case.path, STORY])
     private = max(used.uss - int(cache) for used, cache in ours) / MB
     work = f"Private memory of a worker, less its KV cache, {case}"
-    yield Result(work, "the limit", private, WORKER_MB, "MB", at_most=1)
-    if case is CASES[-1]:
+    is_largest = case is CASES[-1]
+    yield Result(work, "the limit", private, WORKER_MB, "MB", at_most=1, headline=is_largest)
+    if is_largest:
         peers = paused_workers(completion_command(case, STORY, "--ignore-eos"))
         totals = (sum(used.pss for used, _ in workers) / MB for workers in (ours, peers))
-        yield Result(f"Memory of {WORKERS} workers, {case}", "llama-completion", *totals, "MB")
+        work = f"Memory of {WORKERS} workers, {case}"
+        yield Result(work, "llama-completion", *totals, "MB", headline=True)
 
 
 def run():
