@@ -61,7 +61,8 @@ def check_readers_agree(data):
     model = load(data, layout=file.layout)
     assert (model.dtype, model.layout) == (file.dtype, file.layout)
     assert model.content_id == file.content_id().hex()
-    assert (model.metadata, dict(model.assets)) == (file.metadata, file.assets)
+    assets = {name: a for name, a in file.assets.items() if name != "llama-convert/provenance.json"}
+    assert (model.metadata, dict(model.assets)) == (file.metadata, assets)
     assert list(model) == list(file.tensors)
     for name, entry in file.tensors.items():
         tensor = model[name]

@@ -1,5 +1,6 @@
 """Seeded random transformers models, saved as a Hugging Face folder with a tokenizer."""
 
+import copy
 from pathlib import Path
 
 VOCABULARY = 320
@@ -49,7 +50,8 @@ def save_tiny(folder, architecture, settings, *, seed=0, dtype=None, **save_opti
     model_class = getattr(transformers, architecture)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        model = model_class(model_class.config_class(**settings))
+        # transformers writes into the RoPE settings that it is given.
+        model = model_class(model_class.config_class(**copy.deepcopy(settings)))
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms and biases start out all alike
                 parameter.data += 0.05 * torch.randn_like(parameter)
