@@ -54,6 +54,7 @@ ROUNDS = 3
 WORKERS, WORKER_MB = 4, 60
 QUESTION = "What is the capital of France?"
 STORY = "The ferry left before dawn. " * 42  # about PROMPT tokens
+LIBRARIES = "click, jinja2.sandbox, ml_dtypes, numpy, tokenizers"  # that an answer needs
 MB = 1e6
 # Prints the size of its cache once it has read a prompt and answered, and then waits.
 WORKER = """
@@ -162,6 +163,7 @@ def first_token(case):
         "ours": [*COMMAND, "generate", case.path, QUESTION, "--threads", str(THREADS)],
         "repacking": completion_command(case, QUESTION),
         "mapping": completion_command(case, QUESTION, "--no-repack"),
+        "imports": [sys.executable, "-uc", f"import {LIBRARIES}; print(0)"],
     }
     contenders = {name: until_first_token(command) for name, command in commands.items()}
     interleave(contenders, 1)  # warms the page cache
@@ -171,6 +173,7 @@ def first_token(case):
     chart, target = f"First token, {case}", case.first_token_target
     yield row("llama-completion", peer=times["repacking"], at_least=target, chart=chart)
     yield row("llama-completion --no-repack", peer=times["mapping"])
+    yield row("Python, only importing our libraries", peer=times["imports"], headline=False)
 
 
 def paused_workers(command):
