@@ -103,9 +103,10 @@ class Calibration:
         menus = Menus(self._source, self._choices, names, self._pipeline)
         menus.check_reachable(limit, size_of)
         with threadpool_limits(1, "blas"):
-            measured = model and measure_sensitivities(
-                model, self._texts.calibration, list(menus.options), menus.free
-            )
+            measured = None
+            if model:
+                windows, groups = self._texts.calibration, list(menus.options)
+                measured = measure_sensitivities(model, windows, groups, menus.free)
             for guides in self._guides(menus.free, "trying types"):
                 menus.estimate(guides, measured)
         choices = Choices(dict(menus.best(limit, size_of)), self._choices.unquantized)
@@ -143,7 +144,8 @@ class Calibration:
         return iter([guides])
 
     def _round_by_text(self, wanted: Changes) -> dict[str, Tensor]:
-        source, pipeline, rounded = self._source, self._pipeline, {}
+        source, pipeline = self._source, self._pipeline
+        rounded: dict[str, Tensor] = {}
         blocks = {
             quantize(source.tensors[name], t, transpose=flip) for name, (t, flip) in wanted.items()
         }

@@ -32,7 +32,7 @@ _UNMEASURED_TABLE = 30
 def groups_of(source: Source, names: Iterable[str]) -> list[Group]:
     """GGUF and the expert cache stack a layer's experts, so those need one type, as ties do."""
     naming = naming_of(source.tensors, source.assets, source.metadata)
-    groups = defaultdict(list)
+    groups: dict[object, list[str]] = defaultdict(list)
     for name in names:
         slot = naming.locate(name) if naming else None
         is_expert = slot and slot.expert is not None
@@ -119,7 +119,8 @@ class Menus:
         def costs(errors: Iterable[Floats]) -> Floats:
             """Give the squared errors in products and in lookups."""
             pairs = zip(errors, samples, strict=True)
-            return np.sum([(guide.loss(e), Guide().loss(e)) for e, (_, guide) in pairs], axis=0)
+            losses = [(guide.loss(e), Guide().loss(e)) for e, (_, guide) in pairs]
+            return np.asarray(np.sum(losses, axis=0))
 
         def trial(dtype: DType, *, plain: bool = False) -> Floats:
             methods = [None if plain else guide.method(dtype, threads) for _, guide in samples]

@@ -84,9 +84,11 @@ def write_text(model: Layerwise, tokens: int, notices: list[str]) -> Texts:
     held_out = math.ceil(_HELD_OUT_TOKENS / length)
     rows = np.full((math.ceil(tokens / length) + held_out, length), _UNWRITTEN)
     opening = _opening(model)
-    known = model.text.tokenizer.get_vocab_size() if model.text.has_tokenizer else math.inf
+    known = model.settings.vocabulary
+    if model.text.has_tokenizer:
+        known = min(known, model.text.tokenizer.get_vocab_size())
     rows[:, : len(opening)] = opening
-    rows[:, len(opening)] = random.integers(min(known, model.settings.vocabulary), size=len(rows))
+    rows[:, len(opening)] = random.integers(known, size=len(rows))
     chat = _chat_opening(model, notices)
     if 0 < len(chat) < length:
         rows[::_CHAT_SHARE] = np.pad(chat, (0, length - len(chat)), constant_values=_UNWRITTEN)
