@@ -60,8 +60,8 @@ static void pack(const BlockType *type, const Blocks *blocks, size_t count, uint
     }
 }
 
-/* Least squares alone would clip and shrink the largest weights, which matter most to a model.
- * So a weight's cost grows by `emphasis` for each mean magnitude of its block that it measures. */
+/* A weight's cost grows by `emphasis` for each mean magnitude of its block that it measures. That
+ * brings models closer with IQ4's levels, which are sparse at the ends, and not with even ones. */
 INLINE void weigh(const BlockType *type, Blocks *blocks) {
     Reals total = splat(0);
     for (int i = 0; i < type->weights; i++) total = add(total, magnitude(blocks->values[i]));

@@ -28,7 +28,7 @@ const BlockType block_types[] = {
     {"iq4_nl", ONE_GROUP(18), .levels = TABLE, .codes = {0, 15, 0},
      .fields = {{0, 32, 0, 4, 2, 0, 16}},
      .plain = {{-143, 4, 12}, {93, 4, 10}},
-     .calibrated = {{-151, 2, 26}, {87, 2, 22}}},
+     .calibrated = {{-151, 2, 26}, {87, 2, 22}}, .emphasis = 2},
     {"q4_1", ONE_GROUP(20), .levels = SHIFTED, .codes = {0, 15, 0}, .offset_at = 2,
      .fields = {{0, 32, 0, 4, 4, 0, 16}},
      .plain = {{-0.3f, 0.3f, 4}, {-0.3f, 0.3f, 4}},
@@ -69,7 +69,7 @@ const BlockType block_types[] = {
      .fields = {{0, 256, 0, 4, 8, 0, 16}, {MULTIPLES, 8, 0, 4, 4, 0, 1},
                 {MULTIPLES, 8, 4, 2, 2, 0, 1}},
      .plain = {{-143, 4, 12}, {93, 4, 10}},
-     .calibrated = {{-151, 2, 26}, {87, 2, 22}}, .neighbours = 1},
+     .calibrated = {{-151, 2, 26}, {87, 2, 22}}, .neighbours = 1, .emphasis = 2},
 };
 
 const size_t block_type_count = sizeof block_types / sizeof *block_types;

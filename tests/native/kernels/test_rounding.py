@@ -69,7 +69,7 @@ def test_every_isa_gives_the_same_bytes(isa, dtype):
 def test_every_platform_gives_the_same_bytes():
     """Change the digest only along with the search."""
     digest = hashlib.sha256(b"".join(map(every_way, PRODUCED))).hexdigest()
-    assert digest[:16] == "bcab04a0f79d65f2"
+    assert digest[:16] == "2745d0f03567b6f6"
 
 
 @each_type
