@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -71,6 +72,8 @@ def test_verify_finds_a_damaged_variant_and_warm_rebuilds_it(
     assert result.exit_code == 1
     assert variant.name in result.output
     assert "llama-convert warm" in result.output
+    del result  # its traceback keeps the variant mapped, and Windows cannot replace such a file
+    gc.collect()
     assert cli("warm", path).exit_code == 0
     assert variant.read_bytes() == sound
     assert cli("verify", path).exit_code == 0
