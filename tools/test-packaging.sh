@@ -39,6 +39,7 @@ expect_extra() {
         exit 1
     fi
 }
+"$bin/pip" --python clean/bin/python uninstall --quiet --yes huggingface_hub # tokenizers brings it
 expect_extra hub hf://HuggingFaceTB/SmolLM2-135M-Instruct out.bin
 expect_extra gguf q8.bin out.gguf
 expect_extra dask q8.bin out.bin --scheduler tcp://127.0.0.1:1
