@@ -29,13 +29,18 @@ def quality(series, path):
     for number, (name, points) in enumerate(series.items()):
         labels, sizes, divergences = zip(*sorted(points, key=lambda point: point[1]), strict=True)
         megabytes = [size / 1e6 for size in sizes]
-        colour = _OURS if name.startswith("ours") else _OTHER
-        axes.plot(megabytes, divergences, "os^Dv"[number % 5], color=colour, label=name)
+        # The two sides' points often coincide, so the peer's are hollow and labelled on the left.
+        is_ours = name.startswith("ours")
+        colour, fill, side = (_OURS, "full", "left") if is_ours else (_OTHER, "none", "right")
+        marker, shift = "os^Dv"[number % 5], (6 if is_ours else -6, -3)
+        axes.plot(megabytes, divergences, marker, color=colour, fillstyle=fill, label=name)
         for label, *place in zip(labels, megabytes, divergences, strict=True):
-            axes.annotate(label, place, (5, -3), textcoords="offset points", size=7, color=colour)
+            axes.annotate(
+                label, place, shift, textcoords="offset points", ha=side, size=8, color=colour
+            )
     axes.set(yscale="log", xlabel="file size, MB", ylabel="KL from the original (lower is closer)")
     _plain_numbers(axes.yaxis)
-    axes.margins(x=0.08)
+    axes.margins(x=0.1)
     axes.legend(frameon=False)
     _save(axes, path)
 

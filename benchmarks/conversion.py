@@ -1,10 +1,8 @@
 """Converting the 2 GB checkpoint, beside the same reading and writing and beside torch."""
 
-import sys
-
 from .harness import WORK, Result, interleave
 from .models import checkpoint
-from .processes import COMMAND, MEGABYTE, run_measured, run_reporting, writer
+from .processes import COMMAND, MEGABYTE, run_measured, run_reporting, timed_python, writer
 
 ROUNDS = 5
 VARIANTS = {
@@ -22,14 +20,6 @@ ROUTES = {
         "save_file(torch.load(source, mmap=True), output); os.fsync(os.open(output, os.O_RDWR))",
     ),
 }
-TIMED_ROUTE = """
-import sys, time
-{}
-source, output = sys.argv[1:]
-start = time.perf_counter()
-{}
-print(time.perf_counter() - start)
-"""
 
 
 def run():
@@ -50,8 +40,7 @@ def run():
         output.unlink()
 
     commands = {
-        name: [sys.executable, "-c", TIMED_ROUTE.format(*code), source, output]
-        for name, code in ROUTES.items()
+        name: timed_python(*code, source=source, output=output) for name, code in ROUTES.items()
     }
     contenders = {name: writer([c], output, run_reporting) for name, c in commands.items()}
     ours, theirs = interleave(contenders, ROUNDS).values()

@@ -2,11 +2,10 @@
 
 import os
 import shutil
-import sys
 
 from .harness import WORK, Result, interleave, reclaim_memory
 from .llama_cpp import smollm2
-from .processes import MEGABYTE, run_timing_itself
+from .processes import MEGABYTE, run_timing_itself, timed_python
 
 ROUNDS = 3
 RANK = 16
@@ -28,14 +27,6 @@ ROUTES = {
         "os.fsync(os.open(copy, os.O_RDONLY))",
     ),
 }
-TIMED_ROUTE = """
-import sys, time
-{}
-base, adapter, output = sys.argv[1:]
-start = time.perf_counter()
-{}
-print(time.perf_counter() - start)
-"""
 
 
 def random_adapter(base):
@@ -54,18 +45,18 @@ def random_adapter(base):
 
 def run():
     base, output = smollm2("1.7B"), WORK / "merged"
-    arguments = [base, random_adapter(base), output]
+    paths = {"base": base, "adapter": random_adapter(base), "output": output}
 
-    def contender(script):
+    def contender(code):
         def measure():
             shutil.rmtree(output, ignore_errors=True)
             os.sync()
             reclaim_memory()
-            return run_timing_itself([sys.executable, "-c", script, *arguments])
+            return run_timing_itself(timed_python(*code, **paths))
 
         return measure
 
-    contenders = {name: contender(TIMED_ROUTE.format(*code)) for name, code in ROUTES.items()}
+    contenders = {name: contender(code) for name, code in ROUTES.items()}
     contenders["ours"]()  # all then find the model in the page cache
     ours, peft, copy = interleave(contenders, ROUNDS).values()
     shutil.rmtree(output)

@@ -44,6 +44,13 @@ def run_measured(command):
     return Cost(float(seconds), int(kibibytes) * 1024)
 
 
+def timed_python(imports, work, **paths):
+    """Give a command that prints the seconds of `work`, in which each of `paths` is a variable."""
+    variables = [f"{name} = {str(path)!r}" for name, path in paths.items()]
+    timed = ["start = time.perf_counter()", work, "print(time.perf_counter() - start)"]
+    return [sys.executable, "-c", "\n".join(["import time", imports, *variables, *timed])]
+
+
 def run_timing_itself(command):
     """Measure a command that times its own work, and prints the seconds last."""
     *_, work, seconds, kibibytes = _launch(command)
