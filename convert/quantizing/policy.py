@@ -79,7 +79,8 @@ def warn_of_requantizing(source: Source, choices: Choices) -> None:
         and not keeps_integers(source.tensors[name].dtype, new)
     ]
     if again:
-        loss = f"{len(again)} tensors were quantised already; starting from floats would lose less"
+        some = "1 tensor was" if len(again) == 1 else f"{len(again)} tensors were"
+        loss = f"{some} quantised already; starting from floats would lose less"
         choices.notices.append(loss)
         choices.warnings.append(loss)
 
