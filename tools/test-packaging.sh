@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the committed project from a wheel and from a git URL, each into a clean venv outside the
-# checkout, and runs the main job there without torch.
+# Installs the committed project from a wheel, an sdist and a git URL, each into a clean venv
+# outside the checkout, and runs the main job there without torch.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bin=$(cd "${VENV:-$root/.venv}/bin" && pwd)
@@ -19,7 +19,7 @@ diff <(git -C source ls-files convert runtime loader models format native | modu
      <("$bin/python" -m zipfile -l dist/*.whl | cut -d' ' -f1 | sed 's|^llama_convert/||' | modules)
 
 "$bin/python" -c 'import torch; torch.save({"up_proj.weight": torch.randn(48, 64)}, "in.pth")'
-for package in dist/*.whl "git+file://$work/source"; do
+for package in dist/*.whl dist/*.tar.gz "git+file://$work/source"; do
     echo "== $package"
     rm -rf clean
     "$bin/python" -m venv --without-pip clean
