@@ -19,7 +19,7 @@ def run():
         peer = judge.score(llama_cpp.peer_gguf("135M", mix.upper()))
         points["ours, plain"].append([mix, *ours])
         points["llama.cpp, plain"].append([mix, *peer])
-        work, is_usual = f"SmolLM2-135M, plain {mix.upper()}: KL", mix == "q4_k_m"
+        work, is_usual = f"SmolLM2-135M, plain {mix.upper()}: KL", mix in ("iq4_nl", "q4_k_m")
         yield Result(work, "llama-quantize", ours[1], peer[1], "nats", at_most=1, headline=is_usual)
     for case in TARGETS:
         row, ours = judge.compare(case)
