@@ -9,9 +9,8 @@ site=$(mktemp -d)
 trap 'rm -rf "$site"' EXIT
 copy_package "$site"
 sanitize=(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-# These make the build several times as fast. A stray pointer is still caught when it is used.
-sanitize+=(--param=asan-instrumentation-with-call-threshold=0 -fno-sanitize-address-use-after-scope
-    -fno-sanitize=null,object-size,pointer-overflow)
+# Checks made by calls compile faster than inlined ones.
+sanitize+=(--param=asan-instrumentation-with-call-threshold=0)
 # MSVC takes none of gcc's extensions, nor arrays of variable length.
 warnings=(-Wextra -Wpedantic -Wvla -Werror)
 include=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
