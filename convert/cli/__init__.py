@@ -12,7 +12,7 @@ from collections import UserDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -22,12 +22,18 @@ from .starting import quick_imports  # nothing that brings in numpy may be impor
 _INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
 
 
+class _Place(NamedTuple):
+    module: str
+    function: str
+    needs_blas: bool = True
+
+
 class _ImportedOnUse(UserDict[str, Any]):
-    """Holds each command as "module:function", so that one starts without the others' imports."""
+    """Holds each command as a `_Place`, so that one starts without the others' imports."""
 
     def __getitem__(self, name: str) -> Any:
-        module, function = self.data[name].split(":")
-        with quick_imports(needs_blas=name != "generate"):
+        module, function, needs_blas = self.data[name]
+        with quick_imports(needs_blas=needs_blas):
             return getattr(import_module(f".{module}", __name__), function)
 
 
@@ -109,13 +115,13 @@ def _terminating_cleanly() -> Iterator[None]:
     "llama-convert",
     cls=_Commands,
     commands=_ImportedOnUse(
-        convert="conversion:convert_command",
-        inspect="describe:inspect",
-        verify="describe:verify",
-        diff="compare:diff",
-        warm="cache:warm",
-        cache="cache:cache",
-        generate="generate:generate",
+        convert=_Place("conversion", "convert_command"),
+        inspect=_Place("describe", "inspect"),
+        verify=_Place("describe", "verify"),
+        diff=_Place("compare", "diff"),
+        warm=_Place("cache", "warm"),
+        cache=_Place("cache", "cache"),
+        generate=_Place("generate", "generate", needs_blas=False),
     ),
     subcommand_metavar="IN OUT | COMMAND [ARGS]...",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
