@@ -2,7 +2,7 @@
 
 from .harness import WORK, Result, interleave
 from .models import checkpoint
-from .processes import COMMAND, MEGABYTE, run_measured, run_reporting, timed_python, writer
+from .processes import COMMAND, MEGABYTE, run_measured, run_timing_itself, timed_python, writer
 
 ROUNDS = 5
 VARIANTS = {
@@ -42,10 +42,10 @@ def run():
     commands = {
         name: timed_python(*code, source=source, output=output) for name, code in ROUTES.items()
     }
-    contenders = {name: writer([c], output, run_reporting) for name, c in commands.items()}
+    contenders = {name: writer([c], output, run_timing_itself) for name, c in commands.items()}
     ours, theirs = interleave(contenders, ROUNDS).values()
     output.unlink()
     work, peer = "Convert a 2 GB .pth losslessly", "torch.load(mmap=True) and safetensors"
-    yield Result(work, peer, ours.seconds, theirs.seconds, "s", inverse=True, headline=True)
+    yield Result(work, peer, ours.work, theirs.work, "s", inverse=True, headline=True)
     yield Result(f"{work}: peak memory", peer, ours.peak / MEGABYTE, theirs.peak / MEGABYTE, "MB")
     yield Result(f"{work}: peak memory", "the limit", ours.peak / MEGABYTE, 120, "MB", at_most=1)

@@ -1,11 +1,10 @@
 """Merging a rank-16 adapter into SmolLM2-1.7B and writing a folder, beside PEFT."""
 
-import os
 import shutil
 
-from .harness import WORK, Result, interleave, reclaim_memory
+from .harness import WORK, Result, interleave
 from .llama_cpp import smollm2
-from .processes import MEGABYTE, run_timing_itself, timed_python
+from .processes import MEGABYTE, run_timing_itself, timed_python, writer
 
 ROUNDS = 3
 RANK = 16
@@ -46,17 +45,10 @@ def random_adapter(base):
 def run():
     base, output = smollm2("1.7B"), WORK / "merged"
     paths = {"base": base, "adapter": random_adapter(base), "output": output}
-
-    def contender(code):
-        def measure():
-            shutil.rmtree(output, ignore_errors=True)
-            os.sync()
-            reclaim_memory()
-            return run_timing_itself(timed_python(*code, **paths))
-
-        return measure
-
-    contenders = {name: contender(code) for name, code in ROUTES.items()}
+    contenders = {
+        name: writer([timed_python(*code, **paths)], output, run_timing_itself)
+        for name, code in ROUTES.items()
+    }
     contenders["ours"]()  # all then find the model in the page cache
     ours, peft, copy = interleave(contenders, ROUNDS).values()
     shutil.rmtree(output)

@@ -1,6 +1,7 @@
 """Time and peak memory of whole processes."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -23,12 +24,7 @@ print("", time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDR
 class Cost(NamedTuple):
     seconds: float
     peak: float  # resident bytes, mapped files included
-
-
-class SplitCost(NamedTuple):
-    work: float  # the seconds that the command reported
-    seconds: float  # from its start to its exit
-    peak: float
+    work: float = 0  # the seconds that a command which times itself reported
 
 
 def _launch(command):
@@ -54,25 +50,19 @@ def timed_python(imports, work, **paths):
 def run_timing_itself(command):
     """Measure a command that times its own work, and prints the seconds last."""
     *_, work, seconds, kibibytes = _launch(command)
-    return SplitCost(float(work), float(seconds), int(kibibytes) * 1024)
-
-
-def run_reporting(command):
-    """Count only the seconds that the command reports."""
-    work, _, peak = run_timing_itself(command)
-    return Cost(work, peak)
+    return Cost(float(seconds), int(kibibytes) * 1024, float(work))
 
 
 def writer(commands, output, run=run_measured, scratch=()):
     """Make a contender that runs commands which write `output`, starting on an idle disk."""
 
     def contender():
-        output.unlink(missing_ok=True)
+        shutil.rmtree(output) if output.is_dir() else output.unlink(missing_ok=True)
         os.sync()
         reclaim_memory()
-        costs = [run(command) for command in commands]
+        seconds, peaks, work = zip(*map(run, commands), strict=True)
         for path in scratch:
             path.unlink(missing_ok=True)
-        return Cost(sum(cost.seconds for cost in costs), max(cost.peak for cost in costs))
+        return Cost(sum(seconds), max(peaks), sum(work))
 
     return contender
