@@ -5,7 +5,7 @@
  * Lanes are rows of the matrix. */
 #include "blocks.h"
 
-#define ABREAST 4 /* grids tried together, since each is one long chain of dependent steps */
+#define ABREAST 8 /* grids tried together, since each is one long chain of dependent steps */
 
 INLINE Reals share(const Feedback *job, int to, int from) {
     return splat(float_at(job->feedback, (size_t)(to * job->type->weights + from)));
