@@ -22,10 +22,12 @@ from ..reports.divergence import Closeness
 from ..reports.notices import some_tensors
 from ..running.pipeline import Pipeline
 from ..tensors import Source, Tensor
-from .guides import Fallbacks, Guide, Guides, observe
+from .fallbacks import Fallbacks
+from .guides import Guide, Guides
 from .imatrix import match_imatrix, read_imatrix
 from .layerwise import Layerwise
 from .moments import importance_of
+from .observing import observe
 from .quality import closeness
 from .rounding import round_tensors
 from .sensitivity import PROBE_TOKENS, measure_sensitivities

@@ -15,6 +15,7 @@ from ..quantizing.retyping import check_rounding
 from .moments import for_strips
 
 _PANEL = 256  # columns factored at a time
+_SINK_DAMPING = 1e-3  # of their own diagonal, which keeps the sum positive definite in f32
 
 
 class Factor(NamedTuple):
@@ -37,18 +38,25 @@ def rounding_order(diagonal: Array, dtype: DType) -> Array:
     return columns.ravel()
 
 
-def factorize(moments: Array, dtype: DType, threads: int) -> Factor:
-    """numpy's Cholesky would make several copies in f64, which for a wide layer take gigabytes."""
-    order = rounding_order(moments.diagonal(), dtype)
-    lower = np.empty_like(moments)
+def factorize(moments: Array, dtype: DType, threads: int, sinks: Array | None = None) -> Factor:
+    """Factor the sum of `moments` and the moments of the rows `sinks`.
+
+    numpy's Cholesky would make several copies in f64, which for a wide layer take gigabytes.
+    """
+    sinks = moments[:0] if sinks is None else sinks
+    added = np.square(sinks).sum(0)
+    order = rounding_order(moments.diagonal() + added, dtype)
+    sinks, lower = sinks[:, order], np.empty_like(moments)
 
     def gather(rows: slice) -> None:
         np.take(moments[order[rows]], order, axis=1, out=lower[rows], mode="clip")
+        lower[rows] += sinks[:, rows].T @ sinks
 
     def eliminate(panel: slice, columns: slice) -> None:
         lower[panel, columns] -= lower[panel.stop :, panel].T @ lower[panel.stop :, columns]
 
     for_strips(gather, len(order), threads)
+    lower[np.diag_indices_from(lower)] += _SINK_DAMPING * added[order]
     for stop in range(len(order), 0, -_PANEL):
         panel = slice(max(stop - _PANEL, 0), stop)
         for_strips(partial(eliminate, panel), stop, threads)
@@ -72,7 +80,9 @@ def round_with_factor(weights: Array, factor: Factor, dtype: DType) -> Array:
     carried = np.zeros_like(errors)  # L times the errors so far
     blocks = np.empty((len(order) // width, len(weights), dtype.block_bytes), np.uint8)
 
-    def round_block(span: slice) -> None:
+    for done in range(1, len(blocks) + 1):
+        stop = done * width
+        span = slice(stop - width, stop)
         feedback = lower[span, span]
         targets = errors[span] + feedback @ carried[span]
         block, places = order[span.start] // width, order[span] % width
@@ -81,16 +91,9 @@ def round_with_factor(weights: Array, factor: Factor, dtype: DType) -> Array:
         )
         check_rounding(status, dtype, weights)
         errors[span] -= targets
-
-    def round_span(start: int, stop: int) -> None:
-        """Halving the span leaves most of the work in a few large products."""
-        if stop - start == width:
-            round_block(slice(start, stop))
-            return
-        middle = start + (stop - start) // width // 2 * width
-        round_span(start, middle)
-        carried[middle:stop] += lower[middle:stop, start:middle] @ errors[start:middle]
-        round_span(middle, stop)
-
-    round_span(0, len(order))
+        # The last 2ⁿ blocks pass their errors to the next 2ⁿ, for the largest 2ⁿ that divides
+        # `done`. So every two blocks meet once, and most of the work is in a few large products.
+        reach = (done & -done) * width
+        earlier, later = slice(stop - reach, stop), slice(stop, stop + reach)
+        carried[later] += lower[later, earlier] @ errors[earlier]
     return blocks.swapaxes(0, 1).reshape(len(weights), -1)

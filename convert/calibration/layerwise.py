@@ -88,6 +88,11 @@ class Layerwise:
                 stages[slot.layer].append(name)
         return [*stages, [self.head]]
 
+    def experts_in(self, name: str) -> Sequence[int | None]:
+        """Give the expert that each matrix of a tensor belongs to, if any."""
+        shape, slot = self.source.tensors[name].shape, self.binding.naming.locate(name)
+        return range(shape[0]) if len(shape) > 2 else [slot and slot.expert]
+
     @cached_property
     def draft(self) -> dict[str, Tensor]:
         """The model in q8_0, whose activations are nearly the same and several times as cheap."""
@@ -122,18 +127,17 @@ class Layerwise:
             hidden[span] = network.embed(ids[span], texts)
         return hidden
 
-    def run_layer(
-        self, network: Network, layer: int, hidden: Floats, windows: Windows, tap: Tap | None = None
-    ) -> None:
+    def run_layer(self, network: Network, layer: int, hidden: Floats, windows: Windows) -> None:
         """Take the windows' rows through one layer, in place."""
         for span, texts in steps(windows):
-            try:
-                network.run(hidden[span], texts, layers=range(layer, layer + 1), tap=tap)
-                is_finite = math.isfinite(native.max_abs(hidden[span]))
-            except FloatingPointError:
-                is_finite = False
-            if not is_finite:
-                raise self.not_finite(f"layer {layer}")
+            self.run_step(network, layer, hidden[span], texts)
+
+    def run_step(
+        self, network: Network, layer: int, rows: Floats, texts: list[Rows], tap: Tap | None = None
+    ) -> None:
+        network.run(rows, texts, layers=range(layer, layer + 1), tap=tap)
+        if not math.isfinite(native.max_abs(rows)):
+            raise self.not_finite(f"layer {layer}")
 
     def not_finite(self, place: str) -> FormatError:
         return FormatError(

@@ -17,6 +17,8 @@ _LENGTH = 4096  # of a token; it keeps faint columns within the range of q8_0's 
 # and of the median one are added to the diagonal; they gave the least error on unrelated text.
 _OWN_DAMPING, _MEDIAN_DAMPING = 0.05, 0.3
 _SCARCITY_DAMPING = 0.5  # more of its own, for each input a token: sampling noise grows with that
+_SINKS_WEIGHT = 8  # of all sinks together, over all tokens; from 2 to 20 gave about the same KL
+_INPUTS_PER_SINK = 16  # where sinks differ, each one that is kept takes a dimension from the rest
 _LEAST_IMPORTANCE = 1e-6  # of the mean; it keeps sums in f32 meaningful
 
 
@@ -30,6 +32,7 @@ class Moments:
     """Σ x·xᵀ over tokens, all scaled to one length.
 
     Unscaled, the few tokens with huge activations, such as a text's first, would drown the rest.
+    Those are also kept apart, to be weighed after the damping, which they would otherwise inflate.
     The products are in q8_0, whose noise is a hundredth of what `damping` adds.
     """
 
@@ -39,18 +42,25 @@ class Moments:
         self.diagonal = np.zeros(width)
         self._pending: list[Array] = []  # while there are few, rows take less room than the sum
         self._lower: Array | None = None
+        self._sinks = np.empty((0, width), np.float32)
 
-    def add(self, inputs: Array) -> None:
-        """Take (tokens, width). Raises FloatingPointError unless they are finite."""
+    def add(self, inputs: Array, are_sinks: Array) -> None:
+        """Take (tokens, width) and a bool for each. Raises FloatingPointError unless finite."""
         lengths = np.sqrt(np.einsum("ij,ij->i", inputs, inputs))
         if not np.isfinite(lengths).all():
             raise FloatingPointError
         rows = inputs / (np.where(lengths > 0, lengths, 1) / _LENGTH)[:, None]
         self.tokens += len(rows)
+        room = self.width // _INPUTS_PER_SINK - len(self._sinks)
+        self._sinks = np.concatenate([self._sinks, rows[np.flatnonzero(are_sinks)[:room]]])
         self.diagonal += np.einsum("ij,ij->j", rows, rows)
         self._pending.append(rows)
         if sum(map(len, self._pending)) >= min(self.width, _FOLDED_ROWS):
             self._fold()
+
+    def weighted_sinks(self) -> Array:
+        """Give some of the attention sinks' rows, scaled so that their moments outweigh the sum."""
+        return self._sinks * math.sqrt(_SINKS_WEIGHT * self.tokens / max(1, len(self._sinks)))
 
     def take_matrix(self) -> Array:
         """Give the sum, as f32 (width, width), and let go of it."""

@@ -4,11 +4,19 @@ import shutil
 
 from safetensors.numpy import load_file, save_file
 
+from llama_convert.convert.calibration.layerwise import Layerwise
 from llama_convert.convert.reports.quality import compare_on_text
+from llama_convert.convert.running.pipeline import Pipeline
+from llama_convert.convert.sources import open_source
 
 from .prose import ESSAY
 
 CALIBRATION_TEXT, UNSEEN_TEXT = ESSAY[:-800], ESSAY[-800:]
+
+
+def model_of(folder):
+    source = open_source(str(folder))
+    return Layerwise(source, Pipeline([source], folder / "out"))
 
 
 def kl(original, converted, text=UNSEEN_TEXT):

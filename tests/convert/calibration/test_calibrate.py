@@ -14,23 +14,16 @@ import pytest
 from llama_convert.convert import convert
 from llama_convert.convert.calibration import texts
 from llama_convert.convert.calibration.layerwise import Layerwise
-from llama_convert.convert.running.pipeline import Pipeline
-from llama_convert.convert.sources import open_source
 from llama_convert.format import FormatError
 from llama_convert.loader import load
 from llama_convert.runtime import Decoder
 from support.block_types import PRODUCED
-from support.calibrating import CALIBRATION_TEXT, UNSEEN_TEXT, changed, kl
+from support.calibrating import CALIBRATION_TEXT, UNSEEN_TEXT, changed, kl, model_of
 from support.commands import COMMAND, RUN_MAIN
 from support.oracle import llama_cpp_output, relative_error
 from support.tiny_models import DECODERS, tiny_family, tiny_llama
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
-
-
-def model_of(folder):
-    source = open_source(str(folder))
-    return Layerwise(source, Pipeline([source], folder / "out"))
 
 
 @pytest.mark.parametrize("family", DECODERS)

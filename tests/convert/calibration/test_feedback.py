@@ -1,5 +1,7 @@
 """The algebra of error feedback, against plain numpy."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -20,10 +22,10 @@ def inputs(tokens, seed=0):
     return np.float32(np.random.default_rng(seed).standard_normal((tokens, WIDTH)) @ mixing.T)
 
 
-def moments_of(rows, threads=1):
+def moments_of(rows, threads=1, sinks=()):
     moments = Moments(WIDTH, threads)
-    for part in np.array_split(rows, 5):
-        moments.add(part)
+    for part in np.array_split(np.arange(len(rows)), 5):
+        moments.add(rows[part], np.isin(part, sinks))
     return moments
 
 
@@ -39,14 +41,17 @@ def test_moments_sum_the_tokens_at_one_length():
     np.testing.assert_allclose(found / found.trace() * len(rows), units.T @ units, atol=0.02)
 
 
-def test_the_factor_multiplies_back_to_the_moments(guide):
-    order, costs, lower = factorize(guide.moments, Q4_0, 2)
+@pytest.mark.parametrize("sink_count", [0, 3])
+def test_the_factor_multiplies_back_to_the_moments(guide, sink_count):
+    sinks = np.random.default_rng(2).standard_normal((sink_count, WIDTH), "f") / 4
+    order, costs, lower = factorize(guide.moments, Q4_0, 2, sinks)
     lower = np.tril(lower).astype(np.float64)
     for block in (slice(start, start + 32) for start in range(0, WIDTH, 32)):
         lower[block, block] = np.linalg.inv(lower[block, block])
     product = lower.T * costs @ lower
     product /= product.diagonal().mean()
-    np.testing.assert_allclose(product, guide.moments[np.ix_(order, order)], atol=1e-3)
+    expected = (guide.moments + sinks.T @ sinks)[np.ix_(order, order)]
+    np.testing.assert_allclose(product, expected / expected.diagonal().mean(), atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [DTYPES[name] for name in PRODUCED], ids=str)
@@ -58,6 +63,33 @@ def test_feedback_brings_products_on_new_inputs_closer(guide, dtype):
         return np.sum(((stored - weights) @ unseen.T) ** 2)
 
     assert error(guide.method(dtype, 1)) < 0.6 * error(guide.importance)
+
+
+def test_attention_sinks_get_far_closer_products_at_little_cost_to_the_rest():
+    rng, rows, firsts = np.random.default_rng(3), inputs(3000), range(0, 3000, 500)
+    weights = rng.standard_normal((40, WIDTH), "f")
+    rows[firsts] = sink = rng.standard_normal(WIDTH)
+
+    def errors(sinks):
+        method = guide_from(moments_of(rows, sinks=sinks)).method(Q4_0, 1)
+        missed = dequantize_blocks(Q4_0, round_rows(weights, method, Q4_0)) - weights
+        return np.array([np.sum((missed @ x.T) ** 2) for x in (sink, inputs(500, 1))])
+
+    of_the_sink, of_the_rest = errors(firsts) / errors(())
+    assert of_the_sink < 0.1
+    assert of_the_rest < 1.1
+
+
+def test_only_a_few_of_many_sinks_are_kept():
+    assert len(moments_of(inputs(3000), sinks=range(0, 3000, 3)).weighted_sinks()) == WIDTH // 16
+
+
+def test_rounding_leaves_no_arrays_for_the_garbage_collector(guide):
+    """It runs too seldom for arrays of this size, which would pile up."""
+    weights, method = np.ones((8, WIDTH), np.float32), guide.method(Q4_0, 1)
+    gc.collect()
+    round_rows(weights, method, Q4_0)
+    assert gc.collect() == 0
 
 
 @pytest.mark.parametrize(

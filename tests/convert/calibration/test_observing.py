@@ -1,0 +1,49 @@
+"""Which tokens the statistics treat as attention sinks."""
+
+import numpy as np
+import pytest
+
+from llama_convert.convert.calibration.attention_sinks import find_sinks
+from llama_convert.convert.calibration.observing import observe
+from llama_convert.convert.quantizing.policy import Choice
+from llama_convert.format.dtypes import Q4_0
+from support.calibrating import changed, model_of
+
+SINK = 7  # the token that opens every window, and is nowhere else
+WINDOWS = [np.r_[SINK, ids] for ids in np.random.default_rng(0).integers(8, 250, (16, 63))]
+
+
+def first_layers_sinks(folder, tmp_path, length):
+    """Give the sinks' rows for each matrix, when SINK's embedding is `length` times as long."""
+
+    def lengthen(tensors):
+        tensors["model.embed_tokens.weight"][SINK] *= length
+
+    model = model_of(changed(folder, tmp_path / "model", lengthen))
+    guides = next(observe(model, WINDOWS, dict.fromkeys(model.matrices[0], Choice(Q4_0)), ""))
+    return {name: guide.sinks for name, (guide,) in guides.items()}
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e30])
+def test_sinks_are_far_longer_than_the_usual_token(scale):
+    lengths = np.array([100, 1, 2, 0, 1, 8, 1], np.float32)
+    hidden = np.outer(lengths, np.full(64, scale, np.float32))
+    assert np.flatnonzero(find_sinks(hidden)).tolist() == [0, 5]
+
+
+def test_a_model_without_long_tokens_has_no_sinks(llama, tmp_path):
+    assert {len(rows) for rows in first_layers_sinks(llama, tmp_path, 1).values()} == {0}
+
+
+def test_every_matrix_keeps_its_inputs_for_the_sink_alone(llama, tmp_path):
+    for name, rows in first_layers_sinks(llama, tmp_path, 1000).items():
+        assert len(rows) > 1, name
+        np.testing.assert_allclose(rows, rows[[0] * len(rows)], atol=1e-4, err_msg=name)
+
+
+def test_only_the_experts_that_a_sink_is_sent_to_keep_it(mixture, tmp_path):
+    found = first_layers_sinks(mixture, tmp_path, 1000)
+    kept = [rows for name, rows in found.items() if ".w2." in name and len(rows)]
+    assert len(kept) == model_of(mixture).settings.experts_used
+    for rows in kept:
+        np.testing.assert_allclose(rows, rows[[0] * len(rows)], atol=1e-4)
