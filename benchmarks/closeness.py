@@ -69,7 +69,7 @@ def our_command(size, output, *options):
 
 
 class Judge:
-    """Runs every file on our runtime, whose products round their inputs as llama.cpp's do."""
+    """Runs every file on our runtime, which like llama.cpp's rounds inputs to 8 bits."""
 
     def __init__(self, size):
         self.size = size
