@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +26,7 @@ from .layerwise import Layerwise, Windows
 LEAST_TOKENS = 512
 MOST_TOKENS = 32_768  # more bring the model hardly any closer
 _FILE_WINDOW = 512  # tokens, as llama-imatrix reads them
-_MAX_FILE_BYTES = 1 << 30
+_MAX_FILE_BYTES, _READ_BYTES = 1 << 30, 1 << 20
 _PASSAGES, _PASSAGE_CHARACTERS = 128, 4096  # all that is tokenised of a long file
 _HELD_OUT_TOKENS = 1024
 _HELD_OUT_SHARE = 8  # of a short text, one token in this many
@@ -45,7 +47,9 @@ class Texts(NamedTuple):
 def read_text(path: Path, model: Layerwise) -> Texts:
     """Of a long file, take windows from all over it. The last ones are held out."""
     with path.open("rb") as file:
-        content = file.read(_MAX_FILE_BYTES + 1)
+        # One read of the limit would reserve a gigabyte for the shortest file.
+        reads = iter(partial(file.read, _READ_BYTES), b"")
+        content = b"".join(islice(reads, _MAX_FILE_BYTES // _READ_BYTES + 1))
     if len(content) > _MAX_FILE_BYTES:
         raise FormatError(f"{path}: calibration text may have up to 1 GiB; give a part of it")
     try:

@@ -202,6 +202,13 @@ def test_bad_text_is_refused_before_the_model_runs(
     assert_refused(cli, tmp_path, llama, options, f"(?=.*bad.txt).*{message}")
 
 
+def test_a_text_past_the_limit_is_refused_and_not_cut(llama, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("llama_convert.convert.calibration.texts._MAX_FILE_BYTES", 1 << 20)
+    (tmp_path / "long.txt").write_bytes(b"word " * (1 << 18))
+    options = ("--dtype", "q4_0", "--calibrate", tmp_path / "long.txt")
+    assert_refused(cli, tmp_path, llama, options, "long.txt.*give a part of it")
+
+
 def test_a_model_that_cannot_be_run_is_sent_to_imatrix(refused, tmp_path, cli):
     encoder = tiny_family(tmp_path / "encoder", "bert")
     np.savez(tmp_path / "bare.npz", w=np.ones((64, 64), np.float32))
