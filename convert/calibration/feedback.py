@@ -15,6 +15,7 @@ from ..quantizing.retyping import check_rounding
 from .moments import for_strips
 
 _PANEL = 256  # columns factored at a time
+_PADDING = 16  # floats after each row; rows that are a power of two apart evict each other
 _SINK_DAMPING = 1e-3  # of their own diagonal, which keeps the sum positive definite in f32
 
 
@@ -39,37 +40,55 @@ def rounding_order(diagonal: Array, dtype: DType) -> Array:
 
 
 def factorize(moments: Array, dtype: DType, threads: int, sinks: Array | None = None) -> Factor:
-    """Factor the sum of `moments` and the moments of the rows `sinks`.
-
-    numpy's Cholesky would make several copies in f64, which for a wide layer take gigabytes.
-    """
+    """Factor the sum of `moments` and the moments of the rows `sinks`."""
     sinks = moments[:0] if sinks is None else sinks
     added = np.square(sinks).sum(0)
     order = rounding_order(moments.diagonal() + added, dtype)
-    sinks, lower = sinks[:, order], np.empty_like(moments)
+    sinks, width = sinks[:, order], len(order)
+    lower = np.zeros((width, width + _PADDING), np.float32)[:, :width]
 
     def gather(rows: slice) -> None:
-        np.take(moments[order[rows]], order, axis=1, out=lower[rows], mode="clip")
-        lower[rows] += sinks[:, rows].T @ sinks
+        stop = rows.stop + _PANEL
+        lower[rows, :stop] = sinks[:, rows].T @ sinks[:, :stop]
+        for row, source in zip(lower[rows, :stop], order[rows], strict=True):
+            row += moments[source].take(order[:stop])
 
-    def eliminate(panel: slice, columns: slice) -> None:
-        lower[panel, columns] -= lower[panel.stop :, panel].T @ lower[panel.stop :, columns]
-
-    for_strips(gather, len(order), threads)
-    lower[np.diag_indices_from(lower)] += _SINK_DAMPING * added[order]
-    for stop in range(len(order), 0, -_PANEL):
-        panel = slice(max(stop - _PANEL, 0), stop)
-        for_strips(partial(eliminate, panel), stop, threads)
-        corner = np.linalg.cholesky(lower[panel, panel][::-1, ::-1].astype(np.float64))[::-1, ::-1]
-        left = lower[panel, : panel.start]
-        left[...] = np.linalg.inv(corner).astype(np.float32) @ left
-        lower[panel, panel] = corner.T
+    for_strips(gather, width, threads)
+    lower[np.diag_indices(width)] += _SINK_DAMPING * added[order]
+    _take_root(lower, threads)
     roots = lower.diagonal().copy()
-    lower /= roots[:, None]
-    for start in range(0, len(order), dtype.block_elements):
-        block = slice(start, start + dtype.block_elements)
-        lower[block, block] = np.linalg.inv(np.tril(lower[block, block]))
+
+    def finish(rows: slice) -> None:
+        lower[rows, : rows.stop] /= roots[rows, None]
+        for start in range(rows.start, rows.stop, dtype.block_elements):
+            block = slice(start, start + dtype.block_elements)
+            lower[block, block] = np.linalg.inv(np.tril(lower[block, block]))
+
+    for_strips(finish, width, threads)
     return Factor(order, roots**2 / np.mean(roots**2), lower)
+
+
+def _take_root(matrix: Array, threads: int) -> None:
+    """Replace the lower triangle of H by that of R, where H = Rᵀ·R.
+
+    Above the diagonal, only _PANEL columns are read. numpy's Cholesky would make several copies in
+    f64, which for a wide layer take gigabytes.
+    """
+
+    def remainder(panel: slice, columns: slice) -> Array:
+        done = matrix[panel.stop :]
+        return np.asarray(matrix[panel, columns] - done[:, panel].T @ done[:, columns])
+
+    def solve(panel: slice, inverse: Array, columns: slice) -> None:
+        matrix[panel, columns] = inverse @ remainder(panel, columns)
+
+    for stop in range(len(matrix), 0, -_PANEL):
+        panel = slice(max(stop - _PANEL, 0), stop)
+        backwards = remainder(panel, panel)[::-1, ::-1].astype(np.float64)
+        corner = np.linalg.cholesky(backwards)[::-1, ::-1]
+        inverse = np.linalg.inv(corner).astype(np.float32)
+        for_strips(partial(solve, panel, inverse), panel.start, threads)
+        matrix[panel, panel] = corner.T
 
 
 def round_with_factor(weights: Array, factor: Factor, dtype: DType) -> Array:

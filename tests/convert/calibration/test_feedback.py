@@ -41,16 +41,18 @@ def test_moments_sum_the_tokens_at_one_length():
     np.testing.assert_allclose(found / found.trace() * len(rows), units.T @ units, atol=0.02)
 
 
+@pytest.mark.parametrize("width", [WIDTH, 576], ids=["whole panels", "a panel across two strips"])
 @pytest.mark.parametrize("sink_count", [0, 3])
-def test_the_factor_multiplies_back_to_the_moments(guide, sink_count):
-    sinks = np.random.default_rng(2).standard_normal((sink_count, WIDTH), "f") / 4
-    order, costs, lower = factorize(guide.moments, Q4_0, 2, sinks)
+def test_the_factor_multiplies_back_to_the_moments(guide, sink_count, width):
+    moments = guide.moments[:width, :width]
+    sinks = np.random.default_rng(2).standard_normal((sink_count, width), "f") / 4
+    order, costs, lower = factorize(moments, Q4_0, 2, sinks)
     lower = np.tril(lower).astype(np.float64)
-    for block in (slice(start, start + 32) for start in range(0, WIDTH, 32)):
+    for block in (slice(start, start + 32) for start in range(0, width, 32)):
         lower[block, block] = np.linalg.inv(lower[block, block])
     product = lower.T * costs @ lower
     product /= product.diagonal().mean()
-    expected = (guide.moments + sinks.T @ sinks)[np.ix_(order, order)]
+    expected = (moments + sinks.T @ sinks)[np.ix_(order, order)]
     np.testing.assert_allclose(product, expected / expected.diagonal().mean(), atol=1e-3)
 
 
