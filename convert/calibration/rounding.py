@@ -35,7 +35,7 @@ def round_rows(weights: Array, method: Method, dtype: DType) -> Array:
 
 
 class _StoredFactor(NamedTuple):
-    """A factor's matrix is too large to send with every job, so workers map it from a file."""
+    """A factor is too large to send with every job, so remote workers map it from a file."""
 
     order: Array
     costs: Array
@@ -53,7 +53,7 @@ class _Round(Task):
 
     matrix: tuple[int, ...]  # its place in a stack
     dtype: DType
-    method: _StoredFactor | Array | None
+    method: Method | _StoredFactor
     offset: int  # of its blocks
 
     @property
@@ -84,12 +84,12 @@ def round_tensors(
         return {}
     stored: dict[int, _StoredFactor] = {}
 
-    def sendable(method: Method, file: BinaryIO) -> _StoredFactor | Array | None:
-        if not isinstance(method, Factor):
+    def sendable(method: Method, file: BinaryIO) -> Method | _StoredFactor:
+        if pipeline.is_local or not isinstance(method, Factor):
             return method
         if id(method) not in stored:
             stored[id(method)] = _StoredFactor(*method[:2], Path(file.name), file.tell())
-            file.write(method.lower.data)
+            file.writelines(row.data for row in method.lower)
         return stored[id(method)]
 
     tasks, planned, size = [], [], 0

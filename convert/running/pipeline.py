@@ -147,6 +147,11 @@ class Pipeline:
             run_jobs(_run_job, jobs, collect, workers=workers, executor=self._executor)
 
     @property
+    def is_local(self) -> bool:
+        """Whether tasks run in this process, and so can share its memory."""
+        return self._executor is None
+
+    @property
     def local_threads(self) -> int:
         """How many threads this process may use for work that is not a task."""
         return (None if self._executor else self._threads) or native.usable_cores()
