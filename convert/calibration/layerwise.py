@@ -25,7 +25,7 @@ from .packing import pack
 
 Windows = Sequence[Array]  # token ids; each window is read without the ones before it
 
-_STEP_ROWS = 1024  # enough to keep the products and the sums of moments at full speed
+_STEP_ROWS = 512  # enough to keep the products at full speed; more only cost page faults
 _USE_IMATRIX = "to weight the rounding without running the model, use --imatrix"
 
 

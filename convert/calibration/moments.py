@@ -44,12 +44,15 @@ class Moments:
         self._lower: Array | None = None
         self._sinks = np.empty((0, width), np.float32)
 
-    def add(self, inputs: Array, are_sinks: Array) -> None:
-        """Take (tokens, width) and a bool for each. Raises FloatingPointError unless finite."""
-        lengths = np.sqrt(np.einsum("ij,ij->i", inputs, inputs))
+    def add(self, rows: Array, are_sinks: Array) -> None:
+        """Take (tokens, width), which is scaled in place and kept, and a bool for each token.
+
+        Raises FloatingPointError unless they are finite.
+        """
+        lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
         if not np.isfinite(lengths).all():
             raise FloatingPointError
-        rows = inputs / (np.where(lengths > 0, lengths, 1) / _LENGTH)[:, None]
+        rows /= (np.where(lengths > 0, lengths, 1) / _LENGTH)[:, None]
         self.tokens += len(rows)
         room = self.width // _INPUTS_PER_SINK - len(self._sinks)
         self._sinks = np.concatenate([self._sinks, rows[np.flatnonzero(are_sinks)[:room]]])

@@ -124,7 +124,8 @@ Step begin_step(PythonHost *host, PyObject *tap, PyObject *fetch, size_t threads
 PyObject *end_step(Step *step) {
     PythonHost *host = enter_python(step->host);
     free_workspace(&spare); /* that of a step that ran meanwhile */
-    bool keep = workspace_bytes(&step->workspace) <= MOST_SPARE_BYTES;
+    /* Calibration's tapped steps are larger, and come by the hundred. Any other step frees theirs. */
+    bool keep = step->host->tap || workspace_bytes(&step->workspace) <= MOST_SPARE_BYTES;
     spare = keep ? step->workspace : (Workspace){0};
     if (!keep) free_workspace(&step->workspace);
     Py_CLEAR(host->experts);
