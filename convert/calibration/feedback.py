@@ -39,9 +39,8 @@ def rounding_order(diagonal: Array, dtype: DType) -> Array:
     return columns.ravel()
 
 
-def factorize(moments: Array, dtype: DType, threads: int, sinks: Array | None = None) -> Factor:
+def factorize(moments: Array, dtype: DType, threads: int, sinks: Array) -> Factor:
     """Factor the sum of `moments` and the moments of the rows `sinks`."""
-    sinks = moments[:0] if sinks is None else sinks
     added = np.square(sinks).sum(0)
     order = rounding_order(moments.diagonal() + added, dtype)
     sinks, width = sinks[:, order], len(order)

@@ -8,11 +8,14 @@ import numpy as np
 
 from ...format.dtypes import Array
 from ...loader.packed import Floats
+from ...models.roles import Role
 from ..quantizing.policy import Choice
 from .attention_sinks import find_sinks
 from .guides import Guide, Guides, guide_from
 from .layerwise import Layerwise, Windows, steps
 from .moments import Moments
+
+_READ_INNER_ACTIVATIONS = {Role.DOWN, Role.EXPERT_DOWN, Role.SHARED_DOWN}
 
 
 def observe(
@@ -80,7 +83,9 @@ def _gather(
     for (names, expert, rows, _), sinks in products:
         if any(name in wanted for name in names):
             if (names, expert) not in inputs:
-                inputs[names, expert] = Moments(rows.shape[1], model.pipeline.local_threads)
+                slot, threads = model.binding.naming.locate(names[0]), model.pipeline.local_threads
+                is_inner = slot is not None and slot.role in _READ_INNER_ACTIVATIONS
+                inputs[names, expert] = Moments(rows.shape[1], threads, is_inner=is_inner)
             try:
                 inputs[names, expert].add(rows, sinks)
             except FloatingPointError:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 
@@ -19,32 +19,37 @@ from ..running.pipeline import Pipeline
 from ..running.tasks import Task
 from ..tensors import Source, Tensor
 from .feedback import Factor, round_with_factor
-from .guides import Guides, Method
+from .guides import Guides, Method, spans_of
 
 _STEP_ROWS = 512  # fixed, so that the bytes don't depend on the number of workers
 
 
 def round_rows(weights: Array, method: Method, dtype: DType) -> Array:
     """Give GGUF's blocks, as uint8 (rows, bytes)."""
-    if isinstance(method, Factor):
-        return round_with_factor(weights, method, dtype)
+    if isinstance(method, list):
+        sections = zip(method, spans_of(factor.order for factor in method), strict=True)
+        return np.hstack([round_with_factor(weights[:, at], f, dtype) for f, at in sections])
     row_bytes = weights.shape[1] // dtype.block_elements * dtype.block_bytes
     blocks = np.empty((len(weights), row_bytes), np.uint8)
     round_to_nearest(weights, dtype, blocks, method)
     return blocks
 
 
-class _StoredFactor(NamedTuple):
-    """A factor is too large to send with every job, so remote workers map it from a file."""
+class _StoredFactors:
+    """Factors are too large to send with every job, so remote workers map them from a file."""
 
-    order: Array
-    costs: Array
-    path: Path
-    offset: int
+    def __init__(self, factors: list[Factor], file: BinaryIO) -> None:
+        self._path = file.name
+        self._sections: list[tuple[Array, Array, int]] = []
+        for order, costs, lower in factors:
+            self._sections.append((order, costs, file.tell()))
+            file.writelines(row.data for row in lower)
 
-    def mapped(self) -> Factor:
-        lower = np.memmap(self.path, np.float32, "r", self.offset, (len(self.order),) * 2)
-        return Factor(self.order, self.costs, np.asarray(lower))
+    def mapped(self) -> list[Factor]:
+        return [
+            Factor(order, costs, np.memmap(self._path, np.float32, "r", at, (len(order),) * 2))
+            for order, costs, at in self._sections
+        ]
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class _Round(Task):
 
     matrix: tuple[int, ...]  # its place in a stack
     dtype: DType
-    method: Method | _StoredFactor
+    method: Method | _StoredFactors
     offset: int  # of its blocks
 
     @property
@@ -71,7 +76,7 @@ class _Round(Task):
         place = [slice(index, index + 1) for index in self.matrix]
         box = (*place, slice(step.start, step.stop), slice(0, self.array.shape[-1]))
         weights = self.array.read(box, reader).reshape(len(step), -1)
-        method = self.method.mapped() if isinstance(self.method, _StoredFactor) else self.method
+        method = self.method.mapped() if isinstance(self.method, _StoredFactors) else self.method
         blocks = round_rows(weights, method, self.dtype)
         sink.write(self.offset + step.start * blocks.shape[1], blocks.ravel())
 
@@ -82,14 +87,13 @@ def round_tensors(
     """Round the tensors that have guides into `path`, and give them as they lie there."""
     if not guides:
         return {}
-    stored: dict[int, _StoredFactor] = {}
+    stored: dict[int, _StoredFactors] = {}
 
-    def sendable(method: Method, file: BinaryIO) -> Method | _StoredFactor:
-        if pipeline.is_local or not isinstance(method, Factor):
+    def sendable(method: Method, file: BinaryIO) -> Method | _StoredFactors:
+        if pipeline.is_local or not isinstance(method, list):
             return method
         if id(method) not in stored:
-            stored[id(method)] = _StoredFactor(*method[:2], Path(file.name), file.tell())
-            file.writelines(row.data for row in method.lower)
+            stored[id(method)] = _StoredFactors(method, file)
         return stored[id(method)]
 
     tasks, planned, size = [], [], 0

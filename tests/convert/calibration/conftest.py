@@ -1,6 +1,6 @@
 import pytest
 
-from llama_convert.convert.calibration import calibration
+from llama_convert.convert.calibration import calibration, moments
 from support.calibrating import CALIBRATION_TEXT
 from support.tiny_models import tiny_family, tiny_llama
 
@@ -9,6 +9,12 @@ from support.tiny_models import tiny_family, tiny_llama
 def short_own_text(monkeypatch):
     """Tiny models need few tokens."""
     monkeypatch.setattr(calibration, "OWN_TOKENS", 1024)
+
+
+@pytest.fixture(autouse=True)
+def narrow_sections(monkeypatch):
+    """So that the inner activations of `wide` are cut in two, as a large model's are."""
+    monkeypatch.setattr(moments, "_WIDEST_SECTION", 512)
 
 
 @pytest.fixture(scope="session")

@@ -22,8 +22,8 @@ def inputs(tokens, seed=0):
     return np.float32(np.random.default_rng(seed).standard_normal((tokens, WIDTH)) @ mixing.T)
 
 
-def moments_of(rows, threads=1, sinks=()):
-    moments = Moments(WIDTH, threads)
+def moments_of(rows, threads=1, sinks=(), is_inner=False):
+    moments = Moments(WIDTH, threads, is_inner=is_inner)
     for part in np.array_split(np.arange(len(rows)), 5):
         moments.add(rows[part], np.isin(part, sinks))
     return moments
@@ -34,17 +34,32 @@ def guide():
     return guide_from(moments_of(inputs(3000)))
 
 
-def test_moments_sum_the_tokens_at_one_length():
+@pytest.mark.parametrize(("is_inner", "cuts"), [(False, []), (True, [512])])
+def test_moments_sum_the_tokens_at_one_length(is_inner, cuts):
     rows = inputs(2500)
     units = rows / np.linalg.norm(rows, axis=1, keepdims=True)
-    found = moments_of(np.concatenate([rows, 0 * rows[:1]]), threads=2).take_matrix()
-    np.testing.assert_allclose(found / found.trace() * len(rows), units.T @ units, atol=0.02)
+    found = moments_of(np.concatenate([rows, 0 * rows[:1]]), 2, is_inner=is_inner).take_matrices()
+    scale = len(rows) / sum(matrix.trace() for matrix in found)
+    for matrix, section in zip(found, np.hsplit(units, cuts), strict=True):
+        np.testing.assert_allclose(matrix * scale, section.T @ section, atol=0.02)
+
+
+def test_each_section_is_rounded_and_judged_by_its_own_moments_and_sinks():
+    guide = guide_from(moments_of(inputs(3000), sinks=[0], is_inner=True))
+    weights = np.random.default_rng(1).standard_normal((8, WIDTH), "f")
+    blocks, loss = [], 0
+    for moments, columns in zip(guide.moments, np.s_[:512, 512:], strict=True):
+        factor = factorize(moments, Q4_0, 1, guide.sinks[:, columns])
+        blocks.append(round_rows(weights[:, columns], [factor], Q4_0))
+        loss += np.trace(weights[:, columns] @ moments @ weights[:, columns].T)
+    assert np.array_equal(round_rows(weights, guide.method(Q4_0, 1), Q4_0), np.hstack(blocks))
+    assert guide.loss(weights) == pytest.approx(loss, rel=1e-4)
 
 
 @pytest.mark.parametrize("width", [WIDTH, 576], ids=["whole panels", "a panel across two strips"])
 @pytest.mark.parametrize("sink_count", [0, 3])
 def test_the_factor_multiplies_back_to_the_moments(guide, sink_count, width):
-    moments = guide.moments[:width, :width]
+    moments = guide.moments[0][:width, :width]
     sinks = np.random.default_rng(2).standard_normal((sink_count, width), "f") / 4
     order, costs, lower = factorize(moments, Q4_0, 2, sinks)
     lower = np.tril(lower).astype(np.float64)
@@ -67,13 +82,14 @@ def test_feedback_brings_products_on_new_inputs_closer(guide, dtype):
     assert error(guide.method(dtype, 1)) < 0.6 * error(guide.importance)
 
 
-def test_attention_sinks_get_far_closer_products_at_little_cost_to_the_rest():
+@pytest.mark.parametrize("is_inner", [False, True])
+def test_attention_sinks_get_far_closer_products_at_little_cost_to_the_rest(is_inner):
     rng, rows, firsts = np.random.default_rng(3), inputs(3000), range(0, 3000, 500)
     weights = rng.standard_normal((40, WIDTH), "f")
     rows[firsts] = sink = rng.standard_normal(WIDTH)
 
     def errors(sinks):
-        method = guide_from(moments_of(rows, sinks=sinks)).method(Q4_0, 1)
+        method = guide_from(moments_of(rows, sinks=sinks, is_inner=is_inner)).method(Q4_0, 1)
         missed = dequantize_blocks(Q4_0, round_rows(weights, method, Q4_0)) - weights
         return np.array([np.sum((missed @ x.T) ** 2) for x in (sink, inputs(500, 1))])
 

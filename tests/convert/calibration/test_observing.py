@@ -1,4 +1,4 @@
-"""Which tokens the statistics treat as attention sinks."""
+"""What the statistics keep of each input: its sections, and its attention sinks."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from llama_convert.convert.calibration.observing import observe
 from llama_convert.convert.quantizing.policy import Choice
 from llama_convert.format.dtypes import Q4_0
 from support.calibrating import changed, model_of
+from support.tiny_models import tiny_llama
 
 SINK = 7  # the token that opens every window, and is nowhere else
 WINDOWS = [np.r_[SINK, ids] for ids in np.random.default_rng(0).integers(8, 250, (16, 63))]
@@ -22,6 +23,16 @@ def first_layers_sinks(folder, tmp_path, length):
     model = model_of(changed(folder, tmp_path / "model", lengthen))
     guides = next(observe(model, WINDOWS, dict.fromkeys(model.matrices[0], Choice(Q4_0)), ""))
     return {name: guide.sinks for name, (guide,) in guides.items()}
+
+
+def test_only_the_inner_activations_are_cut_into_sections(tmp_path):
+    shape = {"hidden_size": 768, "intermediate_size": 1280, "num_hidden_layers": 1}
+    model = model_of(tiny_llama(tmp_path, **shape))
+    guides = next(observe(model, WINDOWS, dict.fromkeys(model.matrices[0], Choice(Q4_0)), ""))
+    widths = {name: list(map(len, guide.moments)) for name, (guide,) in guides.items()}
+    assert widths.pop("model.layers.0.mlp.down_proj.weight") == [512, 512, 256]
+    assert widths.pop("model.layers.0.mlp.up_proj.weight") == [768]
+    assert {len(sections) for sections in widths.values()} == {1}
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e30])
