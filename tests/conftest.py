@@ -55,7 +55,7 @@ def hub_model():
 
         wanted = ["*.json", "*.txt", "*.model", "*.jinja", "model.safetensors"]
         try:
-            return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+            return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="onnx/*"))
         except OSError as error:
             pytest.skip(f"cannot download {name}: {error}")
 
