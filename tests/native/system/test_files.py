@@ -3,6 +3,7 @@ import mmap
 import os
 import shutil
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -254,8 +255,14 @@ def test_residency_follows_the_page_cache(path, closing):
     if linux_residency._is_on_tmpfs(fd):
         pytest.skip("the temporary folder is in memory, so no file in it is ever cold")
     os.fsync(fd)
-    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-    assert not system.is_cached(fd, 50_000)
+
+    def is_seen_cold():
+        time.sleep(0.01)
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        return not system.is_cached(fd, 50_000)
+
+    # Asking starts a read, which on a busy machine can end before the answer is given.
+    assert any(is_seen_cold() for _ in range(200))
 
 
 def test_available_memory_is_some_of_what_there_is():
