@@ -46,6 +46,7 @@ class Moments:
     def __init__(self, width: int, threads: int, *, is_inner: bool = False) -> None:
         self.width, self._threads = width, threads
         count = math.ceil(width / _WIDEST_SECTION) if is_inner else 1
+        # A strip holds whole blocks of every type, so no block lies in two sections.
         self._section_width = min(width, round_up(math.ceil(width / count), _STRIP))
         self.is_cut = self._section_width < width
         self.tokens = 0
