@@ -16,6 +16,11 @@ from support.reference import assert_same_bits
 
 # Name: the start of the file's SHA-256.
 PINNED = {
+    "context-logits": "16d290873c754644",
+    "gemma3": "bb34618fed853985",
+    "gemma3-context": "e419331651818175",
+    "k-quants-context": "0c4f2a9d0b685c56",
+    "mixtral-context": "84aa6e06c38eb34c",
     "generation": "b347e97e0e330599",
     "granite": "2da2c14ed52a763e",
     "k-quants": "1016da9f5034dc25",

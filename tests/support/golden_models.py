@@ -12,6 +12,8 @@ from support.golden import FOLDER, ramp
 TOKENS = [3, 14, 15, 9, 26, 5, 31, 8]
 SAVED_TOKENS = 6  # how many of them the saved generation's cache holds
 MIXTURES = {"mixtral": "MixtralForCausalLM", "granite": "GraniteMoeForCausalLM"}
+# Model: the tokens of its saved context. The longest reaches into a second page of the cache.
+CONTEXTS = {"mixtral": TOKENS[:5], "k-quants": TOKENS, "gemma3": [n * n % 31 for n in range(270)]}
 WIDTH = 256  # one block of a k-quant
 # Type: the bytes of a block, and where its f16 factors lie.
 _BLOCKS = {"q2_K": (84, [80, 82]), "q3_K": (110, [108]), "q4_K": (144, [0, 2])}
