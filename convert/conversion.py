@@ -24,7 +24,7 @@ from .sources import open_source
 from .sources.gguf.codes import TYPES_ASSET
 from .steps.adapters import open_adapter
 from .steps.transforming import transform
-from .targets import OURS, TARGETS, check_options, suffix_warnings, target_name
+from .targets import TARGETS, check_options, check_types, target_name
 from .targets.output_plan import OutputPlan, Request
 from .tensors import Source
 from .typed_model import TypedModel
@@ -69,6 +69,7 @@ def convert(
     imatrix: StrPath | None = None,
     size: int | str | None = None,
     adapters: Sequence[StrPath] | StrPath = (),
+    partial: bool = False,
 ) -> Summary:
     """Convert a file, a folder or `hf://org/name` into `dst`, in constant memory.
 
@@ -76,6 +77,7 @@ def convert(
     an `executor`, whose workers must see both paths, `threads` is the number of its workers.
     `alphas` is a .json of weights' names and multipliers, or a model with `_QuantMultA` tensors.
     `calibrate` is "self" or a text file. It and `size` hold one layer in memory at a time.
+    A piece of a model is refused unless `partial` or `key` asks for it.
 
     Raises FormatError for bad input and OSError for trouble with the disk. Either way `dst` is
     as it was.
@@ -99,6 +101,7 @@ def convert(
         "--chat-template": chat_template,
     }
     check_options(target, used)
+    check_types(target, types.asked_for)
 
     # Open.
     source = open_source(
@@ -115,8 +118,8 @@ def convert(
         chat_template=chat_template,
         edits=metadata or {},
         retyping=bool(types.dtype or types.size),
-        to_gguf=target == "gguf",
-        keeps_gguf_keys=target in (OURS, "gguf"),
+        target=target,
+        partial=partial or key is not None,
     )
     check_destination(path, source, force=force)
 
@@ -149,7 +152,7 @@ def convert(
         if types.size:
             planned = plan(model.draft())
             removed = check_room(path, planned, force=force)
-        warned = _warn([*suffix_warnings(dst, to), *model.warnings])
+        warned = _warn([*model.warnings, *planned.differences])
         if not dry_run:
             if final := model.finish(pipeline):
                 planned = plan(final)
@@ -162,7 +165,7 @@ def convert(
         {name: (tensor.dtype.name, tensor.shape) for name, tensor in planned.tensors.items()},
         model.choices.unquantized,
         model.source.left_out,
-        model.notices + planned.notices + removed,
+        model.notices + planned.notices + planned.differences + removed,
         time.perf_counter() - started,
         [str(folder / file.name if file.name else path) for file in planned.files],
         warned,

@@ -55,6 +55,8 @@ class Source:
     assets: dict[str, bytes] = field(default_factory=dict)  # file name: content
     left_out: list[str] = field(default_factory=list)  # e.g. "optimizer (12 tensors)"
     warnings: list[str] = field(default_factory=list)
+    lacks: list[str] = field(default_factory=list)  # why it is only a piece of a model
+    adapter_beside: Path | None = None  # the folder of one that transformers would apply
     notices: list[str] = field(default_factory=list)  # what a step did, for the summary
     model_card: bytes = b""  # README.md, from which the name and licence are taken
     hub_name: str | None = None  # "org/name", if it came from the hub

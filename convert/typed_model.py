@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..format.dtypes import Q8_0
 from .marian.preparing import accuracy_warnings, add_alphas, choose_alphas
-from .quantizing.applying import apply_types, clamping_warnings, measure
+from .quantizing.applying import apply_types, measure
 from .quantizing.conventions import conventions_of
 from .quantizing.options import TypeOptions
 from .quantizing.policy import Choice, choose_types
@@ -56,7 +56,6 @@ class TypedModel:
             *self.source.warnings,
             *self.choices.warnings,
             *accuracy_warnings(self.source, self.choices.changes),
-            *clamping_warnings(self.choices.changes, self._largest),
         ]
 
     def draft(self) -> Source:

@@ -8,11 +8,11 @@ by as many in a side plane. A unit is a row for packed types and an element or b
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from .dtypes import DType
 from .layouts import ROW_GROUP, ROW_MAJOR, Tiling, kernel_form_tiling, tiling_for
+from .lazy import cached_property
 
 ALIGNMENT = 64  # a cache line, and the widest register
 PAGE = 4096  # what uncached reads need

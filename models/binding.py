@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..format.errors import FormatError
 from ..format.wording import listed
 from . import meta
 from .config import CONFIG, family_of, settings_from_config, supported_family
-from .errors import UnsupportedModelError
+from .errors import IncompleteModelError, UnsupportedModelError
 from .families import BIAS_SWITCHES
 from .family import Config, Family
 from .gguf_metadata import (
@@ -163,14 +163,54 @@ def stored_shape(settings: Settings, naming: Naming, slot: Slot) -> tuple[int, .
     return shape[::-1] if naming.is_transposed(slot) else shape
 
 
+class Match(NamedTuple):
+    """A file's tensors beside those that its settings call for."""
+
+    names: dict[Slot, str]
+    missing: dict[Slot, str]  # the name that each would have
+    misshapen: dict[str, tuple[int, ...]]  # the shape that each should have
+    extra: list[str]
+    left_out: list[str]
+
+
 def bind(settings: Settings, naming: Naming, shapes: Shapes) -> Binding:
+    found = match(settings, naming, shapes)
+    if found.missing or found.misshapen:
+        raise IncompleteModelError(
+            f"{misfit(found, settings, shapes)}; convert the whole language model, with its own "
+            "config"
+        )
+    if naming.kind == "gguf" and any(name.endswith(".scale") for name in found.extra):
+        raise UnsupportedModelError(
+            "its matrices come with scales, as in FP8 and NVFP4; convert it with a --dtype, such "
+            "as q8_0, which applies them"
+        )
+    if found.extra:
+        raise UnsupportedModelError(misfit(found, settings, shapes))
+    return Binding(settings, naming, found.names, tuple(found.left_out))
+
+
+def misfit(found: Match, settings: Settings, shapes: Shapes) -> str:
+    problems = {
+        "missing": [f"'{name}'" for name in found.missing.values()],
+        "extra": [f"'{name:.200}'" for name in found.extra],
+        "misshapen": [
+            f"'{name}' has shape {shapes[name]}, not {wanted}"
+            for name, wanted in found.misshapen.items()
+        ],
+    }
+    lists = "; ".join(_listed(kind, items) for kind, items in problems.items() if items)
+    return f"its tensors do not fit a {settings.family} of {settings.layers} layers: {lists}"
+
+
+def match(settings: Settings, naming: Naming, shapes: Shapes) -> Match:
     found: dict[Slot, str] = {}
     extra, left_out = [], []
     for name in shapes:
         slot = naming.locate(name)
         if slot and slot not in found:
             found[slot] = name
-        elif naming.kind == "hf" and other_part(name, settings.family):
+        elif other_part(name, settings.family):
             left_out.append(name)
         elif not is_computed(name) and not (naming.kind == "gguf" and name in ROPE_TENSORS):
             extra.append(name)
@@ -182,25 +222,17 @@ def bind(settings: Settings, naming: Naming, shapes: Shapes) -> Binding:
     if numbered and settings.layers * settings.experts > _MAX_SLOTS:
         raise FormatError(f"{len(shapes)} tensors cannot make {settings.experts} experts a layer")
     roles = _stored_roles(naming, {slot.role for slot in found})
-    names, missing, misshapen = {}, [], []
+    names, missing, misshapen = {}, {}, {}
     for slot in slots(settings, roles, numbered=numbered):
         if slot in found:
             name = names[slot] = found.pop(slot)
             expected = stored_shape(settings, naming, slot)
             is_flat_row = slot.role is Role.SHARED_ROUTER and shapes[name] == expected[1:]
             if shapes[name] != expected and not is_flat_row:
-                misshapen.append(f"'{name}' has shape {shapes[name]}, not {expected}")
+                misshapen[name] = expected
         elif slot != head or not settings.tied_head:
-            missing.append(f"'{_expected_name(settings, naming, slot)}'")
-    extra = [f"'{name:.200}'" for name in (*extra, *found.values())]
-    if missing or extra or misshapen:
-        problems = {"missing": missing, "extra": extra, "misshapen": misshapen}
-        lists = [_listed(kind, items) for kind, items in problems.items() if items]
-        raise FormatError(
-            f"its tensors do not fit a {settings.family} of {settings.layers} layers: "
-            f"{'; '.join(lists)}; convert the whole language model, with its own config"
-        )
-    return Binding(settings, naming, names, tuple(left_out))
+            missing[slot] = _expected_name(settings, naming, slot)
+    return Match(names, missing, misshapen, [*extra, *found.values()], left_out)
 
 
 def other_part(name: str, family: Family) -> str | None:

@@ -19,13 +19,18 @@ ACTIVATIONS = {
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
 }
 # Keys that no family's record covers, each with the values that change nothing.
-_FIXED = {"quantization_config": (), "rope_interleaved": (False,)}
+_FIXED = {"quantization_config": (), "rope_interleaved": (False,), "per_layer_config": ({},)}
+_OUTER_KEYS = (*_FIXED, "is_causal", "tie_word_embeddings")  # they hold for a text_config too
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 _PARTIAL = "partial_rotary_factor"
 _PLAIN_FEED_FORWARD_RATIO = 4  # GPT-2's, where the config gives no inner width
 _MODEL_CLASS = re.compile(r"For[A-Z]|Model$")
 _WRAPPER_CLASS = re.compile(r"Peft|Lora|Wrap|Parallel|Compiled|Optimized|Lightning|^Auto|^Model$")
 _CLASSES = {name.lower(): family for family in FAMILIES.values() for name in family.classes}
+# Every key that some family's settings are read from.
+CONFIG_KEYS = frozenset({"rope_scaling", "rope_parameters", _PARTIAL, *_OUTER_KEYS}).union(
+    *({*f.defaults, *f.config_keys.values(), *f.fixed} for f in FAMILIES.values())
+)
 
 
 def family_of(config: Config) -> Family | None:
@@ -50,9 +55,9 @@ def _classes(config: Config) -> list[str]:
 def settings_from_config(config: Config, pooling: str | None = None) -> Settings:
     family = supported_family(config)
     if config.get("model_type") in TEXT_MODELS:
-        outer = {key: config[key] for key in (*_FIXED, "tie_word_embeddings") if key in config}
+        outer = {key: config[key] for key in _OUTER_KEYS if key in config}
         config = {**Values(config, CONFIG).section("text_config").table, **outer}
-    for key, harmless in (_FIXED | dict(family.fixed)).items():
+    for key, harmless in (_FIXED | {"is_causal": (family.causal,), **family.fixed}).items():
         if config.get(key) not in (None, *harmless):
             raise _unsupported(key, config[key], family)
     stated = _with_defaults(config, family)
@@ -99,6 +104,19 @@ def settings_from_config(config: Config, pooling: str | None = None) -> Settings
         pooling=pooling,
         **_mixture(stated, feed_forward),
     )
+
+
+def settings_for_shapes(config: Config) -> Settings:
+    """Return settings that give the right tensors, even where they would run the model wrongly."""
+    family = family_of(config)
+    text = Values(config, CONFIG).section("text_config").table or config
+    if not family or not {"num_hidden_layers", "n_layer"} & text.keys():
+        raise UnsupportedModelError(f"{CONFIG} does not state a known model's layers")
+    if any(text.get(key) not in (None, *harmless) for key, harmless in family.fixed.items()):
+        raise UnsupportedModelError(f"{CONFIG} has a setting that may change the tensors")
+    sizes = {*family.defaults, *family.config_keys.values()} - {"hidden_act", "layer_types"}
+    stated = {key: value for key, value in {**text, **config}.items() if key in sizes}
+    return settings_from_config(stated | {"model_type": family.model_type})
 
 
 def embedding_scale(family: Family, width: int) -> float:

@@ -107,7 +107,9 @@ MISTRAL = Family(
     _classes("Mistral"),
     LLAMA.gguf,
     _NAMES,
-    _DEFAULTS | _sizes(32_000, 4096, 14_336, 32, 32, 8, 131_072) | {"sliding_window": 4096},
+    _DEFAULTS
+    | _sizes(32_000, 4096, 14_336, 32, 32, 8, 131_072)
+    | {"sliding_window": 4096, "layer_types": None},
     slides=lambda config, layer: True,
 )
 MIXTRAL = replace(
@@ -123,7 +125,7 @@ MIXTRAL = replace(
     ),
     stacked_names=_stacked_experts("mlp", "gate"),
     defaults={
-        **MISTRAL.defaults,
+        **_without(MISTRAL.defaults, "layer_types"),
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
         "sliding_window": None,
@@ -202,6 +204,22 @@ QWEN3_MOE = replace(
     slides=MISTRAL.slides,
 )
 
+
+def _mend_ollamas_gemma3(keys: dict[str, Any]) -> dict[str, Any]:
+    """Ollama's files leave out or misstate settings, which its own engine knows by the size."""
+    if "rope.freq_base" in keys:
+        return keys
+    mended = {"attention.layer_norm_rms_epsilon": 1e-6} | keys
+    mended["rope.freq_base"] = mended.pop("rope.global.freq_base", 1e6)
+    mended.setdefault("rope.freq_base_swa", mended.pop("rope.local.freq_base", 1e4))
+    if keys.get("attention.sliding_window") != keys.get("context_length"):
+        if keys.get("block_count") == 26:  # 1B
+            mended.pop("final_logit_softcapping", None)
+        elif keys.get("block_count") in (34, 48, 62):  # 4B, 12B and 27B
+            mended.setdefault("rope.scaling.factor", 8.0)
+    return mended
+
+
 GEMMA2 = Family(
     "gemma2",
     _classes("Gemma2"),
@@ -230,7 +248,7 @@ GEMMA3 = replace(
     GEMMA2,
     model_type="gemma3_text",
     classes=(*_classes("Gemma3"), "Gemma3TextModel", "Gemma3ForConditionalGeneration"),
-    gguf=GgufForm("gemma3", window_period=6, layers_scaled_by_width=62),
+    gguf=GgufForm("gemma3", window_period=6, layers_scaled_by_width=62, mend=_mend_ollamas_gemma3),
     names={**GEMMA2.names, **_QK_NORMS},
     defaults={
         **_without(GEMMA2.defaults, "attn_logit_softcapping"),
@@ -242,7 +260,7 @@ GEMMA3 = replace(
     },
     fixed={**GEMMA2.fixed, "attn_logit_softcapping": ()},
     slides=lambda config, layer: (layer + 1) % config["sliding_window_pattern"] != 0,
-    other_parts=("vision_tower", "multi_modal_projector"),
+    other_parts=("vision_tower", "multi_modal_projector", "v", "mm"),  # the last two in GGUF
 )
 
 PHI3 = Family(

@@ -26,6 +26,8 @@ class GgufForm:
     free_head_width: bool = True  # False if the heads together must be as wide as the model
     # With this many layers it scales scores by width / heads, in place of the head's width.
     layers_scaled_by_width: int | None = None
+    # Returns the architecture's keys as llama.cpp's converter writes them, given another tool's.
+    mend: Callable[[dict[str, Any]], dict[str, Any]] = lambda keys: keys
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,20 +7,12 @@ from ..format.errors import FormatError
 from .config import config_from_settings, settings_from_config
 from .differences import differences
 from .errors import UnsupportedModelError
-from .gguf_metadata import shortest
+from .generation import generation_from_gguf
 from .settings import Settings
 from .tokenizers.from_gguf import special_token_ids
 
 # transformers' defaults for these belong to one release of each family.
 _NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-# GGUF's keys after `general.sampling.`, and generation_config.json's.
-_SAMPLING = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repetition_penalty",
-}
 
 
 def config_for_gguf(
@@ -40,14 +32,7 @@ def config_for_gguf(
     return config | _NO_TOKEN_IDS | special_token_ids(metadata)
 
 
-def generation_config_for_gguf(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    stated = {ours: metadata.get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()}
-    sampling: dict[str, Any] = {
-        key: shortest(value) if isinstance(value, float) else value
-        for key, value in stated.items()
-        if isinstance(value, int | float) and value > 0
-    }
-    # transformers refuses to save a temperature or a cut-off for a model that does not sample.
-    if sampling.keys() - {"repetition_penalty"}:
-        sampling["do_sample"] = True
-    return special_token_ids(metadata) | sampling
+def generation_config_for_gguf(
+    metadata: Mapping[str, Any], where: object = "the GGUF file"
+) -> dict[str, Any]:
+    return special_token_ids(metadata) | generation_from_gguf(metadata, where)

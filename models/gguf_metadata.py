@@ -1,6 +1,7 @@
 """Settings from a GGUF file's metadata, as llama.cpp understands it, and back."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,21 @@ _YARN_TURNS = (1.0, 32.0)
 _LLAMA3_TURNS = (1.0, 4.0)
 _LLAMA3_CONTEXTS = (8192, *(1 << power for power in range(3, 21)))  # Meta's own comes first
 _PATTERN = "attention.sliding_window_pattern"
+# An architecture's keys, with their values, that restate what is read elsewhere, that only count
+# beside a key that is read, or that describe an image encoder.
+_IDLE = re.compile(
+    r"(vocab_size|tensor_data_layout|use_parallel_residual|attention\.layer_norm_(rms_)?epsilon"
+    r"|expert_(shared_)?feed_forward_length|rope\.(scale_linear|freq_base_swa|scaling\.finetuned)"
+    r"|rope\.scaling\.yarn_(beta_fast|beta_slow|attn_factor|truncate)|(vision|mm)\..*)=.*"
+    r"|(expert_(group_count|group_used_count|gating_func|weights_scale)"
+    r"|rope\.scaling\.yarn_ext_factor)=-?1(\.0)?",
+    re.DOTALL,
+)
+# Keys under other prefixes that say that the matrices were rotated or rescaled, and need inputs
+# that were too.
+_TRANSFORMS_WEIGHTS = re.compile(
+    r"^(prism|adapter)\.|^(?!general\.|tokenizer\.).*(hadamard|rotat(ed|ion)|quarot|spinquant)"
+)
 # Keys that stand for one key of config.json, and exist only for the families that read that.
 _SWITCHES = {
     "attention.scale": ("attention_multiplier", "attention_scale"),
@@ -104,6 +120,7 @@ def settings_from_gguf(
         for key, (config_key, field) in _SWITCHES.items()
         if config_key in family.defaults and stated.get(key)
     }
+    _check_nothing_is_unread(metadata, stated, family)
     return replace(settings, **switches)
 
 
@@ -114,6 +131,7 @@ def _own_keys(metadata: Mapping[str, Any], family: Family) -> Values:
         for key, value in metadata.items()
         if key.startswith(prefix)
     }
+    table = family.gguf.mend(table)
     covered = {
         "attention.causal": family.causal,
         "attention.value_length": table.get("attention.key_length"),
@@ -123,11 +141,23 @@ def _own_keys(metadata: Mapping[str, Any], family: Family) -> Values:
     for key, value in covered.items():
         if table.get(key, value) != value:
             raise _unsupported(prefix + key, table[key])
-    return Values(table, f"the {family.gguf.architecture} metadata")
+    return Values(table, f"the {family.gguf.architecture} metadata", set(covered))
+
+
+def _check_nothing_is_unread(metadata: Mapping[str, Any], stated: Values, family: Family) -> None:
+    """A key that is zero, false or empty switches its feature off."""
+    for key, value in stated.table.items():
+        usual = stated.table.get(key.removesuffix("_swa")) if key.endswith("_swa") else None
+        is_off = not any(value) if isinstance(value, list) else value in (0, "", usual)
+        if not (is_off or key in stated.asked or _IDLE.fullmatch(f"{key}={value!r:.20}")):
+            raise _unsupported(f"{family.gguf.architecture}.{key}", value)
+    for key, value in metadata.items():
+        if value and _TRANSFORMS_WEIGHTS.search(key):
+            raise _unsupported(key, value)
 
 
 def _unsupported(key: str, value: Any) -> UnsupportedModelError:
-    return UnsupportedModelError(f"'{key}': {value!r:.80} in the metadata is not supported")
+    return UnsupportedModelError(f"'{key:.200}': {value!r:.80} in the metadata is not supported")
 
 
 def shortest(value: float) -> float:
@@ -237,7 +267,8 @@ def _scaled(rope: Rope, stated: Values, divisors: Values) -> Rope:
             stated.number(f"rope.scaling.yarn_beta_{speed}", usual)
             for speed, usual in zip(("slow", "fast"), _YARN_TURNS, strict=True)
         ]
-        return replace(rope, turns=(turns[0], turns[1]), magnitude=magnitude)
+        truncate = bool(stated.get("rope.scaling.yarn_truncate", True))
+        return replace(rope, turns=(turns[0], turns[1]), truncate=truncate, magnitude=magnitude)
     if magnitude != 1:
         raise _unsupported("rope.scaling.attn_factor", magnitude)
     return rope if factor == 1 else replace(rope, kind="linear", factor=factor)

@@ -9,8 +9,10 @@ import numpy as np
 import numpy.typing as npt
 
 from ..format.errors import FormatError
+from .errors import UnsupportedModelError
 from .families import LLAMA, MISTRAL
 from .jsonfiles import parse_json_object
+from .rope import ORIGINAL_CONTEXT
 from .values import Values
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -20,13 +22,15 @@ PARAMS = "params.json"
 _LAYER_TENSOR = re.compile(r"layers\.(?P<layer>0|[1-9][0-9]{0,5})\.(?P<module>.+)\.weight")
 
 # Settings that are read here or that only restate the tensors' shapes.
-_KNOWN_PARAMS = frozenset(
+KNOWN_PARAMS = frozenset(
     {"dim", "n_layers", "n_heads", "n_kv_heads", "norm_eps", "vocab_size", "rope_theta"}
     | {"use_scaled_rope", "rope_scaling_factor", "max_seq_len", "max_batch_size"}
     | {"multiple_of", "ffn_dim_multiplier", "head_dim", "hidden_dim", "sliding_window"}
+    | {"yarn", "max_position_embeddings", "tied_embeddings", "model_parallel_size", "dropout"}
 )
 _DEFAULT_THETA = 10_000.0
 _CODE_LLAMA_THETA = 1_000_000.0
+_CODE_LLAMA_VOCABULARY = 32_016
 _LLAMA3_THETA = 500_000.0
 _LLAMA3_VOCABULARY = 128_256
 _LLAMA3_CONTEXT = 8192
@@ -67,8 +71,9 @@ def config_of(
     if not params and "ggml.n_embd" in metadata:
         params = _legacy_params(Values(metadata, "the ggml header"), shapes)
         notices.append(
-            "ggml files do not store the norms' epsilon or RoPE's base; using LLaMA 1's. "
-            "For a later model, put its params.json beside the file"
+            "ggml files do not store the norms' epsilon or RoPE's base; using "
+            f"{params['norm_eps']:g} and {params['rope_theta']:g}. If the model has others, put "
+            "its params.json beside the file"
         )
     elif PARAMS not in assets:
         return None
@@ -79,12 +84,16 @@ def config_of(
 def _legacy_params(header: Values, shapes: Shapes) -> dict[str, Any]:
     width, heads = header.count("ggml.n_embd"), header.count("ggml.n_head")
     key_rows = (shapes.get("layers.0.attention.wk.weight") or (width,))[0]
+    # Code Llama shows in its tokens, and Llama 2 70B in its shared key heads.
+    is_code_llama = header.get("ggml.n_vocab") == _CODE_LLAMA_VOCABULARY
+    is_later = is_code_llama or (key_rows < width and header.get("ggml.n_vocab") == 32_000)
     return {
+        "rope_theta": _CODE_LLAMA_THETA if is_code_llama else _DEFAULT_THETA,
         "dim": width,
         "n_layers": header.count("ggml.n_layer"),
         "n_heads": heads,
         "n_kv_heads": key_rows * heads // width,
-        "norm_eps": LLAMA.defaults["rms_norm_eps"],
+        "norm_eps": 1e-5 if is_later else LLAMA.defaults["rms_norm_eps"],
         "max_seq_len": LLAMA.defaults["max_position_embeddings"],
     }
 
@@ -127,11 +136,13 @@ def hugging_face_config(params: Mapping[str, Any], shapes: Shapes, where: object
                 "convert all of the model's shards, with its own params.json"
             )
 
-    notices = [
-        f"params.json has '{key}', which Llama does not use; it is ignored"
-        for key in params
-        if key not in _KNOWN_PARAMS and params[key] is not None
-    ]
+    for key in params.keys() - KNOWN_PARAMS:
+        if params[key] not in (None, False, {}):
+            raise UnsupportedModelError(
+                f"{where}: '{key:.80}' in params.json is not supported; start from the model's "
+                "Hugging Face release or, if the key does not change the model, remove it"
+            )
+    notices = []
     theta = setting("rope_theta", _DEFAULT_THETA)
     scaling = None
     if params.get("use_scaled_rope"):
@@ -143,6 +154,11 @@ def hugging_face_config(params: Mapping[str, Any], shapes: Shapes, where: object
             )
         scaling = _rope_scaling(setting("rope_scaling_factor", factor or _META_ROPE_FACTOR))
     context = _SCALED_CONTEXT if scaling else _released_context(theta, vocabulary, heads > kv_heads)
+    if params.get("yarn"):
+        scaling = _yarn(Values(params, f"{where}: {PARAMS}").section("yarn"))
+        context = int(scaling["factor"] * scaling[ORIGINAL_CONTEXT])
+    if params.get("max_position_embeddings") is not None:
+        context = int(setting("max_position_embeddings"))
     if context is None:
         context = 2048  # LLaMA 1's, the shortest
         if params.get("max_seq_len") is None:
@@ -166,7 +182,7 @@ def hugging_face_config(params: Mapping[str, Any], shapes: Shapes, where: object
         "rope_theta": theta,
         "rope_scaling": scaling,
         "tie_word_embeddings": "output.weight" not in shapes,
-        **_special_tokens(vocabulary, scaled=scaling is not None),
+        **_special_tokens(vocabulary, scaled=bool(params.get("use_scaled_rope"))),
     }
     if params.get("sliding_window") is not None:  # Mistral's own releases have Meta's names too
         config |= {
@@ -187,11 +203,25 @@ def _rope_scaling(factor: float) -> dict[str, Any]:
     }
 
 
+def _yarn(stated: Values) -> dict[str, Any]:
+    """Translate Mistral's names for YaRN's parameters."""
+    for key in stated.table.keys() - {"factor", ORIGINAL_CONTEXT, "alpha", "beta", "apply_scale"}:
+        raise UnsupportedModelError(f"{stated.what}: '{key:.80}' of 'yarn' is not supported")
+    return {
+        "rope_type": "yarn",
+        "factor": stated.number("factor"),
+        ORIGINAL_CONTEXT: stated.count(ORIGINAL_CONTEXT),
+        "beta_slow": stated.number("alpha", 1),
+        "beta_fast": stated.number("beta", 32),
+        **({} if stated.get("apply_scale", True) else {"attention_factor": 1.0}),
+    }
+
+
 def _released_context(theta: float, vocabulary: int, shares_heads: bool) -> int | None:
     """Recognise a release. LLaMA 1 and the smaller Llama 2 models cannot be told apart."""
     if theta == _LLAMA3_THETA and vocabulary == _LLAMA3_VOCABULARY:
         return _LLAMA3_CONTEXT
-    if theta == _CODE_LLAMA_THETA and vocabulary in (32_000, 32_016):
+    if theta == _CODE_LLAMA_THETA and vocabulary in (32_000, _CODE_LLAMA_VOCABULARY):
         return 16_384
     if theta == _DEFAULT_THETA and vocabulary == 32_000 and shares_heads:
         return 4096  # Llama 2 70B

@@ -103,6 +103,8 @@ def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
 def rope_from_config(stated: Values, width: int, context: int) -> Rope:
     """Read a config's `rope_parameters`, with the keys that may stand outside it filled in."""
     kind = stated.get("rope_type") or stated.get("type") or "default"
+    if kind == "dynamic" and stated.get("alpha") is None:
+        kind = "default"  # it changes nothing within the context length, which nothing exceeds
     if kind not in KINDS:
         raise UnsupportedModelError(
             f"RoPE scaling of type '{kind!s:.40}' is not supported, only {', '.join(KINDS[1:])}"

@@ -58,6 +58,12 @@ class Settings:
                 "mend the model's settings"
             )
 
+    @property
+    def max_positions(self) -> int:
+        """YaRN is usually added to a config that keeps the context length from before."""
+        stretched = (rope for rope in set(self.ropes) if rope and rope.kind == "yarn")
+        return max([self.context, *(int(r.original_context * r.factor) for r in stretched)])
+
     def has(self, role: Role) -> bool:
         """Whether the model has this module, on its own or as a part of a fused one."""
         return unfused([role]) <= unfused(self.family.names)

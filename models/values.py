@@ -1,7 +1,7 @@
 """Reading settings from a config or from metadata, where any value may be of the wrong kind."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..format.errors import FormatError
@@ -13,8 +13,10 @@ _LARGEST = 1 << 63
 class Values:
     table: Mapping[str, Any]
     what: str  # for messages: "config.json"
+    asked: set[str] = field(default_factory=set, compare=False)  # the keys that were looked up
 
     def __contains__(self, key: str) -> bool:
+        self.asked.add(key)
         return self.table.get(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:

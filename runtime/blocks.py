@@ -44,7 +44,7 @@ def attention_block(weights: Weights, layer: int, *, long: bool) -> Block:
         neighbours=weights.binding.naming.adjacent_pairs,
         causal=settings.family.causal,
         cap=settings.attention_cap or 0.0,
-        window=window if window and window < settings.context else 0,
+        window=window if window and window < settings.max_positions else 0,
     )
     return Block(
         attention=attention,

@@ -1,6 +1,7 @@
 """One text's progress through a Decoder."""
 
 import operator
+import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,13 +14,15 @@ from ..format.dtypes import Array
 from ..loader.packed import Floats
 from ..loader.state import save_state, state_size
 from .cache import KeyValueCache
+from .constraints import Constraints
 from .network import Rows
+from .sampling import Sampler
 from .saving import describe_context, resume_context
+from .text import UntilStop
 
 if TYPE_CHECKING:
     from ..loader.state import Place
     from .decoder import Decoder
-    from .sampling import Sampler
 
 
 class Context:
@@ -30,7 +33,8 @@ class Context:
 
     def __init__(self, decoder: "Decoder", state: "Place | None" = None) -> None:
         self._decoder, self._network = decoder, decoder._network
-        self._busy = threading.Lock()
+        self._busy: dict[int, threading.Lock] = {}  # by process id
+        self._edits = 0  # counts the changes to the tokens
         # The cache may lack the last token that was generated, which the next call then reads.
         self._tokens: list[int] = []
         self._cache = self._network.new_cache()
@@ -48,7 +52,7 @@ class Context:
         With `all_logits`, give those that follow each: (len(ids), vocabulary).
         """
         with self._alone():
-            new = self._checked(ids)
+            new = self._checked(ids, len(self._tokens))
             logits = self._read(new, len(new) if all_logits else 1)
             return logits if all_logits else logits[0]
 
@@ -64,25 +68,27 @@ class Context:
     ) -> Iterator[str]:
         """Continue plain text, or answer chat messages, and yield the text as it comes.
 
-        It ends at a stop token, after `max_tokens`, or when the context is full. Temperature 0
-        takes the likeliest token, after the model's own repetition penalty. Of a chat that starts
-        with what this context holds, only the rest is read.
+        It ends at one of the model's stop tokens or stop strings, after `max_tokens`, or when the
+        context is full. Temperature 0 takes the likeliest token that the model's generation
+        settings allow. A chat replaces what the context holds, and only what is new is read.
         """
-        from .sampling import Sampler
-
         if operator.index(max_tokens) < 0:
             raise ValueError(f"max_tokens must be at least 0, not {max_tokens}")
-        text = self._decoder.text
-        ids = self._checked(text.prompt_tokens(prompt, before=self._tokens))
+        text, network = self._decoder.text, self._network
         sampler = Sampler(
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             seed=seed,
-            repetition_penalty=text.repetition_penalty,
-            history=self._tokens + ids,
+            settings=text.generation_settings,
+            label=network.label,
         )
-        return self._stream(ids, sampler, max_tokens, len(self._tokens))
+        is_chat = not isinstance(prompt, str)
+        start = 0 if is_chat else len(self._tokens)
+        ids = text.prompt_tokens(prompt, network.context_length, first=not start)
+        edits = None if is_chat else self._edits
+        constraints = self._decoder._constraints
+        return self._stream(self._checked(ids, start), edits, constraints, sampler, max_tokens)
 
     def state_size(self) -> int:
         """Give the exact number of bytes that `save` would write, without reading the cache."""
@@ -108,39 +114,66 @@ class Context:
         return self.__copy__()
 
     def _stream(
-        self, prompt: list[int], sampler: "Sampler", max_tokens: int, start: int
+        self,
+        prompt: list[int],
+        edits: int | None,
+        constraints: Constraints,
+        sampler: Sampler,
+        max_tokens: int,
     ) -> Iterator[str]:
-        self._check_length_is(start)
-        logits = self.feed(prompt)
+        """`edits` is the count at which a text that continues the context was given."""
+        with self._alone(edits):
+            if edits is None:
+                prompt = self._keep_common_prefix(prompt)
+            logits, edits = self._read(prompt, 1)[0], self._edits
         text = self._decoder.text
-        stream = text.stream(self._tokens)
-        for count in range(min(max_tokens, self._network.context_length - len(self._tokens))):
-            with self._alone():
-                self._check_length_is(start + len(prompt) + count)
-                token = sampler.pick(self._read([], 1)[0] if count else logits)
-                self._tokens.append(token)
+        stream, shown = text.stream(self._tokens), UntilStop(text.stop_strings)
+        most = min(max_tokens, self._network.context_length - len(self._tokens))
+        for count in range(most):
+            with self._alone(edits):
+                logits = self._read([], 1)[0] if count else logits
+                scores = constraints.apply(logits, self._tokens, count, is_last=count + 1 == most)
+                self._tokens.append(token := sampler.pick(scores))
+                edits = self._edits = self._edits + 1
             if token in text.stop_tokens:
                 break
-            if piece := stream.add(token):
+            if piece := shown.add(stream.add(token)):
                 yield piece
-        if rest := stream.finish():
+            if shown.stopped:
+                break
+        if rest := shown.add(stream.finish(), is_last=True):
             yield rest
 
-    def _check_length_is(self, expected: int) -> None:
-        if len(self._tokens) != expected:
-            raise RuntimeError(
-                "the context read other tokens while this text was being generated; "
-                "call generate again to go on from them"
-            )
+    def _keep_common_prefix(self, chat: list[int]) -> list[int]:
+        """Forget what the chat does not start with, and return the rest: one token or more."""
+        pairs = enumerate(zip(self._tokens, chat[:-1], strict=False))
+        shorter = min(len(self._tokens), len(chat) - 1)
+        kept = next((at for at, (old, new) in pairs if old != new), shorter)
+        self._edits += 1
+        # Past `short_length` all the keys were computed with LongRoPE's other frequencies.
+        was_long = self._cache.length > self._network.short_length >= kept
+        self._cache.truncate(0 if was_long else min(kept, self._cache.length))
+        del self._tokens[kept:]
+        return chat[kept:]
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        if self._busy.locked():
+    def _alone(self, edits: int | None = None) -> Iterator[None]:
+        """Keep other threads out. With `edits`, the tokens must not have changed since then."""
+        # The child of a fork has a lock of its own, and lacks the thread that may have been here.
+        busy = self._busy.setdefault(os.getpid(), threading.Lock())
+        if busy.locked():
             raise RuntimeError("this context is in use; give each thread a context of its own")
-        with self._busy:
+        with busy:
+            if edits not in (None, self._edits):
+                raise RuntimeError(
+                    "the context read other tokens while this text was being generated; "
+                    "call generate again to go on from them"
+                )
+            if self._cache.length > len(self._tokens):
+                self._cache.truncate(len(self._tokens))
             yield
 
-    def _checked(self, ids: npt.ArrayLike) -> list[int]:
+    def _checked(self, ids: npt.ArrayLike, start: int) -> list[int]:
         array, network = np.asarray(ids), self._network
         if array.ndim != 1:
             raise ValueError(f"ids must be a sequence of token ids, not of shape {array.shape}")
@@ -153,9 +186,9 @@ class Context:
         if not 0 <= min(values) <= max(values) < size:
             stray = next(value for value in values if not 0 <= value < size)
             raise ValueError(f"token id {stray} is out of range: the vocabulary has {size}")
-        if len(self._tokens) + len(values) > network.context_length:
+        if start + len(values) > network.context_length:
             raise ValueError(
-                f"{len(values)} tokens after {len(self._tokens)} exceed the model's context length "
+                f"{len(values)} tokens after {start} exceed the model's context length "
                 f"of {network.context_length}; shorten the text or start a new context"
             )
         return values
@@ -165,12 +198,14 @@ class Context:
         network, cache = self._network, self._cache
         cached, known = cache.length, len(self._tokens)
         long = known + len(new) > network.short_length
+        # A text that outgrows `short_length` needs all of its keys under other frequencies.
+        filled = network.new_cache() if long and cached <= network.short_length else cache
         try:
-            if long and cached <= network.short_length:  # all the keys so far turned too fast
-                self._cache = network.new_cache()
-            unread = np.array(self._tokens[self._cache.length :] + new, np.int64)
-            logits = self._forward(unread, self._cache, wanted, long)
+            unread = np.array(self._tokens[filled.length :] + new, np.int64)
+            logits = self._forward(unread, filled, wanted, long)
+            self._cache = filled
             self._tokens += new
+            self._edits += bool(new)
         except BaseException:
             del self._tokens[known:]
             self._cache = cache

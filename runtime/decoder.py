@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Self
 
 from ..format.container import StrPath
 from ..format.errors import FormatError
+from ..format.lazy import cached_property
 from ..format.records import UNSET
 from ..loader.experts.cache import ExpertCache
 from ..loader.opening import Options
 from ..models.errors import UnsupportedModelError
+from .constraints import Constraints
 from .context import Context
 from .experts import unmarked_experts
 from .network import Network
@@ -66,6 +68,11 @@ class Decoder:
         self.text = Text(model.assets, model.metadata, label)  # it loads nothing until it is used
         self.vocabulary_size: int = settings.vocabulary
         self.context_length: int = self._network.context_length
+
+    @cached_property
+    def _constraints(self) -> Constraints:
+        text, label = self.text, self._network.label
+        return Constraints(text.generation_settings, text.stop_tokens, self.vocabulary_size, label)
 
     def context(self, state: "Place | None" = None) -> Context:
         """Start an empty context, or resume one from the path or buffer that it was saved to."""

@@ -15,9 +15,6 @@ from ..models.errors import UnsupportedModelError
 from .network import Network, Rows
 from .opening import checked_threads, label_of, open_bound
 from .sentences import SentencePipeline
-from .text import Text
-
-_TEXTS_AT_ONCE = 1024  # whose tokens are held in memory
 
 
 class Encoder:
@@ -40,7 +37,6 @@ class Encoder:
             self._network = Network(binding, model, label, threads=threads)
             self._network.check()
             self._pipeline = SentencePipeline(model.assets, model.metadata, binding, label)
-            self._text = Text(model.assets, model.metadata, label)
             opened.pop_all()
         self.width: int = self._pipeline.width
         self.max_length: int = self._pipeline.max_length
@@ -73,14 +69,12 @@ class Encoder:
         """Group the texts' tokens into steps. There is no padding, so lengths need not match."""
         batch: list[list[int]] = []
         rows = 0
-        for first in range(0, len(texts), _TEXTS_AT_ONCE):
-            prepared = map(self._pipeline.prepare, texts[first : first + _TEXTS_AT_ONCE])
-            for tokens in self._text.tokenize_batch(prepared, self.max_length):
-                if batch and rows + len(tokens) > self._network.step_rows:
-                    yield batch
-                    batch, rows = [], 0
-                batch.append(tokens)
-                rows += len(tokens)
+        for tokens in map(self._pipeline.tokens, texts):
+            if batch and rows + len(tokens) > self._network.step_rows:
+                yield batch
+                batch, rows = [], 0
+            batch.append(tokens)
+            rows += len(tokens)
         if batch:
             yield batch
 

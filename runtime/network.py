@@ -1,7 +1,7 @@
 """The forward pass of any family, over rows from one text or from several."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from .. import native
 from ..format.dtypes import Array
 from ..format.errors import FormatError
+from ..format.lazy import cached_property
 from ..loader.experts.cache import ExpertCache
 from ..loader.packed import Floats
 from ..models.binding import Binding, recognise
@@ -26,6 +27,10 @@ Tap = Callable[[tuple[str, ...], int | None, Floats, Array | None], object]
 
 _STEP_BYTES = 12 << 20  # of working memory; more rows than this allows gain little
 _STEP_ROWS = range(48, 256 + 1)
+
+
+class NotFiniteError(FormatError):
+    """The model's outputs have NaN or infinity in them."""
 
 
 class Rows(NamedTuple):
@@ -84,7 +89,7 @@ class Network:
         self.threads = threads or native.usable_cores()
         self.weights = weights = Weights(binding, tensors, label, fused=fused)
         self.cache_shape = CacheShape(settings.layers, settings.kv_heads, settings.head_width)
-        self.context_length = min(settings.context, kernels.MAX_POSITIONS)
+        self.context_length = min(settings.max_positions, kernels.MAX_POSITIONS)
         stretched = [rope for rope in settings.ropes if rope and rope.kind == "longrope"]
         # A longer text turns at other frequencies, from its first token on.
         self.short_length = stretched[0].original_context if stretched else self.context_length
@@ -160,9 +165,8 @@ class Network:
                 kernels.run_blocks(chosen, hidden, sequences, kept, self.threads, show, fetch)
         except FloatingPointError:
             raise FormatError(
-                f"{self.label}: attention met a key or value that is not finite, or too large for "
-                "its f16 cache; check the weights with `llama-convert verify`, and if they are "
-                "sound, run the model in transformers"
+                f"{self.label}: attention met a key or value that is not finite, or that overflows "
+                "its f16 cache; run the model in transformers, with load_model"
             ) from None
         for length, cache in texts:
             if cache:
@@ -189,9 +193,9 @@ class Network:
 
     def check_finite(self, outputs: Floats) -> None:
         if not native.max_abs(outputs) < np.inf:
-            raise FormatError(
-                f"{self.label}: the model's outputs are not finite; check its weights with "
-                "`llama-convert verify`, or convert it again"
+            raise NotFiniteError(
+                f"{self.label}: the model's outputs are not finite: a weight is NaN, or its "
+                "activations overflow; convert the original again, with --dtype bf16 or f32"
             )
 
     def _blocks_of(self, layers: range, *, long: bool) -> tuple[kernels.CheckedBlock, ...]:

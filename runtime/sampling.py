@@ -3,11 +3,17 @@
 import math
 import operator
 import random
-from collections.abc import Iterable
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..models.generation import in_effect
+from ..models.values import Values
+from .constraints import refuse_settings
+
+_LACKING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h", "xtc_probability", "mirostat")
 # Tokens further below the best than this, in nats, have under 1e-13 of its chance: never drawn.
 _REACH = 30.0
 _SQUARINGS = 10
@@ -24,9 +30,10 @@ class NonFiniteLogitsError(ValueError):
 
 
 class Sampler:
-    """Applies the repetition penalty, temperature, top-k and top-p, in transformers' order.
+    """Applies temperature, top-k, top-p and min-p, in transformers' order.
 
-    `history` is the tokens so far, the prompt included. A temperature of 0 takes the best token.
+    A temperature of 0 takes the best token. The model's `settings` stand in for cut-offs that are
+    not given.
     """
 
     def __init__(
@@ -36,8 +43,8 @@ class Sampler:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
-        repetition_penalty: float = 1.0,
-        history: Iterable[int] = (),
+        settings: Mapping[str, Any] | None = None,
+        label: object = "the model",
     ) -> None:
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be 0 or more, not {temperature}")
@@ -45,25 +52,26 @@ class Sampler:
             raise ValueError(f"top_k must be 1 or more, not {top_k}")
         if top_p is not None and not 0 < top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}")
-        if not 0 < repetition_penalty < math.inf:
-            raise ValueError(f"repetition_penalty must be above 0, not {repetition_penalty}")
-        self._temperature, self._top_k, self._top_p = float(temperature), top_k, top_p
-        self._penalty = np.float32(repetition_penalty)
-        self._seen = set(history)
+        own = in_effect(settings) if settings and temperature else {}
+        refuse_settings(_LACKING, own, label)
+        if own.get("top_k") == -1:  # how vLLM switches it off
+            del own["top_k"]
+        stated = Values(own, f"{label}: generation_config.json")
+        self._temperature = float(temperature)
+        self._top_k = top_k or (stated.count("top_k") if "top_k" in stated else None)
+        self._top_p = top_p or stated.optional_number("top_p")
+        self._min_p = min(stated.optional_number("min_p") or 0, 1)
         # Python promises that a seed gives the same `random()` in every release; NumPy does not.
         self._random = random.Random(None if seed is None else operator.index(seed) % 2**64)
 
-    def pick(self, logits: NDArray[np.float32]) -> int:
-        """Choose a token and add it to the history. `logits` is left as it is."""
-        if not np.isfinite(logits).all():
+    def pick(self, scores: NDArray[np.float32]) -> int:
+        """Choose a token. One that is banned has minus infinity. `scores` is left as it is."""
+        best = int(scores.argmax())
+        if scores[best] == -np.inf:
+            raise ValueError("the model's generation settings ban every token that could follow")
+        if not np.isfinite(scores[best]):  # argmax finds a NaN too
             raise NonFiniteLogitsError
-        if self._penalty != 1 and self._seen:
-            logits, seen = logits.copy(), np.fromiter(self._seen, np.intp, len(self._seen))
-            old = logits[seen]
-            logits[seen] = np.where(old < 0, old * self._penalty, old / self._penalty)
-        token = self._draw(logits) if self._temperature else int(logits.argmax())
-        self._seen.add(token)
-        return token
+        return self._draw(scores) if self._temperature else best
 
     def _draw(self, logits: NDArray[np.float32]) -> int:
         """Tokens that tie at the edge of top-k or top-p are all kept, so no sort order matters."""
@@ -77,6 +85,7 @@ class Sampler:
             falling = np.sort(weights)[::-1]
             totals = falling.cumsum()
             weights[weights < falling[totals.searchsorted(self._top_p * totals[-1])]] = 0
+        weights[weights < self._min_p] = 0  # the best token's weight is 1
         totals = weights.cumsum()  # adds in order, unlike `sum`, whose order depends on the CPU
         return int(tokens[totals.searchsorted((1 - self._random.random()) * totals[-1])])
 

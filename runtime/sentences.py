@@ -9,28 +9,33 @@ import ml_dtypes
 import numpy as np
 
 from ..format.errors import FormatError
+from ..format.lazy import cached_property
 from ..loader.multiply import kernel_matrix
 from ..loader.packed import Floats
 from ..models.binding import Binding
 from ..models.errors import UnsupportedModelError
 from ..models.jsonfiles import parse_json_object
-from ..models.sentence import sentence_files, sentence_modules
+from ..models.sentence import sentence_files, sentence_modules, sentence_settings
+from ..models.tokenizers.files import TokenizerFiles
+from ..models.tokenizers.from_gguf import gguf_options
 from ..models.values import Values
 from ..native import runtime as kernels
+from .text import Text
 
 
-def _weighted_mean(rows: Floats) -> Any:
-    weights = np.arange(1, len(rows) + 1, dtype=np.float32)
-    return (rows * weights[:, np.newaxis]).sum(0) / np.float32(len(rows) * (len(rows) + 1) / 2)
+def _weighted_mean(rows: Floats, first: int) -> Any:
+    weights = np.arange(first + 1, first + len(rows) + 1, dtype=np.float32)
+    return (rows * weights[:, np.newaxis]).sum(0) / np.float32(weights.sum(dtype=np.float64))
 
 
-# numpy adds whole rows in order, so these sums are the same on every CPU.
-_POOLINGS: dict[str, Callable[[Floats], Any]] = {
-    "cls": lambda rows: rows[0],
-    "lasttoken": lambda rows: rows[-1],
-    "max": lambda rows: rows.max(0),
-    "mean": lambda rows: rows.sum(0) / np.float32(len(rows)),
-    "mean_sqrt_len_tokens": lambda rows: rows.sum(0) / np.sqrt(np.float32(len(rows))),
+# Each gets a text's rows from a first position on. numpy adds whole rows in order, so these sums
+# are the same on every CPU.
+_POOLINGS: dict[str, Callable[[Floats, int], Any]] = {
+    "cls": lambda rows, _: rows[0],
+    "lasttoken": lambda rows, _: rows[-1],
+    "max": lambda rows, _: rows.max(0),
+    "mean": lambda rows, _: rows.sum(0) / np.float32(len(rows)),
+    "mean_sqrt_len_tokens": lambda rows, _: rows.sum(0) / np.sqrt(np.float32(len(rows))),
     "weightedmean": _weighted_mean,
 }
 # A dense layer's activations, by their class in torch. Each works in place.
@@ -73,23 +78,33 @@ class SentencePipeline:
         for kind, folder in modules.after if modules else ():
             self._steps.append(self._known("module", kind, builders)(folder))
 
-        whole, own = self._config("config_sentence_transformers.json"), "sentence_bert_config.json"
-        try:
-            self.width = min(self.width, whole.count("truncate_dim", self.width))
-            self.max_length = min(self._stated_length(own) or settings.context, settings.context)
-        except FormatError as error:
-            raise FormatError(f"{label}: {error}") from None
-        self._lower_case = bool(self._config(own).get("do_lower_case"))
-        self._prompt = self._default_prompt(whole)
+        options = gguf_options(metadata) | TokenizerFiles(assets, label).kept_options()
+        self._stated = stated = sentence_settings(assets, options, settings.context, label)
+        self._pools_prompt = not modules or modules.include_prompt
+        self._text = Text(assets, metadata, label, lowercases=stated.do_lower_case)
+        self.width = min(self.width, stated.truncate_dim or self.width)
+        self.max_length = stated.max_seq_length
 
-    def prepare(self, text: str) -> str:
+    def tokens(self, text: str) -> list[int]:
         if not isinstance(text, str):
             raise TypeError(f"each text must be a str, not {type(text).__name__}")
-        return (self._prompt + text).lower() if self._lower_case else self._prompt + text
+        prompted = self._stated.default_prompt + text
+        return self._text.truncated_tokens(prompted, self.max_length, self._stated.truncation_side)
+
+    @cached_property
+    def _unpooled(self) -> int:
+        """How many of each text's first tokens are left out, as being the prompt."""
+        if self._pools_prompt or not self._stated.default_prompt:
+            return 0
+        prompt = self.tokens("")
+        return len(prompt) - (not self._text.detokenize(prompt[-1:], skip_special_tokens=True))
 
     def finish(self, texts: Sequence[Floats]) -> Floats:
         """Turn each text's rows into its vector."""
-        pooled = [[pool(rows) for pool in self._poolings] for rows in texts]
+        first = self._unpooled
+        if any(len(rows) <= first for rows in texts):
+            raise ValueError("a text adds no tokens to the prompt, so it has no vector")
+        pooled = [[pool(rows[first:], first) for pool in self._poolings] for rows in texts]
         vectors = np.array(pooled, np.float32).reshape(len(texts), -1)
         for step in self._steps:
             vectors = step(vectors)
@@ -107,23 +122,6 @@ class SentencePipeline:
         return UnsupportedModelError(
             f"{self._label}: the runtime does not have {what}; use sentence-transformers"
         )
-
-    def _stated_length(self, name: str) -> int | None:
-        if "max_seq_length" in (own := self._config(name)):
-            return own.count("max_seq_length")
-        # A tokenizer without a limit states 1e30.
-        length = self._config("tokenizer_config.json").get("model_max_length")
-        return length if type(length) is int and length > 0 else None
-
-    def _default_prompt(self, config: Values) -> str:
-        name = config.get("default_prompt_name")
-        prompt = "" if name is None else config.section("prompts").get(str(name))
-        if not isinstance(prompt, str):
-            raise FormatError(f"{self._label}: {config.what} lacks its default prompt; mend it")
-        poolings = [name for name in self._assets if name.endswith("Pooling/config.json")]
-        if prompt and not all(self._config(name).get("include_prompt", True) for name in poolings):
-            raise self._unsupported("pooling that leaves out the prompt ('include_prompt')")
-        return prompt
 
     def _module_config(self, folder: str) -> Values:
         config = self._config(f"{folder}/config.json")

@@ -1,25 +1,29 @@
 """Between text and a model's tokens: tokenising, chat templates and streaming output."""
 
-import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..format.errors import FormatError
-from ..format.extras import needs_extra
+from ..format.lazy import cached_property, importing_property
 from ..format.wording import listed
+from ..models.generation import generation_settings
 
 if TYPE_CHECKING:
-    from jinja2 import Template
     from tokenizers import Encoding, Tokenizer
 
+    from ..models.tokenizers.chat_template import ChatTemplate
     from ..models.tokenizers.loading import ModelTokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # how part of a character decodes
 _ID_LIMIT = 1 << 32  # the tokenizers library's ids are u32
+# Tokenising takes about 200 bytes a character, so a long text is first looked at in parts.
+_PART_CHARACTERS = 1 << 15
+_CHARACTERS_A_TOKEN = 6  # a little over the usual
+_TOKENS_NEAR_A_CUT = 128  # those that may change if a text is cut: a whole word of WordPiece's
 
 
 class Text:
@@ -29,15 +33,23 @@ class Text:
     """
 
     def __init__(
-        self, assets: Mapping[str, bytes], metadata: Mapping[str, Any], label: object
+        self,
+        assets: Mapping[str, bytes],
+        metadata: Mapping[str, Any],
+        label: object,
+        *,
+        lowercases: bool = False,
     ) -> None:
+        self._lowercases = lowercases
         self._assets, self._metadata, self._label = assets, metadata, label
 
-    @cached_property
+    @importing_property
     def _own(self) -> "ModelTokenizer":
         from ..models.tokenizers.loading import ModelTokenizer
 
-        return ModelTokenizer(self._assets, self._metadata, self._label)
+        return ModelTokenizer(
+            self._assets, self._metadata, self._label, lowercases=self._lowercases
+        )
 
     @property
     def has_tokenizer(self) -> bool:
@@ -47,39 +59,37 @@ class Text:
     def tokenizer(self) -> "Tokenizer":
         return self._own.tokenizer
 
-    @property
-    def stop_tokens(self) -> frozenset[int]:
-        return self._own.stop_tokens
-
-    @property
+    @cached_property
     def generation_settings(self) -> Mapping[str, Any]:
-        """Older models keep them in config.json, and GGUF in keys of its own."""
-        from_gguf = {"repetition_penalty": self._metadata.get("general.sampling.penalty_repeat")}
-        return {**from_gguf, **(self._own.files.generation_config or self._own.files.config)}
+        return generation_settings(self._assets, self._metadata, self._label)
 
-    @property
-    def repetition_penalty(self) -> float:
-        penalty = self.generation_settings.get("repetition_penalty")
-        if penalty is None:
-            return 1.0
-        if type(penalty) not in (int, float) or not 0 < penalty < math.inf:
-            raise FormatError(
-                f"{self._label}: its repetition_penalty is {penalty!r:.40}, not a number above 0; "
-                "mend generation_config.json"
-            )
-        return float(penalty)
+    @cached_property
+    def stop_strings(self) -> list[str]:
+        return stop_strings(self.generation_settings, self._label)
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """A stop string that is a special token counts too, since those never reach the text."""
+        spelled = (self.tokenize(text, add_special_tokens=False) for text in self.stop_strings)
+        special = (ids for ids in spelled if not self.detokenize(ids, skip_special_tokens=True))
+        return self._own.stop_tokens | {ids[0] for ids in special if len(ids) == 1}
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return list(self._encode(text, add_special_tokens).ids)
 
-    def tokenize_batch(self, texts: Iterable[str], max_length: int) -> list[list[int]]:
-        """Cut each text so that, with its special tokens, it has at most `max_length`."""
+    def truncated_tokens(self, text: str, max_length: int, side: str = "right") -> list[int]:
+        """Cut a text at one side so that, with its special tokens, it has at most `max_length`."""
         room = max(0, max_length - self.tokenizer.num_special_tokens_to_add(False))
+        characters = (room + _TOKENS_NEAR_A_CUT) * _CHARACTERS_A_TOKEN
+        while True:
+            part = text[:characters] if side == "right" else text[-characters:]
+            encoding = self._encode(part, add_special_tokens=False)
+            if len(part) == len(text) or len(encoding) >= room + _TOKENS_NEAR_A_CUT:
+                break
+            characters *= 2
         # The library's own truncation is a setting that all threads would share.
-        encodings = [self._encode(text, add_special_tokens=False) for text in texts]
-        for encoding in encodings:
-            encoding.truncate(room)
-        return [self.tokenizer.post_process(encoding).ids for encoding in encodings]
+        encoding.truncate(room, direction=side)
+        return list(self.tokenizer.post_process(encoding).ids)
 
     def _encode(self, text: str, add_special_tokens: bool) -> "Encoding":
         if not isinstance(text, str):
@@ -102,63 +112,83 @@ class Text:
     def has_chat_template(self) -> bool:
         return bool(self._own.chat_templates)
 
-    @cached_property
-    def _template(self) -> "Template":
-        with needs_extra("text"):
-            from .chat import compile_template
+    @importing_property
+    def _template(self) -> "ChatTemplate":
+        from ..models.tokenizers.chat_template import ChatTemplate
 
-        return compile_template(self._own.chat_templates["default"])
-
-    def render_chat(self, messages: Messages, *, add_generation_prompt: bool = True) -> str:
-        if not messages or not all(isinstance(message, Mapping) for message in messages):
-            raise ValueError('a chat is a list of messages, such as {"role": …, "content": …}')
-        templates, named = self._own.chat_templates, self._own.named_tokens
+        templates = self._own.chat_templates
         if "default" not in templates:
             others = f" called default, only {listed(templates)}" * bool(templates)
             raise FormatError(
                 f"{self._label}: it has no chat template{others}; give the prompt as plain text, "
                 "or convert the model with --chat-template"
             )
-        try:
-            return self._template.render(
-                named,
-                messages=messages,
-                add_generation_prompt=add_generation_prompt,
-                tools=None,
-                documents=None,
-            )
-        except ImportError:
-            raise
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise FormatError(
-                f"{self._label}: cannot use its chat template "
-                f"({type(error).__name__}: {error!s:.300})"
-            ) from None
+        return ChatTemplate(templates["default"], self._label)
 
-    def prompt_tokens(self, prompt: str | Messages, *, before: Sequence[int] = ()) -> list[int]:
-        """Give the tokens to feed after `before`. Only the start of a context gets a BOS token."""
-        if isinstance(prompt, str):
-            return self.tokenize(prompt, add_special_tokens=not len(before))
+    def render_chat(self, messages: Messages, *, add_generation_prompt: bool = True) -> str:
+        template, own = self._template, self._own
+        return template.render(
+            messages,
+            own.guarded_tokens,
+            **own.named_tokens,
+            add_generation_prompt=add_generation_prompt,
+        )
+
+    def prompt_tokens(self, prompt: str | Messages, limit: int, *, first: bool = True) -> list[int]:
+        """Return a prompt's tokens, but refuse at once one that has far more than `limit`.
+
+        A string gets a BOS token only if it is the `first` text of its context.
+        """
         if not isinstance(prompt, Iterable):
             raise TypeError(f"a prompt is a str or a list of messages, not {type(prompt).__name__}")
-        chat = self.render_chat(list(prompt))  # the template writes the special tokens itself
-        tokens = self.tokenize(chat, add_special_tokens=False)
-        if len(before) and (rest := self._unread(chat, tokens, list(before))):
-            return rest
-        # Where BOS is also the token that starts each turn, it is not one that `tokenize` adds.
-        start = self.tokenize("")[:1] if len(before) else []
-        return tokens[len(start) :] if tokens[:1] == start else tokens
-
-    def _unread(self, chat: str, tokens: list[int], before: list[int]) -> list[int]:
-        """If a chat starts with what was read before, give the tokens of the rest."""
-        if tokens[: len(before)] == before:
-            return tokens[len(before) :]
-        read = self.detokenize(before)  # a model may split its answer unlike the tokenizer
-        rest = chat[len(read) :] if read and chat.startswith(read) else ""
-        return self.tokenize(rest, add_special_tokens=False)
+        text = prompt if isinstance(prompt, str) else self.render_chat(prompt)
+        check_not_far_past(limit, text, lambda part: len(self._encode(part, False)))
+        # A template writes the special tokens itself.
+        return self.tokenize(text, add_special_tokens=first and isinstance(prompt, str))
 
     def stream(self, before: Sequence[int] = ()) -> "TextStream":
         return TextStream(partial(self._own.decode, skip_special_tokens=True), before)
+
+
+def check_not_far_past(limit: int, text: str, count_tokens: Callable[[str], int]) -> None:
+    if len(text) <= max(limit, _PART_CHARACTERS):
+        return
+    tokens = 0
+    for start in range(0, len(text), _PART_CHARACTERS):
+        tokens += count_tokens(text[start : start + _PART_CHARACTERS]) - _TOKENS_NEAR_A_CUT
+        if tokens > limit:
+            raise ValueError(
+                f"the prompt's {len(text):,} characters exceed the model's context length of "
+                f"{limit} tokens; shorten the text"
+            )
+
+
+def stop_strings(settings: Mapping[str, Any], label: object) -> list[str]:
+    stated = settings.get("stop_strings", [])
+    strings = [stated] if isinstance(stated, str) else stated
+    if not isinstance(strings, list) or not all(isinstance(text, str) for text in strings):
+        raise FormatError(f"{label}: its stop_strings are not texts; mend generation_config.json")
+    return list(filter(None, strings))
+
+
+class UntilStop:
+    """Passes text on up to the first stop string, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.stopped = False
+
+    def add(self, piece: str, *, is_last: bool = False) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + piece
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        begun = (at for at in range(len(text)) for s in self._stops if s.startswith(text[at:]))
+        end = len(text) if is_last else next(begun, len(text))
+        self._held = text[end:]
+        return text[:end]
 
 
 class TextStream:

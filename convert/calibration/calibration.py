@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from ...format.atomic import check_space
 from ...format.container import StrPath
 from ...format.dtypes import Array
+from ...format.lazy import cached_property
 from ...format.wording import counted
 from ...loader.packed import Floats
 from ...models.errors import UnsupportedModelError

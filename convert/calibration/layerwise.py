@@ -3,7 +3,6 @@
 import math
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from ... import native
 from ...format.atomic import check_space
 from ...format.dtypes import Q8_0, Array
 from ...format.errors import FormatError
+from ...format.lazy import cached_property
 from ...format.specs import TensorSpec
 from ...loader.packed import Floats
 from ...models.errors import UnsupportedModelError

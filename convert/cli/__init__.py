@@ -26,13 +26,25 @@ class _Place(NamedTuple):
     module: str
     function: str
     needs_blas: bool = True
+    error_status: int = 1
+
+
+_PLACES = {
+    "convert": _Place("conversion", "convert_command"),
+    "inspect": _Place("describe", "inspect"),
+    "verify": _Place("describe", "verify"),
+    "diff": _Place("compare", "diff", error_status=2),  # 1 says that the models differ
+    "warm": _Place("cache", "warm"),
+    "cache": _Place("cache", "cache"),
+    "generate": _Place("generate", "generate", needs_blas=False),
+}
 
 
 class _ImportedOnUse(UserDict[str, Any]):
     """Holds each command as a `_Place`, so that one starts without the others' imports."""
 
     def __getitem__(self, name: str) -> Any:
-        module, function, needs_blas = self.data[name]
+        module, function, needs_blas, _ = self.data[name]
         with quick_imports(needs_blas=needs_blas):
             return getattr(import_module(f".{module}", __name__), function)
 
@@ -73,7 +85,8 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly, as `| head` expects
         except (OSError, ValueError, ImportError, MemoryError) as error:
-            raise click.ClickException(_printable(_explain(error))) from error
+            click.ClickException(_printable(_explain(error))).show()
+            ctx.exit(_PLACES[str(ctx.invoked_subcommand)].error_status)
         except KeyboardInterrupt:
             with suppress(OSError):  # the terminal may be gone
                 click.echo("Interrupted.", err=True)
@@ -114,15 +127,7 @@ def _terminating_cleanly() -> Iterator[None]:
 @click.group(
     "llama-convert",
     cls=_Commands,
-    commands=_ImportedOnUse(
-        convert=_Place("conversion", "convert_command"),
-        inspect=_Place("describe", "inspect"),
-        verify=_Place("describe", "verify"),
-        diff=_Place("compare", "diff"),
-        warm=_Place("cache", "warm"),
-        cache=_Place("cache", "cache"),
-        generate=_Place("generate", "generate", needs_blas=False),
-    ),
+    commands=_ImportedOnUse(_PLACES),
     subcommand_metavar="IN OUT | COMMAND [ARGS]...",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -8,10 +8,13 @@ import click
 
 from ...format.wording import counted
 from ..reports.comparison import Comparison, compare, named_alike
+from ..reports.settings_comparison import compare_settings
 from ..sources import open_source
 from ..tensors import Source
 from .options import no_limits_option
 from .printing import say, say_json, say_table, shape_text
+
+_NOISE = 1e-4  # nats of KL; adding in another order, as under GGUF's names, gives far less
 
 
 @click.command()
@@ -36,9 +39,10 @@ def diff(
     key_b: str | None,
     as_json: bool,
 ) -> None:
-    """Compare the tensors of two models, and exit 1 if they differ.
+    """Compare two models: tensors, settings, tokenizer and chat templates.
 
-    A and B may be in any format that can be converted.
+    A and B may be in any format that can be converted. It exits 0 if they are equal, 1 if they
+    differ, and 2 if they cannot be compared.
 
     \b
     Examples:
@@ -47,8 +51,10 @@ def diff(
       llama-convert diff model-folder q4.gguf --text sample.txt --json
     """
     prose = _read_text(text) if text else None
-    left, right = named_alike(open_source(a, key_a), open_source(b, key_b))
+    sources = open_source(a, key_a), open_source(b, key_b)
+    left, right = named_alike(*sources)
     comparison = compare(left, right, progress=True)
+    comparison.settings = compare_settings(*sources)
     if not as_json:
         _report(comparison, left, right)
     quality = None
@@ -56,15 +62,16 @@ def diff(
         from ..reports.quality import compare_on_text
 
         quality = compare_on_text(a, b, prose, key_a, key_b)
+    differs = comparison.differs or bool(quality and not quality.kl_divergence < _NOISE)
     if as_json:
         scores = quality and _finite(quality._asdict())
-        say_json(_json_report(comparison, left, right) | {"text": scores})
+        say_json(_json_report(comparison, left, right) | {"differs": differs, "text": scores})
     elif quality:
         say(f"On {counted(quality.tokens, 'token')} of {text}:")
         say(f"  perplexity       {quality.perplexity_a:.3f} -> {quality.perplexity_b:.3f}")
         say(f"  KL divergence    {quality.kl_divergence:.5f}")
         say(f"  top-1 agreement  {quality.top1_agreement:.1%}")
-    ctx.exit(int(comparison.differs))
+    ctx.exit(int(differs))
 
 
 def _read_text(path: Path) -> str:
@@ -94,6 +101,10 @@ def _report(comparison: Comparison, a: Source, b: Source) -> None:
     missing = len(comparison.only_in_a) + len(comparison.only_in_b)
     differing = missing + len(comparison.reshaped) + len(comparison.errors)
     tail = f"; {differing:,} missing or different" if differing else ""
+    for difference in comparison.settings or ():
+        say(f"differs: {difference}")
+    if comparison.settings is None and (a.assets or b.assets):
+        say("only tensors are compared, since one of the two has no settings or tokenizer")
     say(f"{counted(comparison.identical, 'tensor')} identical{tail}")
 
 
@@ -105,6 +116,7 @@ def _json_report(comparison: Comparison, a: Source, b: Source) -> dict[str, Any]
     return {
         "differs": comparison.differs,
         "identical": comparison.identical,
+        "settings": comparison.settings,
         "only_in_a": comparison.only_in_a,
         "only_in_b": comparison.only_in_b,
         "reshaped": {name: described(name) for name in comparison.reshaped},

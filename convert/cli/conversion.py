@@ -81,6 +81,7 @@ def _parse_edits(_: click.Context, __: click.Parameter, edits: list[str]) -> dic
     help="Activation multipliers for intgemm8shiftedAlpha.",
 )
 @_inputs("--key", help="The part of a training checkpoint to convert, such as 'ema'.")
+@_inputs("--partial", is_flag=True, help="Take a piece of a model. --key implies it.")
 @_inputs(
     "--config",
     metavar="PATH",

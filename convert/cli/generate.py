@@ -10,7 +10,7 @@ from typing import Self, Unpack
 
 import click
 
-from ...format.errors import FormatError, printable
+from ...format.errors import printable
 from ...format.extras import needs_extra
 from ...format.wording import counted
 from ..reports.runnable import as_our_file, starts_with, with_fallback
@@ -18,7 +18,7 @@ from .generating import Engine, Prompt, RuntimeEngine, Sampling, Setup
 from .options import SIZE, GroupedCommand, option_group
 
 _GGUF_MAGIC = b"GGUF"  # importing the reader for this would delay the first token
-_NOT_LAYOUT = re.compile(r"[^\n\t]+")
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]+")  # all but tab and newline
 
 _text, _sampling, _running = map(option_group, ("Text", "Sampling", "Running"))
 
@@ -78,7 +78,7 @@ def generate(
     """Run the model in FILE on PROMPT.
 
     FILE is a converted file, or a GGUF file, which is converted once into the cache. The model's
-    own stop tokens and repetition penalty apply. The text goes to stdout, and on a terminal the
+    own generation settings apply. The text goes to stdout, and on a terminal the
     speeds go to stderr. Only a model that the runtime refuses needs torch.
 
     \b
@@ -90,26 +90,28 @@ def generate(
     if not sampling["temperature"] and (sampling["top_k"] or sampling["top_p"]):
         warnings.warn("--top-k and --top-p have no effect without --temperature", stacklevel=1)
 
-    def run(engine: Engine) -> None:
+    def prepared(engine: Engine) -> tuple[Engine, Prompt, int]:
         if chat and not engine.has_chat_template:
             raise ValueError(f"{file}: it has no chat template; leave --chat out")
         is_chat = engine.has_chat_template and chat is not False
         given: Prompt = [{"role": "user", "content": prompt}] if is_chat else prompt
-        prompt_tokens = len(engine.tokenize(given))
-        _check_length(file, prompt_tokens, engine.context_length)
-        click.echo(f"kernel: {engine.kernel}, {counted(engine.threads, 'thread')}", err=True)
-        with _Output() as output:
-            engine.run(given, max_tokens, sampling, output.write)
-        report = output.report(prompt_tokens)
-        if engine.expert_cache:
-            stats = engine.expert_cache.stats
-            report += f"; experts: {stats.hits} hits, {stats.misses} misses"
-        click.echo(report, err=True)
+        return engine, given, len(engine.tokenize(given))
 
     is_gguf = starts_with(file, _GGUF_MAGIC)
     with as_our_file(file, keep=True) if is_gguf else nullcontext(Path(file)) as path:
         setup = Setup(path, threads, expert_budget)
-        with_fallback(lambda: run(RuntimeEngine(setup)), lambda: run(_torch_engine(setup)))
+        engine, given, prompt_tokens = with_fallback(
+            lambda: prepared(RuntimeEngine(setup)), lambda: prepared(_torch_engine(setup))
+        )
+        _check_length(file, prompt_tokens, engine.context_length)
+        click.echo(f"kernel: {engine.kernel}, {counted(engine.threads, 'thread')}", err=True)
+        with _Output() as output:
+            engine.run(given, max_tokens, sampling, output.write)
+    report = output.report(prompt_tokens)
+    if engine.expert_cache:
+        stats = engine.expert_cache.stats
+        report += f"; experts: {stats.hits} hits, {stats.misses} misses"
+    click.echo(report, err=True)
 
 
 def _torch_engine(setup: Setup) -> Engine:
@@ -139,18 +141,18 @@ class _Output:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, *exception: object) -> None:
         if self.count:
             click.echo()
-            if isinstance(error, FormatError):  # another engine must not start the text again
-                raise ValueError(error) from None
 
     def write(self, text: str, count: int) -> None:
         self.count, self._last = count, time.perf_counter()
         if not self._first_count:
             self._first_count, self._first = count, self._last
-        # A model's output is as untrusted as its file, so control codes are escaped.
-        click.echo(_NOT_LAYOUT.sub(lambda run: printable(run[0]), text), nl=False)
+        if sys.stdout.isatty():  # a model's output is as untrusted as its file
+            click.echo(_CONTROL_CODES.sub(lambda run: printable(run[0]), text), nl=False)
+        else:  # as bytes, so that neither click nor the locale changes it
+            click.echo(text.encode(), nl=False)
 
     def report(self, prompt_tokens: int) -> str:
         report = f"{counted(self.count, 'token')} in {self._last - self._start:.2f} s"

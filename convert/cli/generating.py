@@ -1,31 +1,16 @@
 """What `generate` needs from an engine, and the engine that it prefers: the runtime."""
 
-import warnings
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypedDict
 
 from ... import native
 from ...loader.experts.cache import ExpertCache
-from ...models.errors import UnsupportedModelError
 from ...runtime.decoder import Decoder
 from ...runtime.text import Messages
 
 Prompt = str | Messages
 Write = Callable[[str, int], None]  # gets new text, and the number of tokens so far
-
-# transformers applies these of a model's generation settings, and the runtime does not.
-_UNAPPLIED = (
-    "bad_words_ids",
-    "begin_suppress_tokens",
-    "forced_bos_token_id",
-    "min_length",
-    "min_new_tokens",
-    "no_repeat_ngram_size",
-    "sequence_bias",
-    "suppress_tokens",
-)
 
 
 class Sampling(TypedDict):
@@ -57,11 +42,6 @@ class RuntimeEngine:
     def __init__(self, setup: Setup) -> None:
         decoder = Decoder(setup.path, threads=setup.threads, expert_budget=setup.expert_budget)
         self._decoder, text = decoder, decoder.text
-        if unapplied := list(filter(text.generation_settings.get, _UNAPPLIED)):
-            problem = f"{setup.path}: the runtime does not apply its {', '.join(unapplied)}"
-            if find_spec("torch") and find_spec("transformers"):
-                raise UnsupportedModelError(problem)
-            warnings.warn(f"{problem}; transformers would, with the torch extra", stacklevel=1)
         self.kernel = f"{native.isa()} ({decoder._model.dtype})"
         self.threads = decoder._network.threads
         self.context_length: int | None = decoder.context_length
@@ -69,7 +49,7 @@ class RuntimeEngine:
         self.expert_cache = decoder.expert_cache
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        return self._decoder.text.prompt_tokens(prompt)
+        return self._decoder.text.prompt_tokens(prompt, self._decoder.context_length)
 
     def run(self, prompt: Prompt, max_tokens: int, sampling: Sampling, write: Write) -> None:
         context, start = self._decoder.context(), len(self.tokenize(prompt))

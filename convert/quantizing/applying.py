@@ -12,12 +12,11 @@ from ...format.dtypes import DType
 from ...format.sinks import Sink
 from ..arrays.inputs import Reader
 from ..marian.layout import INTGEMM16
-from ..reports.notices import some_tensors
 from ..running.pipeline import Pipeline
 from ..running.tasks import Task
 from ..tensors import Source, Tensor
 from .policy import Choice
-from .retyping import cast, for_kernels, keeps_integers, not_finite, quantize
+from .retyping import UnrepresentableError, cast, for_kernels, keeps_integers, not_finite, quantize
 
 _INT8_LIMIT = np.float32(127)
 _INT16_LIMIT = np.iinfo(np.int16).max
@@ -32,6 +31,10 @@ class _Measure(Task):
         largest = native.max_abs(self.array.read_flat(step.start, step.stop, reader))
         if not math.isfinite(largest):
             raise not_finite(self.target)
+        # Only intgemm16's multiplier does not follow the weights.
+        if self.target is INTGEMM16 and round(largest * _INT16_MULTIPLIER) > _INT16_LIMIT:
+            limit = _INT16_LIMIT / _INT16_MULTIPLIER
+            raise UnrepresentableError(f"has a weight beyond intgemm16's ±{limit:.0f}", "keep")
         return largest
 
 
@@ -84,21 +87,6 @@ def main_type(source: Source) -> str | None:
     for tensor in dict.fromkeys(source.tensors.values()):
         weights[tensor.dtype.name] += math.prod(tensor.shape)
     return max(weights, key=weights.__getitem__, default=None)
-
-
-def clamping_warnings(changes: Mapping[str, Choice], largest: Mapping[str, float]) -> list[str]:
-    """Only intgemm16 can clamp, since its multiplier does not follow the weights."""
-    clamped = [
-        name
-        for name, value in largest.items()
-        if changes[name].dtype is INTGEMM16 and round(value * _INT16_MULTIPLIER) > _INT16_LIMIT
-    ]
-    if not clamped:
-        return []
-    return [
-        f"intgemm16 clamps weights to ±{_INT16_LIMIT / _INT16_MULTIPLIER:.0f}, and larger ones are "
-        f"in {some_tensors(clamped)}; use intgemm8, or keep them as floats with --tensor-type"
-    ]
 
 
 def _multiplier(dtype: DType, largest: float) -> float:

@@ -1,10 +1,10 @@
 """What a tensor's name and its model's family say about how to quantise it."""
 
 import re
-from functools import cached_property
 from typing import Protocol
 
 from ...format.dtypes import F32, Q4_0, Q8_0, DType
+from ...format.lazy import cached_property
 from ...models.binding import naming_of
 from ...models.jsonfiles import parse_json_object
 from ...models.naming import plain_name
@@ -29,7 +29,7 @@ _SENSITIVE = {
 _STAYS_F32 = re.compile(
     r".*\.(e_score_correction_bias|expert_bias|exp_probs_b\.bias|sinks|dt_bias)"
 )
-_EXPERT_STACK = re.compile(r"expert|_exps|moe")
+_EXPERT_STACK = re.compile(r"expert|_exps|moe|attn_[kv]_b")  # the last has a matrix for each head
 _CONV1D_MODELS = ("openai-gpt", "imagegpt", "decision_transformer")  # besides the known families
 _CONV1D_WEIGHT = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _MARIAN_OUTPUT_LAYERS = (

@@ -17,6 +17,10 @@ class ModelShape(NamedTuple):
     queries_per_key: int  # query heads that share a key head
     experts: int
     has_importance: bool  # the rounding is calibrated, or weighted by an importance matrix
+    architecture: str = "llama"  # GGUF's name for it
+
+
+_LAYERS_OF_70B = {"qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
 
 class Rule(NamedTuple):
@@ -46,7 +50,10 @@ def _eight_experts(layer: int, model: ModelShape) -> bool:
 
 
 def _like_70b(layer: int, model: ModelShape) -> bool:
-    return model.layers == 80 and model.queries_per_key > 1
+    """llama.cpp goes by the architecture's own idea of its size."""
+    if model.architecture == "llama":
+        return model.layers == 80 and model.queries_per_key > 1
+    return _LAYERS_OF_70B.get(model.architecture) == model.layers
 
 
 @dataclass(frozen=True)

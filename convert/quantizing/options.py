@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...format.container import StrPath
 from .mixes import MIXES
-from .type_names import DTYPE_NAMES, checked_name
+from .type_names import DTYPE_NAMES, canonical, checked_name
 
 
 @dataclass
@@ -33,6 +33,12 @@ class TypeOptions:
     @property
     def main_type(self) -> str | None:
         return MIXES[self.dtype].base if self.dtype in MIXES else self.dtype
+
+    @property
+    def asked_for(self) -> list[str]:
+        """The names of the tensor types that the output must hold."""
+        main = "q8_0" if self.size else self.main_type
+        return [*filter(None, [main]), *map(canonical, self.patterns.values())]
 
     @property
     def calibration(self) -> str | None:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from ...format.dtypes import DType
-from ...models.binding import naming_of
+from ...models.binding import naming_of, stated_family
 from ...models.families import FAMILIES
+from ...models.gguf_metadata import ARCHITECTURE_KEY
 from ...models.naming import gguf_naming, hugging_face_naming
 from ...models.roles import KEPT_IN_F32, Role, Slot
 from ..tensors import Source
@@ -46,8 +47,14 @@ class MixedTypes:
         }
         layers = (slot.layer + 1 for slot in self._slots.values() if slot.layer is not None)
         experts = shapes[Role.ROUTER][0] if Role.ROUTER in shapes else 0
+        family = stated_family(source.assets)
+        stated = family.gguf.architecture if family else source.metadata.get(ARCHITECTURE_KEY)
         self._shape = ModelShape(
-            max(layers, default=0), _queries_per_key(shapes), experts, has_importance
+            max(layers, default=0),
+            _queries_per_key(shapes),
+            experts,
+            has_importance,
+            str(stated or "llama"),
         )
 
     def keeps(self, name: str) -> bool:

@@ -1,17 +1,20 @@
 """Choosing each tensor's type."""
 
 import fnmatch
-import glob
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...format.dtypes import BF16, DTYPES, F16, DType
 from ...format.errors import FormatError
 from ...format.specs import TensorSpec
-from ...format.wording import quoted
+from ...models.naming import gguf_naming
+from ...models.translation import translate
 from ..arrays.lazy import swap_last_two
+from ..steps.text_model import text_model
+from ..steps.translating import recognise_source
 from ..tensors import Source, Tensor
 from .conventions import DOES_NOT_FIT, Conventions
 from .fragile_head import has_fragile_head
@@ -114,7 +117,7 @@ class _Defaults:
             return None
         is_head = any(map(self._conventions.is_head, names))
         if is_head and dtype.has_blocks and has_fragile_head(self._source):
-            return self._for_fragile_head(names[0], tensor, choice)
+            return self._for_fragile_head(names[0], tensor)
         return choice
 
     def _type_for(self, names: list[str], tensor: Tensor) -> DType:
@@ -139,13 +142,11 @@ class _Defaults:
         # A mix falls back to f16 for rows that fit no block, which gains nothing over bf16.
         return DOES_NOT_FIT if dtype.is_plain and tensor.dtype is BF16 else None
 
-    def _for_fragile_head(self, name: str, tensor: Tensor, choice: Choice) -> Choice | None:
-        """A mix must have llama-quantize's size, so there the user decides."""
+    def _for_fragile_head(self, name: str, tensor: Tensor) -> Choice | None:
+        if tensor.dtype.is_quantized:  # the damage is done, and rounding again would add to it
+            self._choices.unquantized[name] = "fragile head"
+            return None
         cause = f"'{name}' gives the logits, and this model's final norm magnifies its errors"
-        if self._mixed or tensor.dtype.is_quantized:
-            flag = quoted(f"{glob.escape(name)}=f16")
-            self._choices.warnings.append(f"{cause}; --tensor-type {flag} gives a closer model")
-            return choice
         self._choices.notices.append(f"{cause}, so it stays in 16-bit floats")
         return None if tensor.dtype is BF16 else Choice(F16)
 
@@ -168,12 +169,14 @@ def _match_patterns(
 ) -> dict[str, Choice]:
     """A pattern applies to the matching tensors that can take its type; later patterns win."""
     overrides: dict[str, Choice] = {}
+    in_gguf = _gguf_names(source) if patterns else {}
     for pattern, type_name in patterns.items():
         dtype = DTYPES.get(checked_name(type_name, (*TYPE_NAMES, KEEP)))
+        names = _matching(pattern, {name: [name] for name in source.tensors})
+        tensors = {name: source.tensors[name] for name in names or _matching(pattern, in_gguf)}
         fits = {
             name: _fit(name, tensor, dtype, conventions) if dtype else Choice(tensor.dtype)
-            for name, tensor in source.tensors.items()
-            if name == pattern or fnmatch.fnmatchcase(name, pattern)
+            for name, tensor in tensors.items()
         }
         if not fits:
             raise FormatError(
@@ -188,3 +191,22 @@ def _match_patterns(
             )
         overrides |= possible
     return overrides
+
+
+def _matching(pattern: str, spellings: Mapping[str, list[str]]) -> list[str]:
+    return [
+        name
+        for name, others in spellings.items()
+        if pattern in others or any(fnmatch.fnmatchcase(other, pattern) for other in others)
+    ]
+
+
+def _gguf_names(source: Source) -> dict[str, list[str]]:
+    """Return GGUF's names for each tensor. A pattern that matches none of its own may mean them."""
+    names = defaultdict(list)
+    with suppress(FormatError):
+        binding = recognise_source(text_model(source))
+        for name, recipe in translate(binding, gguf_naming(binding.settings.family)).items():
+            for part in sum(recipe.parts, ()):
+                names[part.name].append(name)
+    return names

@@ -14,10 +14,12 @@ from ...format.dtypes import Array
 from ...format.errors import FormatError
 from ...format.sinks import Sink
 from ...models.binding import has_gguf_names
+from ...models.gguf_metadata import ROPE_TENSORS
 from ...models.naming import gguf_naming
+from ...models.roles import KEPT_IN_F32
 from ..arrays.inputs import Reader, Region
 from ..arrays.lazy import LazyArray
-from ..quantizing.retyping import as_floats
+from ..quantizing.retyping import as_floats, unrounded_f32
 from ..running.pipeline import Pipeline
 from ..running.tasks import Task
 from ..steps.translating import recognise_source, translated
@@ -40,10 +42,11 @@ class Comparison:
         default_factory=dict
     )  # worst first; retyped tensors are all here
     identical: int = 0
+    settings: list[str] | None = None  # each difference; None if a side is bare tensors
 
     @property
     def differs(self) -> bool:
-        return any((self.only_in_a, self.only_in_b, self.reshaped, self.errors))
+        return any((self.only_in_a, self.only_in_b, self.reshaped, self.errors, self.settings))
 
 
 @dataclass(frozen=True)
@@ -94,16 +97,27 @@ def named_alike(a: Source, b: Source) -> tuple[Source, Source]:
     is_gguf_a, is_gguf_b = (has_gguf_names(s.tensors, s.metadata) for s in (a, b))
     if is_gguf_a == is_gguf_b:
         return a, b
-    return (a, _as_in_gguf(b)) if is_gguf_a else (_as_in_gguf(a), b)
+    return _as_in_gguf(b, a)[::-1] if is_gguf_a else _as_in_gguf(a, b)
 
 
-def _as_in_gguf(source: Source) -> Source:
+def _as_in_gguf(source: Source, gguf: Source) -> tuple[Source, Source]:
+    """What GGUF only stores otherwise is no difference: f32 norms, a tied head, RoPE's tensors."""
     try:
         binding = recognise_source(source)
-        tensors = translated(source.tensors, binding, gguf_naming(binding.settings.family))
     except FormatError:  # a model of no known family is compared by the names that it has
-        return source
-    return replace(source, tensors=tensors | {n: source.tensors[n] for n in binding.left_out})
+        return source, gguf
+    widened = {
+        name: unrounded_f32(source.tensors[name])
+        for slot, name in binding.names.items()
+        if slot.bias or slot.role in KEPT_IN_F32
+    }
+    ours = translated(source.tensors | widened, binding, gguf_naming(binding.settings.family))
+    ours |= {name: source.tensors[name] for name in binding.left_out}
+    theirs = {name: t for name, t in gguf.tensors.items() if name not in ROPE_TENSORS}
+    for tensors, other in ((ours, theirs), (theirs, ours)):
+        if "output.weight" in other:
+            tensors.setdefault("output.weight", tensors["token_embd.weight"])
+    return replace(source, tensors=ours), replace(gguf, tensors=theirs)
 
 
 def compare(a: Source, b: Source, *, progress: bool = False) -> Comparison:

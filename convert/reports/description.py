@@ -9,6 +9,7 @@ from ...format.header import HEADER_BYTES, VERSION
 from ...native import system
 from ..provenance import take_provenance
 from ..sources import container, open_source
+from ..steps.completeness import what_is_lacking
 from ..tensors import Source, Tensor
 from .overview import overview
 
@@ -42,7 +43,7 @@ def describe(path: str, key: str | None = None) -> dict[str, Any]:
         "metadata": source.metadata,
         "assets": {name: len(content) for name, content in source.assets.items()},
         "left_out": source.left_out,
-        "warnings": source.warnings,
+        "warnings": source.warnings + what_is_lacking(source),
         "tensors": tensors,
     }
     if source.format == container.FORMAT:

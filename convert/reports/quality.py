@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from ...format.errors import FormatError
 from ...format.extras import needs_extra
 from ...loader.packed import Floats
 from ...runtime.decoder import Decoder
+from ...runtime.network import NotFiniteError
 from .divergence import divergence
 from .runnable import as_our_file, with_fallback
 
@@ -62,12 +63,15 @@ def _on_runtime(path: Path, stack: ExitStack) -> _Predictor:
     decoder = stack.enter_context(Decoder(path))
     # Loading the tokenizer now raises in time for transformers to take over.
     has_tokenizer = decoder.text.has_tokenizer and decoder.text.tokenizer is not None
-    in_torch = cache(partial(_in_torch, path))  # for activations beyond the runtime's f16 cache
+
+    def logits(tokens: list[int]) -> Floats:
+        try:
+            return decoder.context().feed(tokens, all_logits=True)
+        except NotFiniteError:  # a ruined model is a result too
+            return np.full((len(tokens), decoder.vocabulary_size), np.nan, np.float32)
+
     return _Predictor(
-        lambda tokens: with_fallback(
-            lambda: decoder.context().feed(tokens, all_logits=True),
-            lambda: in_torch().logits(tokens),
-        ),
+        logits,
         decoder.vocabulary_size,
         decoder.context_length,
         _Tokenizer(decoder.tokenize, decoder.detokenize) if has_tokenizer else None,

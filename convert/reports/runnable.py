@@ -63,15 +63,13 @@ def as_our_file(source: str, *, key: str | None = None, keep: bool = False) -> I
 
 
 def with_fallback(on_runtime: Callable[[], Result], in_torch: Callable[[], Result]) -> Result:
-    """transformers runs more families and settings, and puts up with tensors that it cannot use."""
+    """Open a model in transformers if, and only if, the runtime lacks something that it needs."""
     try:
         return on_runtime()
-    except FormatError as refusal:
+    except (UnsupportedModelError, UnsupportedTokenizerError) as refusal:
         try:
             return in_torch()
         except MissingExtraError:
-            if not isinstance(refusal, UnsupportedModelError | UnsupportedTokenizerError):
-                raise refusal from None
             raise FormatError(
                 f"{refusal}. transformers may run it: pip install 'llama-convert[torch]'"
             ) from None

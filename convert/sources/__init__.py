@@ -16,7 +16,6 @@ from .folders.given_config import apply_config
 from .folders.left_out import note_unused_config, note_unused_files
 from .folders.names import META_SHARD, SHARD, has_preferred_weights
 from .folders.origin import add_hub_origin, add_model_card
-from .folders.partial import warn_if_partial
 from .gguf import ggml
 from .gguf import reader as gguf
 from .keys import within_key
@@ -68,7 +67,6 @@ def open_source(
         elif not source.hub_name:
             note_unused_config(source)
         check_source(source)
-    warn_if_partial(source)
     return source
 
 
@@ -76,6 +74,8 @@ def _read_repository(repository: hub.Repository, key: str | None, announce: bool
     weights = repository.download_model(announce=announce)
     source = _read_model(weights, key, takes_assets=repository.takes_assets)
     source.hub_name, source.hub_revision = repository.name, repository.revision
+    if any(map(huggingface.ADAPTER_WEIGHTS.__contains__, repository.files)):
+        huggingface.note_adapter(source, weights)
     if not repository.given_file:
         note_unused_files(source, weights.parent, repository.files)
     return source

@@ -7,11 +7,10 @@ from ...format.errors import FormatError, printable
 from ...models.config import CONFIG
 from ...models.meta import PARAMS
 from ...models.naming import hugging_face_naming
-from ...models.tokenizers.from_meta import meta_tokenizer_assets
+from ...models.tokenizers.files import has_vocabulary
+from ...models.tokenizers.from_meta import with_hugging_face_tokenizer
 from ..tensors import Source
 from .translating import recognise_source, translated
-
-_VOCABULARY = "tokenizer.model"
 
 
 def from_meta(source: Source) -> tuple[Source, list[str]]:
@@ -25,13 +24,10 @@ def from_meta(source: Source) -> tuple[Source, list[str]]:
     settings, notices = binding.settings, list(binding.notices)
     tensors = translated(source.tensors, binding, hugging_face_naming(settings.family))
 
-    # With params.json beside them, some engines would expect Meta's names.
-    assets = {name: content for name, content in source.assets.items() if name != PARAMS}
-    assets[CONFIG] = json.dumps(binding.config, indent=1).encode()
-    if _VOCABULARY in assets:
-        content, since_3_1 = assets.pop(_VOCABULARY), bool(binding.config.get("rope_scaling"))
-        size = settings.vocabulary
-        assets |= meta_tokenizer_assets(content, size, source.path, since_3_1=since_3_1)
+    assets = source.assets | {CONFIG: json.dumps(binding.config, indent=1).encode()}
+    if not has_vocabulary(assets):
+        notices.append("the model has no tokenizer.model, so the folder has no tokenizer")
     elif "tokenizer.json" not in assets:
-        notices.append(f"the model has no {_VOCABULARY}, so the folder has no tokenizer")
+        assets = with_hugging_face_tokenizer(assets, settings.vocabulary, source.path)
+    assets.pop(PARAMS, None)  # with it beside them, some engines would expect Meta's names
     return replace(source, tensors=tensors, assets=assets), list(map(printable, notices))

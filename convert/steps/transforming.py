@@ -1,14 +1,18 @@
 """The steps that a conversion asks for, in the order that they need."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from ...format.container import StrPath
+from ...format.errors import FormatError
 from ..tensors import Source
 from .adapters import Adapter, merge_adapter, note_if_adapter
-from .editing import set_chat_template, set_known_keys
+from .completeness import what_is_lacking
+from .editing import edit, set_chat_template
+from .gguf_tensors import apply_gguf_scales, stack_gguf_experts
 from .prequantized import expand_weights
 from .text_model import text_model
 
@@ -20,14 +24,22 @@ def transform(
     chat_template: StrPath | None,
     edits: Mapping[str, Any],
     retyping: bool,
-    to_gguf: bool,
-    keeps_gguf_keys: bool,
+    target: str,
+    partial: bool,
 ) -> tuple[Source, dict[str, Any]]:
-    """Give the model that is to be written, and the edits that are left for the target to make."""
-    if retyping or adapters or to_gguf:  # otherwise another tool's codes stay bit for bit
+    """Return the model that is to be written, and the edits that are left for the target."""
+    if retyping or adapters or target == "gguf":  # otherwise another tool's codes stay bit for bit
         source = expand_weights(source)
+    if retyping or adapters or target in ("hf", "safetensors", "npz"):
+        source = apply_gguf_scales(source)
     source = note_if_adapter(reduce(merge_adapter, adapters, source))
     if chat_template is not None:
         source = set_chat_template(source, Path(chat_template))
-    source, others = set_known_keys(source, edits, keeps_gguf_keys=keeps_gguf_keys)
-    return text_model(source) if to_gguf else source, others
+    source, others = edit(source, edits, target)
+    if lacks := what_is_lacking(source):
+        if not partial:
+            raise FormatError(f"{lacks[0]}. To convert only what is there, add --partial")
+        source = replace(source, warnings=source.warnings + lacks)
+    if target == "gguf":
+        source = stack_gguf_experts(text_model(source))
+    return source, others

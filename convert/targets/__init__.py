@@ -4,10 +4,14 @@ The source that `plan` gets already has the types that the user asked for.
 """
 
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from ...format.container import StrPath
+from ...format.dtypes import DTYPES, F16, F32, DType
+from ...format.wording import listed
+from ..quantizing.type_names import TYPE_NAMES
 from ..tensors import Source
 from . import container, gguf, hf, marian, npz, safetensors
 from .output_plan import OutputPlan, Request
@@ -23,8 +27,20 @@ TARGETS: dict[str, Callable[[Source, Request], OutputPlan]] = {
     "bergamot": marian.plan_fork,
 }
 _BY_SUFFIX = {".safetensors": "safetensors", ".gguf": "gguf", ".npz": "npz"}
-# Formats that we do not write, whose loaders would fail on one of our files.
-_FOREIGN_SUFFIXES = (".pth", ".pt", ".ckpt", ".onnx", ".h5", ".keras", ".tflite", ".npy", ".ggml")
+# Names that other programs open, and would fail on if the file were one of ours.
+_FOREIGN_NAME = re.compile(
+    r".*\.(pth?|ckpt|pkl|pickle|onnx|h5|hdf5|keras|tflite|pb|msgpack|npy|pte|nemo|engine|mlmodel"
+    r"|ggml|ggjt|llamafile|sft|safetensor|guff|zip|tar|gz|xz|zst|json)"
+    r"|(((diffusion_)?pytorch|adapter|openvino)_model|ggml-model)([.-].*)?\.bin",
+    re.IGNORECASE | re.DOTALL,
+)
+# Which of the types that can be asked for each target holds. The others hold them all.
+_HOLDS: dict[str, Callable[[DType], bool]] = {
+    **dict.fromkeys(("safetensors", "hf"), lambda dtype: dtype.is_plain),
+    **dict.fromkeys(("marian", "bergamot"), lambda t: t in (F32, F16) or t.has_multiplier),
+    "npz": lambda dtype: dtype in (F32, F16),
+    "gguf": lambda dtype: not dtype.has_multiplier,
+}
 # The targets that each option applies to.
 _TAKES = {
     "--layout": (OURS, "marian"),
@@ -40,16 +56,24 @@ def target_name(dst: StrPath, to: str | None) -> str:
         raise ValueError(f"{dst} names a folder; add a file's name, or --to hf to write a folder")
     if name not in TARGETS:
         raise ValueError(f"unknown output format {to!r}; use one of {', '.join(TARGETS)}")
+    if not to and _FOREIGN_NAME.fullmatch(Path(dst).name):
+        raise ValueError(
+            f"{dst} is named as a format that is not written here; end another name in .bin, "
+            ".safetensors, .gguf or .npz, or choose the format with --to"
+        )
     return name
 
 
-def suffix_warnings(dst: StrPath, to: str | None) -> list[str]:
-    if to or (suffix := Path(dst).suffix.lower()) not in _FOREIGN_SUFFIXES:
-        return []
-    return [
-        f"{dst} is written in llama-convert's own format, which programs that read {suffix} files "
-        "cannot open; end the name in .bin, .safetensors, .gguf or .npz, or choose with --to"
-    ]
+def check_types(target: str, names: Iterable[str]) -> None:
+    """Refuse a type that would be rounded to, only to be written as f32 with its errors."""
+    holds = _HOLDS.get(target, lambda dtype: True)
+    for name in names:
+        if name in DTYPES and not holds(DTYPES[name]):
+            others = [other for other in TYPE_NAMES if holds(DTYPES[other])]
+            raise ValueError(
+                f"{target} output cannot hold {name}; use one of {listed(others)}, or write a "
+                ".bin file"
+            )
 
 
 def check_options(target: str, used: Mapping[str, object]) -> None:

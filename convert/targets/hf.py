@@ -20,7 +20,7 @@ from ..sources.folders.asset_names import (
     module_folders,
     parsed_json,
 )
-from ..steps.editing import set_config_key
+from ..steps.editing import edit_files
 from ..steps.from_gguf import from_gguf
 from ..steps.from_meta import from_meta
 from ..steps.unwrap import unwrap
@@ -46,6 +46,7 @@ def plan(source: Source, request: Request) -> OutputPlan:
     elif has_meta_names(source.tensors):
         source, notices = from_meta(source)
     _check_openable(source)
+    source, _ = edit_files(source, request.metadata, "hf")  # the files may be new
     tensors, widened = safetensors.storable(source)
     companions = _companions(source)
     companions[_CONFIG] = _truthful_config(source, tensors, request)
@@ -129,8 +130,6 @@ def _truthful_config(source: Source, tensors: dict[str, Tensor], request: Reques
         dtype = max(sizes, key=sizes.__getitem__)
         config = {key: _with_dtype(value, dtype) for key, value in config.items()}  # text_config, …
         config |= dict.fromkeys([key for key in _DTYPE_KEYS if key in config] or _DTYPE_KEYS, dtype)
-    for key, value in request.metadata.items():
-        set_config_key(config, key, value)
     return source.assets[_CONFIG] if config == stated else json.dumps(config, indent=2).encode()
 
 

@@ -43,6 +43,8 @@ class OutputPlan:
     companions: dict[str, bytes] = field(default_factory=dict)  # small files, by relative path
     # Whether an existing file of this relative path would be taken for part of the new model.
     supersedes: Callable[[str], object] = lambda name: False
+    # Where the format's own engine will compute otherwise, and no file can mend that.
+    differences: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:

@@ -11,16 +11,17 @@ from ...format.container import StrPath, map_container
 from ...format.errors import FormatError
 from ...format.filenames import stays_inside
 from ...models.tokenizers.from_gguf import has_gguf_tokenizer, tokenizer_assets
-from ...models.tokenizers.from_meta import meta_tokenizer_assets
+from ...models.tokenizers.from_meta import with_hugging_face_tokenizer
 from ..model import Model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _DATA = re.compile(
-    r"(additional_chat_templates/)?[^/]+\.(json|txt|model|spm|jinja|codes|tiktoken)", re.IGNORECASE
+    r"(additional_chat_templates/)?[^/]+\.(json|txt|model|spm|jinja|codes|tiktoken|v[0-9]\w*)",
+    re.IGNORECASE,
 )
-_VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|[^/]*vocab.*|[^/]*\.(model|spm|tiktoken)")
+_VOCABULARY = re.compile(r"(tokenizer|tekken)\.json|[^/]*(vocab.*|\.(model(\.v\w+)?|spm|tiktoken))")
 _SETTINGS = ("config.json", "special_tokens_map.json")  # these may name code to run
 _CONFIGS = {"config.json", "tokenizer_config.json"}
 
@@ -71,10 +72,7 @@ def _tokenizer_assets(file: Model) -> dict[str, bytes]:
                 "tokenizer.json or tokenizer.model"
             )
         return tokenizer_assets(file.metadata, file._label)[0] | assets
-    if "tokenizer.model" in assets and not _CONFIGS & assets.keys():  # one of Meta's releases
-        from .settings import read_json
-
-        params = read_json(file, "params.json") if "params.json" in assets else {}
-        content, since_3_1 = assets.pop("tokenizer.model"), bool(params.get("use_scaled_rope"))
-        return assets | meta_tokenizer_assets(content, None, file._label, since_3_1=since_3_1)
+    is_metas = not _CONFIGS & assets.keys() and {"params.json", "tokenizer.model"} & assets.keys()
+    if is_metas and "tokenizer.json" not in assets:  # or one of Mistral's releases
+        return with_hugging_face_tokenizer(assets, None, file._label)
     return assets

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...format.errors import FormatError
-from . import llama3, sentencepiece, tokenizer_json
+from . import sentencepiece, tiktoken, tokenizer_json
 from .files import TokenizerFiles
 from .vocabulary import (
     CONTROL,
@@ -31,11 +31,14 @@ def base_vocabulary(
     """Give the tokens and the pipeline, as yet without the added tokens."""
     if files.pipeline:
         with well_formed("tokenizer.json"):
-            vocabulary = tokenizer_json.from_tokenizer_json(files.pipeline)
+            vocabulary = tokenizer_json.from_tokenizer_json(files.pipeline, files.bert_settings)
             if vocabulary.algorithm is Algorithm.SENTENCEPIECE:
                 _take_original_scores(vocabulary, files)
             return vocabulary
-    if "tokenizer.model" in files.assets:
+    if "tekken.json" in files.assets:
+        with well_formed("tekken.json"):
+            return tiktoken.from_tekken(files.json("tekken.json"))
+    if files.model_file is not None:
         with well_formed("tokenizer.model"):
             return _from_model_file(files, size)
     if "vocab.json" in files.assets and "merges.txt" in files.assets:
@@ -48,8 +51,8 @@ def base_vocabulary(
         with well_formed("the ggml vocabulary"):
             return sentencepiece.from_legacy_metadata(metadata)
     raise UnsupportedTokenizerError(
-        "it has neither tokenizer.json nor tokenizer.model, nor vocab.json with merges.txt, nor "
-        "vocab.txt; put the model's tokenizer in its folder"
+        "it has neither tokenizer.json nor tokenizer.model, nor tekken.json, nor vocab.json with "
+        "merges.txt, nor vocab.txt; put the model's tokenizer in its folder"
     )
 
 
@@ -58,8 +61,8 @@ def _take_original_scores(vocabulary: Vocabulary, files: TokenizerFiles) -> None
 
     They hold ties, and mark control tokens, which the merges cannot.
     """
-    content = files.assets.get("tokenizer.model")
-    if content is None or llama3.is_ranks_file(content):
+    content = files.model_file
+    if not content or tiktoken.is_ranks_file(content):
         return
     try:
         with well_formed("tokenizer.model"):
@@ -102,13 +105,13 @@ def _class_name(files: TokenizerFiles) -> str:
 
 
 def _from_model_file(files: TokenizerFiles, size: int | None) -> Vocabulary:
-    content, config, options = files.assets["tokenizer.model"], files.config, files.options
-    if llama3.is_ranks_file(content):
+    content, config, options = files.model_file or b"", files.config, files.options
+    if tiktoken.is_ranks_file(content):
         scaled = config.get("rope_scaling") or config.get("rope_parameters") or {}
         since_3_1 = scaled.get("rope_type") == "llama3" or files.json("params.json").get(
             "use_scaled_rope"
         )
-        return llama3.from_ranks_file(content, size, since_3_1=bool(since_3_1))
+        return tiktoken.from_ranks_file(content, size, since_3_1=bool(since_3_1))
     vocabulary = sentencepiece.from_model_file(content)
     if _class_name(files) == "GemmaTokenizer":
         vocabulary.adds_space = False
@@ -160,11 +163,7 @@ def _from_word_list(files: TokenizerFiles) -> Vocabulary:
     if name not in ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"):
         raise _unknown_class(name, "vocab.txt")
     ids = {text.rstrip(): number for number, text in enumerate(files.lines("vocab.txt"))}
-    settings = {
-        "lowercase": files.options.get("do_lower_case", True),
-        "strip_accents": files.options.get("strip_accents"),
-        "handle_chinese_chars": files.options.get("tokenize_chinese_chars", True),
-    }
+    settings = {"lowercase": True} | files.bert_settings
     vocabulary = tokenizer_json.wordpiece_vocabulary(ids, settings)
     vocabulary.special = {role: ids[text] for role, text in _BERT_TOKENS.items() if text in ids}
     return vocabulary

@@ -3,6 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
+from .files import is_kept_option
 from .gguf_keys import padding_text
 from .pre_tokenizers import DIGIT, GPT2, PRE_TOKENIZERS
 from .vocabulary import (
@@ -27,6 +28,7 @@ def tokenizer_files(vocabulary: Vocabulary, *, max_length: int | None = None) ->
         options["model_max_length"] = max_length
     if vocabulary.algorithm is Algorithm.WORDPIECE:
         options["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+    options |= {key: value for key, value in vocabulary.options.items() if is_kept_option(key)}
     return {
         "tokenizer.json": build_tokenizer(vocabulary).to_str().encode(),
         "tokenizer_config.json": json.dumps(options, indent=1).encode(),
@@ -144,7 +146,7 @@ def _wordpiece(vocabulary: Vocabulary, ids: dict[str, int]) -> "Tokenizer":
         lowercase=vocabulary.lowercases, strip_accents=vocabulary.strips_accents
     )
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    tokenizer.decoder = decoders.WordPiece()
+    tokenizer.decoder = decoders.WordPiece(cleanup=vocabulary.cleans_spaces)
     return tokenizer
 
 

@@ -1,18 +1,43 @@
 """The files that describe a model's tokenizer, and the settings in them."""
 
 import re
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...format.lazy import cached_property
 from ..jsonfiles import parse_json_object
-from .vocabulary import Json, well_formed
+from .vocabulary import Json, UnsupportedTokenizerError, well_formed
 
 TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATES_FOLDER = "additional_chat_templates"
 DEFAULT_TEMPLATE = "default"
 _NAMED_TEMPLATE = re.compile(rf"{TEMPLATES_FOLDER}/(.+)\.jinja")
+# Mistral numbers its SentencePiece files by the version of their chat format.
+VOCABULARY_FILE = re.compile(r"(tokenizer|tekken|vocab)\.json|tokenizer\.model(\.v\w+)?|vocab\.txt")
+_BERT_OPTIONS = {
+    "lowercase": "do_lower_case",
+    "strip_accents": "strip_accents",
+    "handle_chinese_chars": "tokenize_chinese_chars",
+}
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # they rebuild nothing
+_CUTS_LEFT = re.compile(rb'"truncation":\s*\{[^}]*"direction":\s*"Left"')
+_HEAD_BYTES = 1024  # of tokenizer.json, in which the library writes its truncation
+_UNSUPPORTED_OPTIONS = (
+    "split_special_tokens",
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+)
+GUARDS_CHATS = "sanitize_control_tokens"
+
+
+def has_vocabulary(names: Iterable[str]) -> bool:
+    return any(map(VOCABULARY_FILE.fullmatch, names))
+
+
+def is_kept_option(key: str) -> bool:
+    """Whether an option matters after the tokenizer is built, so that GGUF must carry it."""
+    is_token = key.endswith("_token") and not key.startswith("add_")
+    return is_token or key in (GUARDS_CHATS, "truncation_side", "model_max_length")
 
 
 class TokenizerFiles:
@@ -38,8 +63,32 @@ class TokenizerFiles:
     @cached_property
     def options(self) -> Json:
         """The arguments of transformers' tokenizer class."""
-        stated = self.json("tokenizer_config.json")
-        return self.json("special_tokens_map.json") | stated
+        options = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
+        for key in filter(options.get, _UNSUPPORTED_OPTIONS):
+            raise UnsupportedTokenizerError(
+                f"'{key}' in tokenizer_config.json is not supported; to do without, "
+                f"convert the model with --set {key}=false"
+            )
+        return options
+
+    @cached_property
+    def bert_settings(self) -> Json:
+        """What the options say of a BertNormalizer. They overrule tokenizer.json's."""
+        is_generic = self.options.get("tokenizer_class") in _GENERIC_CLASSES
+        stated = {ours: key for ours, key in _BERT_OPTIONS.items() if key in self.options}
+        return {} if is_generic else {ours: self.options[key] for ours, key in stated.items()}
+
+    @property
+    def model_file(self) -> bytes | None:
+        names = sorted(name for name in self.assets if name.startswith("tokenizer.model"))
+        return self.assets[names[0]] if names else None
+
+    def kept_options(self) -> Json:
+        """Return the options that matter after the tokenizer is built."""
+        kept = {key: value for key, value in self.options.items() if is_kept_option(key)}
+        if _CUTS_LEFT.search(self.assets.get("tokenizer.json", b""), 0, _HEAD_BYTES):
+            kept.setdefault("truncation_side", "left")
+        return kept | self.named_tokens()
 
     @cached_property
     def config(self) -> Json:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...format.filenames import stays_inside
+from ..jsonfiles import parse_json_object
 from . import gguf_keys as keys
-from .building import tokenizer_files
+from .building import named_tokens, tokenizer_files
 from .files import DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATES_FOLDER
 from .pre_tokenizers import PRE_TOKENIZERS, usual_name
 from .vocabulary import (
@@ -24,6 +25,7 @@ from .vocabulary import (
     UnsupportedTokenizerError,
     Vocabulary,
     blamed_on,
+    stop_tokens,
     well_formed,
 )
 
@@ -102,12 +104,25 @@ def _special(own: Json) -> dict[str, int]:
 
 
 def _more_stops(own: Json, metadata: Mapping[str, Any]) -> list[int]:
-    """Files leave out the ends of turns that llama.cpp knows by name. The template shows which."""
     stated = own.get(keys.ALL_STOPS)
     stops = [n for n in stated if _is_id(n, own)] if isinstance(stated, list) else []
-    template = gguf_chat_templates(metadata).get(DEFAULT_TEMPLATE, "")
-    used = (text for text in keys.TURN_ENDS if text in template and text in own["tokens"])
-    return stops + [own["tokens"].index(text) for text in used]
+    template, texts = gguf_chat_templates(metadata).get(DEFAULT_TEMPLATE, ""), own["tokens"]
+    return stop_tokens(stops, lambda text: texts.index(text) if text in texts else None, template)
+
+
+def gguf_options(metadata: Mapping[str, Any]) -> Json:
+    content = str(metadata.get(keys.OPTIONS, "{}")).encode(errors="replace")
+    return parse_json_object(content, "the GGUF metadata", keys.OPTIONS)
+
+
+def gguf_named_tokens(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Return the texts of `bos_token` and the like, without reading the whole vocabulary."""
+    own = _own_keys(metadata)
+    ids = _special(own)
+    tokens = {number: Token(own["tokens"][number]) for number in ids.values()}
+    vocabulary = Vocabulary(Algorithm.BYTE_LEVEL, tokens, ids)
+    stated = named_tokens(vocabulary) | gguf_options(metadata)
+    return {k: text for k, text in stated.items() if k.endswith("_token") and isinstance(text, str)}
 
 
 def gguf_vocabulary(metadata: Mapping[str, Any], within: str | None = None) -> Vocabulary:
@@ -127,6 +142,8 @@ def gguf_vocabulary(metadata: Mapping[str, Any], within: str | None = None) -> V
     else:
         vocabulary.lowercases = bool(own.get(keys.LOWERCASE, True))
         vocabulary.strips_accents = bool(own.get(keys.STRIP_ACCENTS, vocabulary.lowercases))
+        vocabulary.cleans_spaces = bool(own.get(keys.CLEAN_SPACES, True))
+    vocabulary.options = gguf_options(metadata)
     _read_tokens(vocabulary, own, within)
     is_wordpiece = vocabulary.algorithm is Algorithm.WORDPIECE
     adds_bos = own.get("add_bos_token", vocabulary.adds_bos)

@@ -1,9 +1,12 @@
-"""The tokenizer.model of one of Meta's releases, as the files that transformers reads."""
+"""The tokenizer of one of Meta's or Mistral's releases, as the files that transformers reads."""
 
 import json
+from collections.abc import Mapping
 
 from .building import tokenizer_files
-from .llama3 import from_ranks_file, is_ranks_file
+from .files import TokenizerFiles
+from .reading import read_vocabulary
+from .tiktoken import is_ranks_file
 from .vocabulary import blamed_on, well_formed
 
 _SENTENCEPIECE_OPTIONS = {
@@ -17,13 +20,15 @@ _SENTENCEPIECE_OPTIONS = {
 }
 
 
-def meta_tokenizer_assets(
-    content: bytes, size: int | None, label: object, *, since_3_1: bool
+def with_hugging_face_tokenizer(
+    assets: Mapping[str, bytes], size: int | None, label: object
 ) -> dict[str, bytes]:
-    """Give the files that take the place of tokenizer.model, for a model of `size` tokens."""
-    if not is_ranks_file(content):
+    """Return the assets of a model of `size` tokens, with the files that transformers needs."""
+    content = assets.get("tokenizer.model")
+    if content is not None and not is_ranks_file(content):
         options = json.dumps(_SENTENCEPIECE_OPTIONS, indent=1).encode()
-        return {"tokenizer.model": content, "tokenizer_config.json": options}
+        return {**assets, "tokenizer_config.json": options}
+    with blamed_on(label), well_formed("its tokenizer"):
+        files = tokenizer_files(read_vocabulary(TokenizerFiles(assets, label, {}), {}, size))
     # Llama 3's file is left out: transformers would take it for a SentencePiece model.
-    with blamed_on(label), well_formed("tokenizer.model"):
-        return tokenizer_files(from_ranks_file(content, size, since_3_1=since_3_1))
+    return {name: assets[name] for name in assets if name != "tokenizer.model"} | files

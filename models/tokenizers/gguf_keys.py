@@ -25,9 +25,8 @@ STRIP_ACCENTS = "normalizer.strip_accents"
 # If the model's name says that it is a Phi-3, llama.cpp drops the spaces after each added token
 # but these three, and fails unless the vocabulary has them and `</s>`.
 PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
-# llama.cpp stops at these, among others, whatever the keys say.
-TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
-TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
+CLEAN_SPACES = "clean_spaces"  # whether detokenising drops the space before punctuation
+OPTIONS = "llama_convert.tokenizer_config"  # JSON, of the options that GGUF has no key for
 
 
 def is_phi3(model_name: object) -> bool:

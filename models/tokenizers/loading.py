@@ -1,34 +1,41 @@
 """Any model's tokenizer as the tokenizers library runs it, without transformers."""
 
+import encodings.utf_8_sig  # noqa: F401 (a fork must not meet its import, at the first decoding)
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from itertools import groupby
+from typing import Any
 
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from ...format.lazy import cached_property, importing_property
 from . import building, from_gguf, shortcuts
-from .files import TokenizerFiles, stated_ids
+from .files import DEFAULT_TEMPLATE, GUARDS_CHATS, TokenizerFiles, has_vocabulary, stated_ids
 from .reading import read_vocabulary
-from .vocabulary import MATCHING_RULES, Vocabulary, blamed_on, well_formed
+from .vocabulary import MATCHING_RULES, Vocabulary, blamed_on, stop_tokens, well_formed
 
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_UNDECODED = "\N{REPLACEMENT CHARACTER}"
 
 
 class ModelTokenizer:
     """Each part is read when it is first used. Files overrule GGUF's metadata."""
 
     def __init__(
-        self, assets: Mapping[str, bytes], metadata: Mapping[str, Any], label: object
+        self,
+        assets: Mapping[str, bytes],
+        metadata: Mapping[str, Any],
+        label: object,
+        *,
+        lowercases: bool = False,
     ) -> None:
+        self._lowercases = lowercases
         self.files, self._metadata = TokenizerFiles(assets, label), metadata
-        has_files = any(name in assets for name in _VOCABULARY_FILES)
+        has_files = has_vocabulary(assets)
         self._is_gguf = not has_files and from_gguf.has_gguf_tokenizer(metadata)
         self.exists = has_files or self._is_gguf or "ggml.tokens" in metadata
-        self._has_shortcuts = self._is_gguf and shortcuts.apply_to(metadata)
+        self._has_shortcuts = self._is_gguf and shortcuts.apply_to(metadata) and not lowercases
         self._first: tuple[str, Tokenizer] | None = None
 
-    def tokenizer_for(self, text: str) -> "Tokenizer":
+    def tokenizer_for(self, text: str) -> Tokenizer:
         """A process that meets only one short text need not wait for the whole tokenizer."""
         if self._has_shortcuts and self._first is None and shortcuts.suit(text):
             with blamed_on(self.files.label), well_formed("its tokenizer"):
@@ -37,16 +44,48 @@ class ModelTokenizer:
         return first[1] if first and first[0] == text else self.tokenizer
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        text = self._decode(ids, skip_special_tokens)
+        if _UNDECODED not in text:
+            return text
+        # The byte-level decoder takes an added token's accented letters for single bytes.
+        spoiled = {
+            number: added
+            for number in set(ids)
+            if (added := self._added_text(number))
+            and _UNDECODED in self._decode([number], skip_special_tokens)
+        }
+        return "".join(
+            "".join(map(spoiled.__getitem__, run))
+            if is_spoiled
+            else self._decode(list(run), skip_special_tokens)
+            for is_spoiled, run in groupby(ids, spoiled.__contains__)
+        )
+
+    def _decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         if not self._has_shortcuts:
             return str(self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
         with blamed_on(self.files.label), well_formed("its tokenizer"):
             return shortcuts.decode(ids, self._metadata, skip_special_tokens=skip_special_tokens)
 
-    @cached_property
-    def tokenizer(self) -> "Tokenizer":
-        """It neither pads nor truncates, whatever tokenizer.json was saved with."""
-        from tokenizers import Tokenizer
+    def _added_text(self, number: int) -> str | None:
+        if self._has_shortcuts:
+            return shortcuts.added_text(number, self._metadata)
+        return self._added[number].content if number in self._added else None
 
+    @cached_property
+    def _added(self) -> dict[int, AddedToken]:
+        return dict(self.tokenizer.get_added_tokens_decoder())
+
+    @importing_property
+    def tokenizer(self) -> Tokenizer:
+        """It neither pads nor truncates, whatever tokenizer.json was saved with."""
+        tokenizer = self._built()
+        if self._lowercases:
+            own: list[Any] = [tokenizer.normalizer] if tokenizer.normalizer else []
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+        return tokenizer
+
+    def _built(self) -> Tokenizer:
         with blamed_on(self.files.label):
             if "tokenizer.json" not in self.files.assets:
                 with well_formed("its tokenizer"):
@@ -57,6 +96,9 @@ class ModelTokenizer:
             tokenizer.no_padding()
             tokenizer.no_truncation()
             with well_formed("tokenizer_config.json"):
+                if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
+                    for setting, value in self.files.bert_settings.items():
+                        setattr(tokenizer.normalizer, setting, value)
                 self._add_configured_tokens(tokenizer)
         return tokenizer
 
@@ -66,54 +108,60 @@ class ModelTokenizer:
             return from_gguf.gguf_vocabulary(self._metadata)
         return read_vocabulary(self.files, self._metadata)
 
-    def _add_configured_tokens(self, tokenizer: "Tokenizer") -> None:
+    def _add_configured_tokens(self, tokenizer: Tokenizer) -> None:
         """Some models list the tokens of their chat template only beside tokenizer.json."""
-        from tokenizers import AddedToken
-
         known = tokenizer.get_added_tokens_decoder()
         for number, token in sorted(self.files.configured_tokens().items()):
             if number not in known and tokenizer.id_to_token(number) in (None, token["content"]):
                 rules = {rule: bool(token.get(rule)) for rule in (*MATCHING_RULES, "special")}
                 tokenizer.add_tokens([AddedToken(token["content"], **rules)])
 
-    @cached_property
+    @importing_property
     def _implied_ids(self) -> dict[str, Any]:
-        """Give `bos_token_id` and the like for a model that has no config to state them."""
+        """`bos_token_id` and the like, where the vocabulary's own file states them."""
         if self._is_gguf:
             return from_gguf.special_token_ids(self._metadata)
-        if self.files.config or "tokenizer.json" in self.files.assets:
+        if not self.exists or "tokenizer.json" in self.files.assets:
             return {}
         with blamed_on(self.files.label):
             vocabulary = self._vocabulary()
         return {"bos_token_id": vocabulary.special.get("bos"), "eos_token_id": vocabulary.stops}
 
-    def _ids(self, role: str) -> list[int]:
-        configs = (self.files.generation_config, self.files.config, self._implied_ids)
-        return next(filter(None, (stated_ids(config, role) for config in configs)), [])
-
     @cached_property
     def named_tokens(self) -> dict[str, str]:
         """The texts of `bos_token`, `eos_token` and the like, which chat templates use."""
+        if self._is_gguf:
+            with blamed_on(self.files.label), well_formed("its tokenizer"):
+                return from_gguf.gguf_named_tokens(self._metadata)
         named = self.files.named_tokens()
+        configs = (self._implied_ids, self.files.config, self.files.generation_config)
         for role in ("bos", "eos", "pad"):
-            if f"{role}_token" not in self.files.options:
-                named |= {f"{role}_token": self._token(n) for n in self._ids(role)[:1]}
+            ids = [n for config in configs for n in stated_ids(config, role) if 0 <= n < 1 << 32]
+            if ids and f"{role}_token" not in self.files.options:
+                named[f"{role}_token"] = self.tokenizer.id_to_token(ids[0]) or ""
         return named
 
-    def _token(self, number: int) -> str:
-        if self._has_shortcuts and number >= 0:
-            return self.decode([number], skip_special_tokens=False)
-        is_known = 0 <= number < self.tokenizer.get_vocab_size()
-        return (self.tokenizer.id_to_token(number) or "") if is_known else ""
+    @cached_property
+    def options(self) -> Mapping[str, Any]:
+        with blamed_on(self.files.label):
+            return from_gguf.gguf_options(self._metadata) | self.files.kept_options()
+
+    @cached_property
+    def guarded_tokens(self) -> list[str]:
+        """The control tokens, if the model asks that messages be kept from spelling them."""
+        added = self._added.values() if self.options.get(GUARDS_CHATS) else ()
+        return [token.content for token in added if token.special]
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        """Those of the generation config or the config, as in transformers, or the tokenizer's."""
-        if stated := self._ids("eos"):
+        configs = (self.files.generation_config, self.files.config, self._implied_ids)
+        stated = [number for config in configs for number in stated_ids(config, "eos")]
+        if self._is_gguf or not self.exists:  # GGUF's ids have been through the rule
             return frozenset(stated)
-        end = None if "eos_token_id" in self.files.config else self.named_tokens.get("eos_token")
-        number = self.tokenizer.token_to_id(end) if end else None
-        return frozenset(() if number is None else [number])
+        find, named = self.tokenizer.token_to_id, self.files.named_tokens()
+        ends = [find(named[key]) for key in ("eos_token", "eot_token") if key in named]
+        stated += [number for number in ends if number is not None]
+        return frozenset(stop_tokens(stated, find, self.chat_templates.get(DEFAULT_TEMPLATE, "")))
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:

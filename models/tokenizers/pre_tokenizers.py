@@ -6,6 +6,9 @@ DIGIT = r"\p{N}"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGITS = r"\p{N}{1,3}"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
+_SPACES_TO_ONE_NEWLINE = r"\s*[\r\n]|\s+(?!\S)|\s+"
+_CHINESE_AND_KANA = "[一-龥\u3040-ゟ\u30a0-ヿ]+"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
@@ -35,6 +38,19 @@ _DEEPSEEK3 = _either(
     r" ?[\p{P}\p{S}]+[\r\n]*",
     SPACES,
 )
+_SPARK = _DEEPSEEK3.replace(r"+[\r\n]*|\s*[\r\n]+", r"+|[\r\n]")
+_EXAONE_MOE = _either(
+    _CONTRACTION,
+    _LEAD + r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+",
+    DIGIT,
+    _SYMBOLS + r"[\r\n/]?",
+    _SPACES_TO_ONE_NEWLINE,
+)
+_SPACES_IN_POWERS_OF_TWO = _either(
+    r"\s*[\r\n]+",
+    *(rf"\s{{{1 << power}}}(?!\S)" for power in range(9, 1, -1)),
+    r"\s{1,2}(?!\S)|\s{1}",
+)
 # Other spellings of the same patterns.
 _RESPELLINGS = {
     "\r": r"\r",
@@ -57,31 +73,61 @@ class PreTokenizer(NamedTuple):
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer(
         (GPT2,),
-        aliases="phi-2 mpt olmo jais roberta-bpe exaone4 granite-docling trillion mellum a.x-4.0",
+        aliases="phi-2 mpt olmo jais roberta-bpe exaone4 granite-docling trillion mellum a.x-4.0 "
+        "gigachat modern-bert jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code",
     ),
     "smollm": PreTokenizer(
         (DIGIT, GPT2),
-        aliases="starcoder refact command-r codeshell exaone minerva-7b",
+        aliases="starcoder refact command-r codeshell exaone minerva-7b mellum2",
     ),
     "llama-bpe": PreTokenizer(
-        (_LLAMA3,), True, True, aliases="llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0"
+        (_LLAMA3,),
+        True,
+        True,
+        aliases="llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0 jina-v5-nano",
     ),
-    "smaug-bpe": PreTokenizer((_LLAMA3,), aliases="dbrx chatglm-bpe"),
+    "glm4": PreTokenizer((_LLAMA3,), True, aliases="glm5"),
+    # Under smaug-bpe, older builds drop the space before punctuation when they detokenise.
+    "dbrx": PreTokenizer((_LLAMA3,), aliases="smaug-bpe chatglm-bpe"),
+    "minicpm5": PreTokenizer((_DIGITS, _LLAMA3.replace(_DIGITS, r"\p{N}+")), True),
+    "jais-2": PreTokenizer((_LLAMA3.replace(SPACES, _SPACES_IN_POWERS_OF_TWO),)),
+    "k2-horizon": PreTokenizer((_LLAMA3.replace(r"\p{L}+", r"(?:\p{L}|\p{M}|\u200C|\u200D)+"),)),
     "qwen2": PreTokenizer(
-        (_QWEN2,), aliases="deepseek-r1-qwen stablelm2 hunyuan megrez kormo", from_ranks=True
+        (_QWEN2,),
+        aliases="deepseek-r1-qwen stablelm2 hunyuan megrez kormo f2llmv2 domyn-edge solar-open "
+        "grok-2",
+        from_ranks=True,
     ),
     "qwen35": PreTokenizer((_QWEN35,)),
-    "seed-coder": PreTokenizer((_SEED,)),
-    "tekken": PreTokenizer((_TEKKEN,), True, True, aliases="pixtral", from_ranks=True),
-    "gpt-4o": PreTokenizer((_GPT4O,), aliases="llama4 minimax-m2", from_ranks=True),
-    "deepseek-v3": PreTokenizer(
-        (_DIGITS, "[一-龥\u3040-ゟ\u30a0-ヿ]+", _DEEPSEEK3), aliases="hunyuan-dense"
+    "laguna": PreTokenizer((r"[^\n]+|[\n]+", _QWEN2)),
+    "ufakzeka": PreTokenizer((_QWEN2.removeprefix(f"{_CONTRACTION}|"),)),
+    "bailingmoe": PreTokenizer(
+        (_QWEN2.replace(SPACES, _SPACES_TO_ONE_NEWLINE),), aliases="bailingmoe2 llada-moe"
     ),
+    "exaone-moe": PreTokenizer((_EXAONE_MOE,)),
+    "seed-coder": PreTokenizer((_SEED,)),
+    "tekken": PreTokenizer(
+        (_TEKKEN,), True, True, aliases="pixtral nemotron-3.5-embed", from_ranks=True
+    ),
+    "tekken-num3": PreTokenizer((_TEKKEN.replace(f"|{DIGIT}|", f"|{_THOUSANDS}|"),), True, True),
+    "gpt-4o": PreTokenizer((_GPT4O,), aliases="llama4 minimax-m2 kanana2 talkie", from_ranks=True),
+    "inkling2": PreTokenizer((_GPT4O,), True, aliases="granite-embed-multi-97m"),
+    "tiny_aya": PreTokenizer((r"\d{1,3}(?=(?:\d{3})*\b)", _GPT4O), aliases="cohere2moe"),
+    "deepseek-v3": PreTokenizer(
+        (_DIGITS, _CHINESE_AND_KANA, _DEEPSEEK3), aliases="hunyuan-dense joyai-llm hy_v4"
+    ),
+    "spark2_5": PreTokenizer((_DIGITS, _CHINESE_AND_KANA, _SPARK, DIGIT)),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, DIGIT)),
     "bloom": PreTokenizer((_BLOOM,), aliases="poro-chat gpt3-finnish"),
     "viking": PreTokenizer((_BLOOM, DIGIT)),
     "falcon": PreTokenizer((r"[\p{P}\$\+<=>\^~\|`]+", GPT2, "[0-9][0-9][0-9]")),
     "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
+}
+_ASCII_CASE = "starts a word at each capital, and llama.cpp only at A to Z, so some words differ"
+# Where llama.cpp only comes near to a pattern.
+APPROXIMATIONS = {
+    **dict.fromkeys(("tekken", "tekken-num3", "gpt-4o"), _ASCII_CASE),
+    "tiny_aya": "groups digits in threes only at a word's end, and llama.cpp everywhere",
 }
 
 

@@ -11,10 +11,10 @@ from . import tokenizer_json
 from .base_vocabulary import base_vocabulary
 from .files import TokenizerFiles, stated_ids
 from .vocabulary import (
+    CODE_LLAMA_END,
     CONTROL,
     MATCHING_RULES,
     MAX_VOCABULARY,
-    SPACE,
     UNKNOWN,
     USER_DEFINED,
     Algorithm,
@@ -27,7 +27,6 @@ from .vocabulary import (
 
 _ROLES = ("bos", "eos", "unk", "pad", "eot")
 _WORDPIECE_ROLES = ("cls", "sep", "mask")
-_CODE_LLAMA_END = f"{SPACE}<EOT>"  # ends an infilled passage; llama.cpp does not know it by name
 
 
 def read_vocabulary(
@@ -138,11 +137,9 @@ def _find_framing(vocabulary: Vocabulary, files: TokenizerFiles) -> None:
     special |= zip(["bos"], before, strict=False)
     if after and is_wordpiece:
         special["sep"] = after[0]
-    elif after and special.setdefault("eos", after[0]) != after[0]:
-        raise UnsupportedTokenizerError(
-            f"tokenizer.json ends each text with token {after[0]}, and llama.cpp can only "
-            "add the end-of-text token; export to another format"
-        )
+    elif after:  # llama.cpp can only add its EOS, so another one is kept as a stop token
+        vocabulary.more_stops += [special["eos"]] if "eos" in special else []
+        special["eos"] = after[0]
     if "eos" in special:
         special.setdefault("bos", special["eos"])  # or llama.cpp would take some fixed id for it
 
@@ -150,12 +147,14 @@ def _find_framing(vocabulary: Vocabulary, files: TokenizerFiles) -> None:
 def _find_stops(vocabulary: Vocabulary, files: TokenizerFiles) -> None:
     """Generation also stops at the end of a turn and of a message. Configs list the turn's last."""
     special = vocabulary.special
-    stated = _configured_ids(files, "eos", vocabulary.tokens)
-    others = [number for number in stated if number not in vocabulary.stops]
+    stated = [*vocabulary.more_stops, *_configured_ids(files, "eos", vocabulary.tokens)]
+    vocabulary.more_stops = []
+    others = [number for number in dict.fromkeys(stated) if number not in vocabulary.stops]
     for role in ("eot", "eom"):
         if others and role not in special:
             special[role] = others.pop()
     vocabulary.more_stops = others
+    # llama.cpp does not know CodeLlama's by name.
     if "eot" not in special and vocabulary.algorithm is Algorithm.SENTENCEPIECE:
-        found = [n for n, token in vocabulary.tokens.items() if token.text == _CODE_LLAMA_END]
+        found = [n for n, token in vocabulary.tokens.items() if token.text == CODE_LLAMA_END]
         special |= zip(["eot"], found, strict=False)

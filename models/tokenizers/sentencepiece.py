@@ -51,7 +51,7 @@ def from_model_file(content: bytes) -> Vocabulary:
         adds_space=normalizer.add_dummy_prefix,
     )
     if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
-        vocabulary.notices.append(
+        vocabulary.differences.append(
             "tokenizer.model normalises characters or runs of spaces, which llama.cpp does not; "
             "normalise prompts yourself"
         )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from . import gguf_keys as keys
 from .building import build_tokenizer
 from .from_gguf import gguf_vocabulary
-from .vocabulary import CONTROL, UNKNOWN, Algorithm, spell_bytes
+from .vocabulary import ADDED_KINDS, CONTROL, UNKNOWN, Algorithm, spell_bytes
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -50,3 +50,8 @@ def decode(ids: Iterable[int], metadata: Mapping[str, Any], *, skip_special_toke
         and kinds[number] not in skipped
     )
     return str(ByteLevel().decode(list(shown)))
+
+
+def added_text(number: int, metadata: Mapping[str, Any]) -> str | None:
+    is_added = number < len(metadata[_KINDS]) and metadata[_KINDS][number] in ADDED_KINDS
+    return metadata[_TOKENS][number].encode(errors="replace").decode() if is_added else None

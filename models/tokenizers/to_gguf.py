@@ -1,14 +1,17 @@
 """A model's tokenizer and chat templates as GGUF's keys, with notices where llama.cpp differs."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...format.errors import printable
 from ...format.wording import listed
 from . import gguf_keys as keys
-from .files import DEFAULT_TEMPLATE, TokenizerFiles
+from .building import named_tokens
+from .files import DEFAULT_TEMPLATE, GUARDS_CHATS, TokenizerFiles
+from .pre_tokenizers import APPROXIMATIONS
 from .reading import read_vocabulary
 from .vocabulary import (
     ADDED_KINDS,
@@ -18,6 +21,8 @@ from .vocabulary import (
     MAX_VOCABULARY,
     NORMAL,
     SPACE,
+    TEXT_ENDS,
+    TURN_ENDS,
     UNUSED,
     USER_DEFINED,
     Algorithm,
@@ -31,26 +36,56 @@ from .vocabulary import (
 Fields = dict[str, tuple[Any, Any]]  # key: the value, and its type, such as "u32" or "string[]"
 
 
+class TokenizerFields(NamedTuple):
+    fields: Fields
+    notices: list[str]  # what had to be assumed
+    differences: list[str]  # where llama.cpp will do otherwise, and no file can mend that
+
+
 def tokenizer_fields(
     assets: Mapping[str, bytes],
     metadata: Mapping[str, Any],
     config: Mapping[str, Any],
     size: int,
     label: object,
-) -> tuple[Fields, list[str]]:
-    """Give the keys and the notices. llama.cpp wants a token for each of `size` embeddings."""
-    with blamed_on(f"{label}: cannot export to GGUF"), well_formed("its tokenizer"):
+) -> TokenizerFields:
+    """llama.cpp wants a token for each of `size` embeddings."""
+    failure = f"{label}: cannot export to GGUF"
+    with blamed_on(failure), well_formed("its tokenizer"):
         if size > MAX_VOCABULARY:
             raise UnsupportedTokenizerError(
                 f"its {size} tokens are over the limit of {MAX_VOCABULARY}"
             )
         files = TokenizerFiles(assets, label, dict(config))
-        vocabulary = read_vocabulary(files, metadata, size)
+        vocabulary, templates = read_vocabulary(files, metadata, size), files.chat_templates()
         own = _special_fields(vocabulary) | _text_fields(vocabulary)
         own |= _token_fields(vocabulary, size)
         fields = {keys.PREFIX + key: field for key, field in own.items()}
-        fields |= _matching_fields(vocabulary) | _template_fields(files.chat_templates())
-    return fields, list(map(printable, vocabulary.notices))
+        fields |= _matching_fields(vocabulary) | _template_fields(templates)
+        fields |= _option_fields(vocabulary, files, "".join(templates.values()))
+    for template in templates.values():
+        from .chat_template import parse_template  # Jinja2 is slow to import
+
+        parse_template(template, f"{failure}: give --chat-template, since its own is malformed")
+    notices, differences = vocabulary.notices, vocabulary.differences
+    return TokenizerFields(fields, [*map(printable, notices)], [*map(printable, differences)])
+
+
+def _option_fields(vocabulary: Vocabulary, files: TokenizerFiles, templates: str) -> Fields:
+    """Keep the options that an import would not work out from GGUF's own keys."""
+    stated = files.kept_options()
+    implied = named_tokens(vocabulary) | {"truncation_side": "right", GUARDS_CHATS: False}
+    kept = {key: value for key, value in stated.items() if value != implied.get(key)}
+    limit, context = kept.get("model_max_length"), files.config.get("max_position_embeddings")
+    if not (type(limit) is int and type(context) is int and limit < context):
+        kept.pop("model_max_length", None)
+    for key in ("bos_token", "eos_token"):
+        if kept.get(key) and key in templates:
+            vocabulary.differences.append(
+                f"llama.cpp will write {implied.get(key)} where the chat template has {key}, "
+                f"and not {kept[key]:.80}"
+            )
+    return {keys.OPTIONS: (json.dumps(kept), "string")} if kept else {}
 
 
 def _special_fields(vocabulary: Vocabulary) -> Fields:
@@ -62,7 +97,7 @@ def _special_fields(vocabulary: Vocabulary) -> Fields:
     if vocabulary.algorithm is Algorithm.WORDPIECE:
         fields |= {"add_eos_token": (False, "bool"), "add_sep_token": (vocabulary.adds_eos, "bool")}
         if not (vocabulary.adds_bos and vocabulary.adds_eos):
-            vocabulary.notices.append(
+            vocabulary.differences.append(
                 "llama.cpp puts a token at both ends of a WordPiece text, or at neither; this "
                 "tokenizer's post-processor does not add both"
             )
@@ -74,9 +109,9 @@ def _special_fields(vocabulary: Vocabulary) -> Fields:
     if vocabulary.more_stops:
         fields[keys.ALL_STOPS] = vocabulary.stops, "i32[]"
         texts = {number: vocabulary.tokens[number].text for number in vocabulary.more_stops}
-        known = keys.TURN_ENDS + keys.TEXT_ENDS
+        known = TURN_ENDS + TEXT_ENDS
         if missed := [f"{text} ({n})" for n, text in texts.items() if text not in known]:
-            vocabulary.notices.append(
+            vocabulary.differences.append(
                 f"llama.cpp reads three stop tokens from a file, so it will not stop at "
                 f"{listed(missed)}"
             )
@@ -86,7 +121,11 @@ def _special_fields(vocabulary: Vocabulary) -> Fields:
 def _text_fields(vocabulary: Vocabulary) -> Fields:
     """Say what is done to a text before it is split. Older llama.cpp ignores most of these keys."""
     fields: Fields = {}
-    notices = vocabulary.notices
+    notices = vocabulary.differences
+    is_wordpiece = vocabulary.algorithm is Algorithm.WORDPIECE
+    fields[keys.CLEAN_SPACES] = is_wordpiece and vocabulary.cleans_spaces, "bool"
+    if approximation := APPROXIMATIONS.get(vocabulary.pre_tokenizer):
+        notices.append(f"the tokenizer {approximation}")
     if vocabulary.algorithm is Algorithm.SENTENCEPIECE:
         fields["add_space_prefix"] = vocabulary.adds_space, "bool"
     if scheme := vocabulary.prepend_scheme:
@@ -162,7 +201,7 @@ def _matching_fields(vocabulary: Vocabulary) -> Fields:
             for text in by_name:
                 rules[text] = rules.get(text, set()) ^ {"rstrip"}  # leaves what still differs
     if fussy := [text for text, found in rules.items() if found - {"normalized"}]:
-        vocabulary.notices.append(
+        vocabulary.differences.append(
             f"llama.cpp ignores the rules for spaces around {len(fussy)} added tokens, "
             f"such as {fussy[0]}"
         )
@@ -172,7 +211,7 @@ def _matching_fields(vocabulary: Vocabulary) -> Fields:
         and not vocabulary.prepend_scheme
     )
     if has_normalizer and (late := [t for t, found in rules.items() if "normalized" in found]):
-        vocabulary.notices.append(
+        vocabulary.differences.append(
             f"the tokenizer looks for {len(late)} added tokens, such as {late[0]}, after it has "
             "changed the text's spaces or case, and llama.cpp before"
         )

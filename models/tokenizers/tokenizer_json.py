@@ -41,14 +41,16 @@ _PLAIN_DECODERS = {
 _LONGEST_WORDPIECE_WORD = 100  # characters, by default; a longer word is the unknown token
 
 
-def from_tokenizer_json(pipeline: Json) -> Vocabulary:
+def from_tokenizer_json(pipeline: Json, bert_settings: Json) -> Vocabulary:
     model = pipeline["model"]
     # The oldest files do not state the type.
     kind = model.get("type", "BPE" if "merges" in model else "WordPiece")
     if any(step["type"] == "ByteLevel" for step in _steps(pipeline, "pre_tokenizer")):
         vocabulary = _byte_level(pipeline)
+    elif kind == "WordPiece":
+        vocabulary = _wordpiece(pipeline, bert_settings)
     else:
-        vocabulary = _wordpiece(pipeline) if kind == "WordPiece" else _sentencepiece(pipeline)
+        vocabulary = _sentencepiece(pipeline)
     if rewriting := [
         step
         for step in _steps(pipeline, "decoder")
@@ -56,7 +58,7 @@ def from_tokenizer_json(pipeline: Json) -> Vocabulary:
         and (vocabulary.algorithm, step)
         not in [(Algorithm.SENTENCEPIECE, usual) for usual in (_UNMARK_SPACES, _STRIP_SPACE)]
     ]:
-        vocabulary.notices.append(
+        vocabulary.differences.append(
             f"GGUF cannot hold the decoder steps {_shown(rewriting)} of tokenizer.json, so "
             "llama.cpp will print other text"
         )
@@ -133,7 +135,7 @@ def _byte_level(pipeline: Json) -> Vocabulary:
     if whole_words != pre_tokenizers.PRE_TOKENIZERS[vocabulary.pre_tokenizer].whole_words:
         counts = _piece_counts(_ordinary_tokens(pipeline), ids, merges)
         if unreached := [text for text, count in counts if count > 1]:
-            vocabulary.notices.append(
+            vocabulary.differences.append(
                 f"llama.cpp's {vocabulary.pre_tokenizer} has the opposite of tokenizer.json's "
                 f"ignore_merges, so {len(unreached)} words get other ids, such as "
                 f"'{unreached[0]:.40}'"
@@ -223,7 +225,7 @@ def _read_spacing(pipeline: Json, vocabulary: Vocabulary) -> None:
     vocabulary.prepend_scheme = scheme if vocabulary.adds_space else None
 
 
-def _wordpiece(pipeline: Json) -> Vocabulary:
+def _wordpiece(pipeline: Json, overruling: Json) -> Vocabulary:
     model, normalizers = pipeline["model"], _steps(pipeline, "normalizer")
     if (prefix := model.get("continuing_subword_prefix", CONTINUATION)) != CONTINUATION:
         raise _unknown("continuing_subword_prefix", prefix)
@@ -231,12 +233,13 @@ def _wordpiece(pipeline: Json) -> Vocabulary:
         raise _unknown("pre-tokenizer", steps)
     if [step["type"] for step in normalizers] != ["BertNormalizer"]:
         raise _unknown("normalizer", normalizers)
-    settings = normalizers[0]
+    settings = normalizers[0] | overruling
     vocabulary = wordpiece_vocabulary(model["vocab"], settings)
     vocabulary.special["unk"] = model["vocab"][model["unk_token"]]
+    vocabulary.cleans_spaces = all(s.get("cleanup", True) for s in _steps(pipeline, "decoder"))
     longest = model.get("max_input_chars_per_word", _LONGEST_WORDPIECE_WORD)
     if longest != _LONGEST_WORDPIECE_WORD:
-        vocabulary.notices.append(
+        vocabulary.differences.append(
             f"tokenizer.json takes words of over {longest} characters as unknown, and llama.cpp "
             "does not"
         )
@@ -251,7 +254,7 @@ def wordpiece_vocabulary(ids: dict[str, int], settings: Json) -> Vocabulary:
         numbered(ids),
         lowercases=lowercases,
         strips_accents=lowercases if strips is None else bool(strips),
-        notices=[
+        differences=[
             f"the tokenizer's normalizer has {setting} off, and llama.cpp always has it on"
             for setting in ("clean_text", "handle_chinese_chars")
             if not settings.get(setting, True)

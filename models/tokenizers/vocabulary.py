@@ -1,6 +1,6 @@
 """One record of a tokenizer, whichever file it came from and whichever it goes to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
@@ -21,6 +21,10 @@ BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 CONTINUATION = "##"  # starts a WordPiece token that continues a word
 OTHER_CONVERTER = "use llama.cpp's own converter, or export to another format"
 MAX_VOCABULARY = 1 << 22
+# Models often leave these out of their stop tokens, and llama.cpp stops at them by name.
+TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>")
+TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
+CODE_LLAMA_END = f"{SPACE}<EOT>"  # ends an infilled passage
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
 _SPELLING = {byte: 256 + place for place, byte in enumerate(_UNPRINTABLE)}
 _MAX_TOKEN_LENGTH = 1024  # finding a token's splits takes the square of this
@@ -49,7 +53,9 @@ class Vocabulary:
     matching: dict[int, set[str]] = field(default_factory=dict)  # id: its MATCHING_RULES
     adds_bos: bool = True
     adds_eos: bool = False
-    notices: list[str] = field(default_factory=list)  # what this record cannot hold
+    options: Json = field(default_factory=dict)  # of tokenizer_config.json, beyond all the above
+    notices: list[str] = field(default_factory=list)  # what had to be assumed
+    differences: list[str] = field(default_factory=list)  # where llama.cpp will do otherwise
     # Byte-level BPE
     pre_tokenizer: str = "default"  # llama.cpp's name for the way that text is split
     merges: list[str] = field(default_factory=list)  # "left right"
@@ -62,6 +68,7 @@ class Vocabulary:
     # WordPiece
     lowercases: bool = True
     strips_accents: bool = True
+    cleans_spaces: bool = True  # decoding drops the space before punctuation
 
     @property
     def stops(self) -> list[int]:
@@ -90,6 +97,18 @@ def blamed_on(label: object) -> Iterator[None]:
 
 
 well_formed = partial(raising_if_malformed, MalformedTokenizerError)
+
+
+def stop_tokens(stated: Iterable[int], find: Callable[[str], int | None], chat: str) -> list[int]:
+    """Return every token that ends a generation. This is the rule for all formats.
+
+    They are those that any of the model's files state, the usual ends of a text, and the usual
+    ends of a turn that its `chat` template writes. `find` returns a text's id.
+    """
+    # In gpt-oss's chats, <|end|> only closes one of a turn's messages.
+    turns = (t for t in TURN_ENDS if t in chat and not (t == "<|end|>" and "<|return|>" in chat))
+    named = map(find, (*turns, *TEXT_ENDS, CODE_LLAMA_END))
+    return list(dict.fromkeys([*stated, *(number for number in named if number is not None)]))
 
 
 def spell_bytes(content: bytes) -> str:

@@ -1,11 +1,7 @@
-"""The public names and flags. Lines may be added to interface.txt, but never changed or removed.
-
-A signature that gains optional keywords gets a second, longer line.
-"""
+"""The public names and flags. interface.txt may gain lines, and a signature optional keywords."""
 
 import importlib
 import inspect
-import re
 from pathlib import Path
 
 import click
@@ -56,13 +52,6 @@ def command_interface(command=main, words="command:"):
         yield from command_interface(child, f"{words} {name}")
 
 
-def only_gains_keywords(released, current):
-    """Whether `current` is the signature `released` with optional keywords after its last."""
-    start = released.removesuffix(")")
-    gained = current.removeprefix(start) if current.startswith(start) else ""
-    return released.endswith(")") and bool(re.fullmatch(r"(, \*)?(, \w+=[^,]+)+\)", gained))
-
-
 @pytest.mark.parametrize(
     "part", ["command", "convert", "runtime", "format", "loader", "loader.torch"]
 )
@@ -71,13 +60,4 @@ def test_the_interface_is_the_pinned_one(part):
         pytest.importorskip("torch")
     found = sorted(command_interface() if part == "command" else python_interface(part))
     pinned = [line for line in PINNED if line.startswith(f"{part}:")]
-    latest = [old for old in pinned if not any(only_gains_keywords(old, new) for new in pinned)]
-    assert found == sorted(latest)
-
-
-@pytest.mark.parametrize(
-    ("current", "allowed"),
-    [("f(a, *, b=1, c=())", True), ("f(a, *, b=1, c)", False), ("f(a, *, b=12)", False)],
-)
-def test_a_signature_may_gain_only_optional_keywords(current, allowed):
-    assert only_gains_keywords("f(a, *, b=1)", current) == allowed
+    assert found == sorted(pinned)

@@ -199,9 +199,10 @@ def test_a_mistyped_command_gets_the_nearest(cli):
     assert (result.exit_code, "Did you mean 'inspect'" in result.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("name", ["out.pth", "out.ONNX"])
-def test_another_formats_suffix_is_warned_of(cli, name):
-    assert "own format" in cli("in.npz", name, "--quiet").stderr
+@pytest.mark.parametrize("name", ["out.pth", "out.ONNX", "pytorch_model.bin", "out.safetensor"])
+def test_another_formats_name_is_refused(cli, name):
+    assert "named as a format that is not written" in cli("in.npz", name, "--quiet").stderr
+    assert not os.path.exists(name)
     assert not cli("in.npz", name, "--quiet", "--to", "llama-convert").stderr
 
 

@@ -80,8 +80,11 @@ def test_tensors_are_stored_in_the_order_of_a_forward_pass(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*Marian")
-@pytest.mark.parametrize("name", ["out.bin", "out.safetensors", "out.npz"])
-@pytest.mark.parametrize("dtype", [None, "q8_0", "intgemm8"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("out.bin", dtype) for dtype in (None, "q8_0", "intgemm8")]
+    + [(name, dtype) for name in ("out.safetensors", "out.npz") for dtype in (None, "f16")],
+)
 def test_a_dry_run_gives_the_exact_size_and_reads_no_tensor(
     source, tmp_path, monkeypatch, name, dtype
 ):
@@ -99,3 +102,20 @@ def test_a_dry_run_gives_the_exact_size_and_reads_no_tensor(
 def test_bad_options_are_named(source, tmp_path, options):
     with pytest.raises(ValueError, match=str(*options.values())):
         convert(source, tmp_path / "out.bin", **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("out.safetensors", {"dtype": "q4_k_m"}),
+        ("out.safetensors", {"tensor_types": {"*": "Q8_0"}}),
+        ("out", {"to": "hf", "size": "1M"}),
+        ("out.npz", {"dtype": "bf16"}),
+        ("out.gguf", {"dtype": "intgemm8"}),
+        ("out.bin", {"to": "marian", "dtype": "q8_0"}),
+    ],
+)
+def test_a_type_that_the_target_cannot_hold_is_refused(source, tmp_path, name, options):
+    with pytest.raises(ValueError, match="output cannot hold"):
+        convert(source, tmp_path / name, **options)
+    assert not list(tmp_path.iterdir())

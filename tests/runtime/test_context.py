@@ -230,7 +230,8 @@ def test_forked_workers_use_their_parents_decoder_and_context(decoder):
         ({}, {UP: np.ones((96, 64), np.int8)}, UnsupportedModelError, f"'{UP}' is int8"),
         ({"model_type": "mamba"}, {}, UnsupportedModelError, "mamba"),
         ({"hidden_act": "relu2"}, {}, UnsupportedModelError, "relu2"),
-        ({"rope_scaling": {"rope_type": "dynamic"}}, {}, UnsupportedModelError, "dynamic"),
+        ({"rope_scaling": {"rope_type": "axial"}}, {}, UnsupportedModelError, "axial"),
+        ({"is_causal": False}, {}, UnsupportedModelError, "is_causal"),
     ],
 )
 def test_models_that_are_refused(config, tensors, error, message, tmp_path):

@@ -8,6 +8,8 @@ from llama_convert.convert import convert
 from llama_convert.loader import load
 from llama_convert.models.families import FAMILIES
 from llama_convert.runtime import Decoder
+from support import oracle
+from support.round_trips import edit_config
 from support.running import outputs, pretrained
 from support.tiny_models import DECODERS, VOCABULARY, tiny_family
 
@@ -120,3 +122,22 @@ def test_long_rope_changes_frequencies_when_a_text_outgrows_the_original_context
     context, ids = Decoder(converted(folder)).context(), tokens(34)
     for start, end in [(0, 31), (31, 32), (32, 33), (33, 34)]:
         assert error(context.feed(ids[start:end]), expected(folder, ids[:end])[-1]) < TOLERANCE
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1e4}, "max_position_embeddings": 16}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+        ("mistral", {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}),
+    ],
+    ids=["yarn past the stated length", "dynamic rope", "mistral with layer types"],
+)
+def test_configs_that_were_edited_after_training(tmp_path, family, changes):
+    edit_config(folder := tiny_family(tmp_path / "m", family), **changes)
+    convert(folder, tmp_path / "a.bin")
+    found = Decoder(tmp_path / "a.bin").context().feed(range(40), all_logits=True)
+    assert oracle.relative_error(found, oracle.transformers_output(folder, list(range(40)))) < 0.005

@@ -10,22 +10,22 @@ LOGITS = np.random.default_rng(0).standard_normal(12, np.float32) * 2
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"top_k": 3}, {"top_p": 0.8}, {"top_k": 5, "top_p": 0.8, "repetition_penalty": 2.0}],
+    [{}, {"top_k": 3}, {"top_p": 0.8}, {"top_k": 5, "top_p": 0.8}, {"min_p": 0.3}],
     ids=str,
 )
 def test_tokens_are_drawn_as_often_as_transformers_would(settings):
-    history, draws = [int(LOGITS.argmax()), int(LOGITS.argmin())], 2000
+    draws = 2000
     steps = [
-        transformers.RepetitionPenaltyLogitsProcessor(settings.get("repetition_penalty", 1.0)),
         transformers.TemperatureLogitsWarper(1.5),
         transformers.TopKLogitsWarper(settings.get("top_k", len(LOGITS))),
         transformers.TopPLogitsWarper(settings.get("top_p", 1.0)),
+        transformers.MinPLogitsWarper(settings.get("min_p", 0.0)),
     ]
     scores = transformers.LogitsProcessorList(steps)(
-        torch.tensor([history]), torch.tensor(LOGITS[None])
+        torch.tensor([[0]]), torch.tensor(LOGITS[None])
     )
     chances = scores[0].softmax(-1).numpy()
-    samplers = (Sampler(temperature=1.5, seed=n, history=history, **settings) for n in range(draws))
+    samplers = (Sampler(temperature=1.5, seed=n, settings=settings) for n in range(draws))
     shares = np.bincount([s.pick(LOGITS) for s in samplers], minlength=len(LOGITS)) / draws
     np.testing.assert_allclose(shares, chances, atol=0.03)
     assert not shares[chances == 0].any()
@@ -41,10 +41,18 @@ def test_a_seed_repeats():
     assert sample(None) != sample(None)
 
 
-def test_the_penalty_applies_to_each_new_token_and_leaves_the_logits_alone():
-    logits, sampler = np.float32([3, 2, 1.8, -1]), Sampler(repetition_penalty=2)
-    assert [sampler.pick(logits) for _ in range(4)] == [0, 1, 2, 0]
-    assert logits[0] == 3
+def test_the_callers_cut_offs_overrule_the_models():
+    def drawn(**options):
+        sampler = Sampler(temperature=9, seed=0, settings={"top_k": 2}, **options)
+        return len({sampler.pick(LOGITS) for _ in range(300)})
+
+    assert (drawn(), drawn(top_k=4)) == (2, 4)
+
+
+def test_a_way_of_drawing_that_is_lacking_is_refused_only_when_drawing():
+    assert Sampler(settings={"typical_p": 0.5}).pick(LOGITS) == LOGITS.argmax()
+    with pytest.raises(ValueError, match="--set typical_p=null"):
+        Sampler(temperature=1, settings={"typical_p": 0.5})
 
 
 @pytest.mark.parametrize("temperature", [1e-300, 1e-9, 1e30])

@@ -5,9 +5,9 @@ import pytest
 from tokenizers import normalizers, processors
 
 from llama_convert.format import FormatError
-from llama_convert.runtime.text import Text
+from llama_convert.runtime.text import Text, UntilStop
 from support import gguf_llamas as tiny
-from support.tiny_models import tiny_tokenizer
+from support.tiny_models import PROSE, tiny_tokenizer
 from support.vocabularies import AWKWARD_TEXTS, as_metadata, to_fields
 
 CHAT = [{"role": "user", "content": "é <b>", "extra": {"z": "<é>", "a": 1}}]
@@ -78,22 +78,56 @@ def test_templates_stay_in_the_sandbox(template, message):
 
 def test_only_the_start_of_a_context_gets_a_bos_token():
     text = pieces("{{ bos_token }}{{ messages[0].content }}")
-    for prompt in ("the", CHAT):
-        first, later = text.prompt_tokens(prompt), text.prompt_tokens(prompt, before=[1, 5])
-        assert (first, 1 in later) == ([1, *later], False)
+    first, later = (text.prompt_tokens("the", 99, first=first) for first in (True, False))
+    assert (first, 1 in later) == ([1, *later], False)
+    assert text.prompt_tokens(CHAT, 99).count(1) == 1
 
 
-def test_stop_tokens_and_the_penalty_come_from_the_files_or_from_gguf():
-    text = byte_level(
-        config={"eos_token_id": 1},
-        generation_config={"eos_token_id": [1, 7], "repetition_penalty": 1.25},
+def test_every_file_adds_its_stop_tokens():
+    named = {"tokenizer_config": {"eos_token": "</s>"}}
+    text = byte_level(config={"eos_token_id": 5}, generation_config={"eos_token_id": [7]}, **named)
+    assert text.stop_tokens == {1, 5, 7}
+    assert text_of({}, as_metadata(to_fields(text._assets, 320)[0])).stop_tokens == {1, 5, 7}
+
+
+@pytest.mark.parametrize("from_gguf", [False, True])
+def test_an_added_token_keeps_its_accents(from_gguf):
+    tokenizer = tiny_tokenizer().backend_tokenizer
+    tokenizer.add_tokens(["café"])
+    text = text_of(
+        {"tokenizer.json": tokenizer.to_str().encode(), "config.json": {"eos_token_id": 1}}
     )
-    assert (text.stop_tokens, text.repetition_penalty) == ({1, 7}, 1.25)
-    assert byte_level(config={"eos_token_id": 5}).stop_tokens == {5}
-    assert byte_level(tokenizer_config={"eos_token": "</s>"}).stop_tokens == {1}
-    metadata = as_metadata(to_fields(text._assets, 320)[0])
-    imported = text_of({}, metadata | {"general.sampling.penalty_repeat": 1.25})
-    assert (imported.stop_tokens, imported.repetition_penalty) == ({1, 7}, 1.25)
+    if from_gguf:
+        text = text_of({}, as_metadata(to_fields(text._assets, 321)[0]))
+    assert 320 in (tokens := text.tokenize("un café 東"))
+    assert text.detokenize(tokens) == "".join(streamed(text, tokens)) == "un café 東"
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_long_text_is_cut_without_tokenising_all_of_it(side, monkeypatch):
+    text, long = byte_level(), PROSE * 500
+    whole, lengths, encode = text.tokenize(long), [], text._encode
+    monkeypatch.setattr(
+        text, "_encode", lambda s, *a, **k: lengths.append(len(s)) or encode(s, *a, **k)
+    )
+    assert text.truncated_tokens(long, 50, side) == (whole[:50] if side == "right" else whole[-50:])
+    with pytest.raises(ValueError, match="context length of 50"):
+        text.prompt_tokens(long, 50)
+    assert sum(lengths) < len(long) / 3
+    assert text.prompt_tokens(long, len(whole)) == whole
+
+
+def test_a_stop_string_is_never_half_shown():
+    shown = UntilStop(["\n\nUser:", "END"])
+    assert [shown.add(piece) for piece in ("a\n", "b\n", "\nUs", "er: c", "d")] == [
+        "a",
+        "\nb",
+        "",
+        "",
+        "",
+    ]
+    assert shown.stopped
+    assert (shown := UntilStop(["END"])).add("the EN") + shown.add("", is_last=True) == "the EN"
 
 
 def test_a_tokenizer_json_with_a_bom_is_read():
@@ -109,8 +143,8 @@ def test_bad_input():
         text_of({}).tokenize("x")
     with pytest.raises(FormatError, match=r"tokenizer\.json is malformed"):
         text_of({"tokenizer.json": b"{"}).tokenize("x")
-    with pytest.raises(FormatError, match="repetition_penalty"):
-        _ = byte_level(generation_config={"repetition_penalty": "high"}).repetition_penalty
+    with pytest.raises(FormatError, match="split_special_tokens"):
+        byte_level(tokenizer_config={"split_special_tokens": True}).tokenize("x")
 
 
 @pytest.mark.parametrize("name", ["smollm", "llama-bpe", "qwen2"])

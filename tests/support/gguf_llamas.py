@@ -124,7 +124,7 @@ def byte_level_tokenizer(name):
     """Train the kind of tokenizer that llama.cpp has this name for."""
     patterns = {
         "llama-bpe": LLAMA3_PATTERN,
-        "smaug-bpe": LLAMA3_PATTERN,
+        "dbrx": LLAMA3_PATTERN,
         "qwen2": LLAMA3_PATTERN.replace("{1,3}", ""),
         "tekken": TEKKEN_PATTERN,
     }

@@ -1,15 +1,21 @@
 """Running a model in llama.cpp and in transformers, to compare the two."""
 
 import json
+import re
 import subprocess
 
 import numpy as np
+import pytest
 
+_SINCE_1_0 = {"minicpm5", "k2-horizon", "laguna", "ufakzeka", "tekken-num3", "spark2_5"}
 _EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", 1, "--no-warmup")
 
 
 def run(program, *arguments, text=""):
     done = subprocess.run([program, *map(str, arguments)], input=text.encode(), capture_output=True)
+    unknown = re.search(rb"unknown (?:pre-tokenizer type|model architecture): '(.*)'", done.stderr)
+    if unknown and unknown[1].decode() in _SINCE_1_0:
+        pytest.skip(f"this llama.cpp is older than 1.0, and lacks {unknown[1].decode()}")
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
     return done.stdout.decode(errors="replace")
 

@@ -23,7 +23,8 @@ def folder_assets(folder):
 
 def to_fields(assets, size=None):
     config = json.loads(assets.get("config.json", "{}"))
-    return tokenizer_fields(assets, {}, config, size or config["vocab_size"], "model")
+    found = tokenizer_fields(assets, {}, config, size or config["vocab_size"], "model")
+    return found.fields, found.notices + found.differences
 
 
 def as_metadata(fields):

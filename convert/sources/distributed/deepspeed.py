@@ -115,7 +115,7 @@ def _set_tensors(source: Source, model: _Model, weights: dict[str, Tensor]) -> N
         del source.tensors[name]
     if lost:
         source.left_out.append(f"{listed(lost)} (saved without data)")
-        source.warnings.append(
+        source.lacks.append(
             f"{source.path}: no rank holds {listed(lost)}, so the model is not whole unless they "
             "are tied; early DeepSpeed releases did not save frozen parameters"
         )

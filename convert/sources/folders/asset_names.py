@@ -16,8 +16,10 @@ _HUGGING_FACE_ASSETS = re.compile(
     r"|(video_pre|pre)?processor_config\.json"
     r"|(modules|sentence_[\w-]+_config|config_sentence_transformers)\.json"
     r"|(tokenizer|special_tokens_map|added_tokens|chat_template|normalizer|tekken)\.json"
+    r"|hadamard_packing\.json"
     r"|(target_)?vocab(-src|-tgt)?\.(json|txt)|merges\.txt|bpe\.codes"
-    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model|[\w-]+\.(spm|tiktoken)"
+    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model(\.v\w+)?"
+    r"|[\w-]+\.(spm|tiktoken)"
     rf"|(chat_template|{TEMPLATES_FOLDER}/[\w.-]+)\.jinja"
 )
 _META_ASSETS = re.compile(r"params\.json|tokenizer\.model(\.v\w+)?|tekken\.json")

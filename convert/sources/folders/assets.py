@@ -74,7 +74,7 @@ def add_assets(source: Source, weights: Path) -> None:
     embed(source, ((name, folder.file(name)) for name in asset_names(folder, weights.name)))
     for path, kind in module_folders(json.loads(source.assets.get(MODULES, b"[]"))).items():
         if not (folder.names_under(path) or kind.endswith(_MODULES_WITHOUT_FILES)):
-            source.warnings.append(
+            source.lacks.append(
                 f"{folder.path / path} is missing, though {MODULES} lists it as a part of the "
                 "model; download that folder too"
             )

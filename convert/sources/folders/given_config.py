@@ -30,7 +30,7 @@ def apply_config(source: Source, config: str) -> None:
     if replaced:
         source.left_out.append(f"its own {listed(replaced)}, which --config replaces")
     source.files += (file for file in given.files if file not in source.files)
-    source.warnings += given.warnings
+    source.lacks += given.lacks
     source.model_card = source.model_card or given.model_card
 
 

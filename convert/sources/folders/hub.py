@@ -1,5 +1,6 @@
 """Downloading only what a conversion needs from a model on the Hugging Face hub."""
 
+import json
 import posixpath
 import re
 import warnings
@@ -21,6 +22,7 @@ from .names import INDEX, META_SHARD, SHARD, WEIGHTS_SUFFIXES, choose_weights, s
 from .origin import MODEL_CARD
 
 PREFIX = "hf:/"  # pathlib drops the second slash
+_LISTINGS = "llama-convert-listings"  # in a repository's cache: each commit's file names, as JSON
 _GRAMMAR = "hf://org/name[@revision][/path]"
 # huggingface_hub's own parser is newer than the oldest release that is supported, and refuses
 # names without an owner, such as gpt2.
@@ -55,10 +57,13 @@ class Repository:
         self._address = address
         self.name, self.revision, path = parse_address(address)
         with needs_extra("hub"):
-            import huggingface_hub
+            import huggingface_hub.constants
         self._hub = huggingface_hub
+        folder = "--".join(["models", *self.name.split("/")])
+        self._cache = Path(huggingface_hub.constants.HF_HUB_CACHE, folder)
         with _explained(address):
             names, path = self._list_files(path)
+        self._listing: list[str] | None = names  # until it is kept with its commit
         self.given_file = posixpath.basename(path) if path in names else None
         self._prefix = posixpath.join(posixpath.dirname(path) if self.given_file else path, "")
         self.files = {n.removeprefix(self._prefix) for n in names if n.startswith(self._prefix)}
@@ -72,7 +77,7 @@ class Repository:
         try:
             return self._hub.list_repo_files(self.name, revision=self.revision), path
         except Exception:  # its errors share no base, and vary with its HTTP client
-            if cached := self._cached_files(self.revision):
+            if cached := self._cached_listing(path):
                 return cached, path
             if not (self.revision and path):
                 raise
@@ -80,16 +85,32 @@ class Repository:
         self.revision = f"{self.revision}/{path}"
         return self._list_files("")
 
-    def _cached_files(self, revision: str | None) -> list[str]:
-        """List what was downloaded before, which will do without the hub."""
-        from huggingface_hub import constants
+    def _cached_listing(self, path: str) -> list[str]:
+        """Return the names from an earlier listing. The files that are cached may be only some."""
+        commit = self._cached_commit()
+        with suppress(OSError, ValueError):
+            return list(json.loads((self._cache / _LISTINGS / commit).read_bytes()))
+        with suppress(Exception):  # newer releases of huggingface_hub keep listings of their own
+            return [f.path for f in self._hub.get_cached_repo_tree(self.name, revision=commit)]
+        cached = self._cached_files()
+        return cached if path in cached and not _takes_assets(posixpath.basename(path)) else []
 
-        cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
-        commit = revision or "main"
+    def _keep_listing(self, commit: str) -> None:
+        content = json.dumps(self._listing).encode()
+        with suppress(OSError):  # the cache may be read-only
+            (self._cache / _LISTINGS).mkdir(exist_ok=True)
+            (self._cache / _LISTINGS / commit).write_bytes(content)
+
+    def _cached_commit(self) -> str:
+        commit = self.revision or "main"
         check_inside(commit, self._address)
         with suppress(OSError):
-            commit = (cache / "refs" / commit).read_text().strip()
-        return Folder(cache / "snapshots" / commit / MODEL_CARD).names_under(".")
+            commit = (self._cache / "refs" / commit).read_text().strip()
+        return commit
+
+    def _cached_files(self) -> list[str]:
+        snapshot = self._cache / "snapshots" / self._cached_commit()
+        return Folder(snapshot / MODEL_CARD).names_under(".")
 
     def names(self) -> list[str]:
         return sorted(name for name in self.files if "/" not in name)
@@ -110,6 +131,9 @@ class Repository:
             path = Path(self._hub.hf_hub_download(self.name, name, revision=self.revision))
         # The rest comes from the same commit, even if the branch moves meanwhile.
         self.revision = path.parents[name.count("/")].name
+        if self._listing:
+            self._keep_listing(self.revision)
+            self._listing = None
         return path
 
     def download_model(self, *, announce: bool) -> Path:
@@ -134,10 +158,7 @@ class Repository:
 
     @property
     def takes_assets(self) -> bool:
-        """As on disk, one file of no standard name is read alone."""
-        name = self.given_file
-        is_part = any(pattern.fullmatch(name or "") for pattern in (INDEX, SHARD, META_SHARD))
-        return not name or is_part or has_standard_name(Path(name))
+        return _takes_assets(self.given_file)
 
     def download_assets(self, weights_name: str) -> dict[str, Path]:
         paths = {name: self.fetch(name) for name in asset_names(self, weights_name)}
@@ -165,7 +186,7 @@ class Repository:
         return main
 
     def _announce(self, names: list[str]) -> None:
-        cached = self._cached_files(self.revision)
+        cached = self._cached_files()
         wanted = [path for name in names if (path := self._prefix + name) not in cached]
         if not wanted:
             return
@@ -180,6 +201,12 @@ class Repository:
             ),
             stacklevel=2,
         )
+
+
+def _takes_assets(name: str | None) -> bool:
+    """As on disk, one file of no standard name is read alone."""
+    is_part = any(pattern.fullmatch(name or "") for pattern in (INDEX, SHARD, META_SHARD))
+    return not name or is_part or has_standard_name(Path(name))
 
 
 @contextmanager

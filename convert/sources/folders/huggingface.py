@@ -9,6 +9,7 @@ from typing import Any
 
 from ....format.errors import FETCH_AGAIN, FormatError
 from ....format.wording import listed
+from ....models.errors import UnsupportedModelError
 from ....models.jsonfiles import parse_json_object
 from ...arrays.inputs import InputFile
 from ...tensors import Source
@@ -19,6 +20,8 @@ from .assets import Folder, add_assets, check_inside, drop_asset
 from .names import INDEX, MISTRAL_WEIGHTS, SHARD, STANDARD_WEIGHTS, sibling_shards
 
 ReadFile = Callable[[InputFile, str | None], Source]
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order
+_ADAPTER_CONFIG, _ROTATIONS = "adapter_config.json", "hadamard_packing.json"
 _LISTS_WEIGHTS = re.compile(rb'"weight_map"\s*:')
 
 
@@ -133,6 +136,7 @@ def _joined(path: Path, parts: dict[str, Source]) -> Source:
         source.metadata |= part.metadata
         source.left_out += part.left_out
         source.warnings += part.warnings
+        source.lacks += part.lacks
 
     def verify() -> None:
         for part in parts.values():
@@ -150,11 +154,23 @@ def with_assets(source: Source, weights: Path) -> Source:
     """Embed what lies beside the weights, unless they carry their own."""
     if not source.assets:
         add_assets(source, weights)
-    is_whole = "config.json" in source.assets and not weights.name.startswith("adapter_model.")
-    if is_whole and "adapter_config.json" in source.assets:
+    if _is_whole(source, weights) and _ADAPTER_CONFIG in source.assets:
         # With that file, transformers would look for the adapter.
-        drop_asset(source, weights.with_name("adapter_config.json"))
-        source.warnings.append(
-            f"the adapter in {weights.parent} is not applied; --adapter with that folder merges it"
+        drop_asset(source, weights.with_name(_ADAPTER_CONFIG))
+    if any(weights.with_name(name).exists() for name in ADAPTER_WEIGHTS):
+        note_adapter(source, weights)
+    if _ROTATIONS in source.assets:
+        raise UnsupportedModelError(
+            f"{weights.with_name(_ROTATIONS)}: the model's matrices are rotated, and give other "
+            "results in any engine that does not rotate their inputs; start from its plain release"
         )
     return source
+
+
+def note_adapter(source: Source, weights: Path) -> None:
+    if _is_whole(source, weights) and weights.with_name(_ADAPTER_CONFIG).exists():
+        source.adapter_beside = weights.parent
+
+
+def _is_whole(source: Source, weights: Path) -> bool:
+    return "config.json" in source.assets and not weights.name.startswith("adapter_model.")

@@ -79,9 +79,9 @@ def read(file: InputFile) -> Source:
     # Tensors run to the end of the file, so nothing else shows that it ends too soon.
     expected = _TENSORS_OUTSIDE_LAYERS + _TENSORS_A_LAYER * first.metadata["ggml.n_layer"]
     if len(source.tensors) < expected:
-        source.warnings.append(
-            f"{file.path} has {len(source.tensors)} of the {expected} tensors that its header "
-            "implies; it may be truncated"
+        source.lacks.append(
+            f"{file.path} is truncated: it has {len(source.tensors)} of the {expected} tensors "
+            f"that its header implies; {FETCH_AGAIN}"
         )
     return source
 

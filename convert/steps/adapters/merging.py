@@ -141,6 +141,8 @@ def _joined(
         base.verify()
         adapter.verify()
 
+    beside = base.adapter_beside
+    is_the_one_beside = beside and beside.samefile(adapter.files[0].path.parent)
     return replace(
         base,
         tensors=tensors,
@@ -148,5 +150,6 @@ def _joined(
         left_out=base.left_out + [f"the adapter's {what}" for what in adapter.left_out],
         warnings=base.warnings + adapter.warnings,
         notices=base.notices + notices,
+        adapter_beside=None if is_the_one_beside else base.adapter_beside,
         verify=verify,
     )

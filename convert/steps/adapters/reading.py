@@ -10,12 +10,12 @@ from ....models.jsonfiles import parse_json_object
 from ....models.naming import plain_name
 from ...sources import open_source
 from ...sources.folders import hub
+from ...sources.folders.huggingface import ADAPTER_WEIGHTS
 from ...sources.folders.left_out import note_unused_files
 from ...tensors import Source, Tensor
 from ..peeking import hold_same_bytes
 from .settings import ADAPTER_CONFIG, LoraSettings, base_of, parse_settings
 
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
 # A file that PEFT saved leaves out the adapter's name, but a plain state dict has "default".
 _LORA_TENSOR = re.compile(
     r"(?P<module>.+)\.lora_(?P<part>(embedding_)?[AB]|magnitude_vector)(\.default)?(\.weight)?"
@@ -48,7 +48,7 @@ class Adapter:
         source = self.source
         if source.hub_name:
             return f"{source.hub_name}@{source.hub_revision}"
-        return (source.path.parent if source.path.name in _WEIGHTS else source.path).name
+        return (source.path.parent if source.path.name in ADAPTER_WEIGHTS else source.path).name
 
 
 def open_adapter(address: str, no_limits: bool = False) -> Adapter:
@@ -56,7 +56,7 @@ def open_adapter(address: str, no_limits: bool = False) -> Adapter:
     if ADAPTER_CONFIG not in source.assets:
         raise FormatError(
             f"{address}: not a PEFT adapter; give the folder that has {ADAPTER_CONFIG} and "
-            f"{_WEIGHTS[0]}"
+            f"{ADAPTER_WEIGHTS[0]}"
         )
     settings = parse_settings(source.assets[ADAPTER_CONFIG], address)
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -84,13 +84,15 @@ def _open_weights(address: str, no_limits: bool) -> Source:
     """Name the adapter's own file, since a whole model may lie beside it."""
     if address.startswith(hub.PREFIX):
         repository = hub.Repository(address)
-        name = None if repository.given_file else next(filter(repository.has, _WEIGHTS), None)
+        name = (
+            None if repository.given_file else next(filter(repository.has, ADAPTER_WEIGHTS), None)
+        )
         if name or repository.given_file:
             file = f"{address.rstrip('/')}/{name}" if name else address
             return open_source(file, no_limits=no_limits)
         return Source(Path(address), "", [], {})  # a whole model is not worth downloading
     folder = Path(address).resolve()
-    weights = next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
+    weights = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
     source = open_source(weights or address, no_limits=no_limits)
     if weights:
         source.path = folder

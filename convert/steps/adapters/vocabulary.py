@@ -9,6 +9,7 @@ from ....format.errors import FormatError
 from ....format.wording import listed
 from ....models.config import CONFIG
 from ....models.naming import plain_name
+from ....models.tokenizers.files import has_vocabulary
 from ...quantizing.conventions import OUTPUT_HEAD, TOKEN_EMBEDDING
 from ...sources.folders.given_config import is_tokenizer_file
 from ...tensors import Source, Tensor
@@ -120,7 +121,7 @@ def take_tokenizer(model: Source, adapter: Source, old_size: int, vocabulary: Vo
 
     kept = {name: content for name, content in model.assets.items() if not is_superseded(name)}
     assets = kept | dict(sorted(given.items()))
-    notices, warnings, left_out = [], [], []
+    notices, warnings, left_out, lacks = [], [], [], []
     if taken := sorted(name for name in given if given[name] != model.assets.get(name)):
         notices.append(f"took the adapter's {listed(taken)}")
     if dropped := sorted(model.assets.keys() - assets.keys()):
@@ -130,8 +131,9 @@ def take_tokenizer(model: Source, adapter: Source, old_size: int, vocabulary: Vo
 
     size = vocabulary.size(model.tensors)
     last_id = max(map(int, _TOKEN_ID.findall(given.get("tokenizer.json", b""))), default=0)
-    if size > old_size and not has_tokenizer:
-        warnings.append(
+    known = max(map(int, _TOKEN_ID.findall(model.assets.get("tokenizer.json", b""))), default=0)
+    if size > old_size > known and has_vocabulary(model.assets) and not has_tokenizer:
+        lacks.append(
             f"{adapter.path} adds {size - old_size} tokens but has no tokenizer that knows them; "
             "save its tokenizer into that folder"
         )
@@ -145,5 +147,6 @@ def take_tokenizer(model: Source, adapter: Source, old_size: int, vocabulary: Vo
         assets=assets,
         notices=model.notices + notices,
         warnings=model.warnings + warnings,
+        lacks=model.lacks + lacks,
         left_out=model.left_out + left_out,
     )

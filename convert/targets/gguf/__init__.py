@@ -1,5 +1,7 @@
 """Writing GGUF: a model that came from it as it was, or one of a known family, for llama.cpp."""
 
+from dataclasses import replace
+
 from ....format.errors import FormatError
 from ....format.extras import needs_extra
 from ...sources.gguf.codes import TYPES_ASSET
@@ -8,6 +10,7 @@ from ..output_plan import OutputPlan, Request
 from .content import RefusalError
 from .export import export_content
 from .file import plan_file
+from .labels import final_fields
 from .reexport import reexport_content
 
 
@@ -16,6 +19,9 @@ def plan(source: Source, request: Request) -> OutputPlan:
         import gguf  # noqa: F401 (the modules below import it where they use it)
     describe = reexport_content if TYPES_ASSET in source.assets else export_content
     try:
-        return plan_file(describe(source), request)
+        content = describe(source)
+        fields, renamed = final_fields(content, request)
+        planned = plan_file(replace(content, fields=fields), request)
+        return replace(planned, differences=content.differences + renamed)
     except RefusalError as error:
         raise FormatError(f"{source.path}: cannot export to GGUF: {error}") from None

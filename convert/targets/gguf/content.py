@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ class Content:
     fields: Fields
     tensors: dict[str, Tensor]
     notices: list[str]
+    differences: list[str] = field(default_factory=list)  # where llama.cpp will do otherwise
 
 
 def json_asset(source: Source, name: str) -> dict[str, Any]:

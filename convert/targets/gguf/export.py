@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from ....format.dtypes import BF16, F16, F32
+from ....format.wording import listed
 from ....models.binding import Binding
+from ....models.generation import generation_fields, generation_settings
 from ....models.gguf_metadata import gguf_from_settings
 from ....models.naming import gguf_naming
 from ....models.roles import EXPERTS, KEPT_IN_F32, Slot
-from ....models.sentence import sentence_keys
+from ....models.sentence import sentence_keys, sentence_settings
 from ....models.settings import Settings
+from ....models.tokenizers.files import TokenizerFiles
 from ....models.tokenizers.to_gguf import tokenizer_fields
 from ...arrays.lazy import Constant
 from ...quantizing.retyping import unrounded_f32
@@ -26,21 +29,33 @@ _VALUE_TYPES = {bool: "bool", int: "u32", float: "f32", str: "string"}
 
 def export_content(source: Source) -> Content:
     binding = recognise_source(source)
-    settings, notices = within_window(binding.settings)
-    notices += binding.notices
+    settings, differences = within_window(binding.settings)
+    differences += binding.notices
+    notices: list[str] = []
     metadata, divisors = gguf_from_settings(settings)
     tensors = {name: Tensor(F32, Constant.of(np.array(divisors[name], "f4"))) for name in divisors}
     tensors |= _weights(source, binding, notices)
     notices += _settle_head(tensors, settings)
 
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    notices += check_settings(settings, metadata, shapes, divisors)
-    notices += check_sentence_modules(source, settings)
-    vocabulary, differences = tokenizer_fields(
+    differences += check_settings(settings, metadata, shapes, divisors)
+    tokenizer = tokenizer_fields(
         source.assets, source.metadata, _tokenizer_config(binding), settings.vocabulary, source.path
     )
-    fields = _typed(metadata | sentence_keys(source.assets, source.path)) | vocabulary
-    return Content(fields | type_fields(tensors.values()), tensors, notices + differences)
+    fields = _typed(metadata) | tokenizer.fields | type_fields(tensors.values())
+    if settings.pooling or not settings.family.causal:
+        options = TokenizerFiles(source.assets, source.path).kept_options()
+        stated = sentence_settings(source.assets, options, settings.context, source.path)
+        fields |= _typed(sentence_keys(source.assets, stated, source.path))
+        differences += check_sentence_modules(source, settings, stated)
+    else:
+        decoding = generation_settings(source.assets, source.metadata, source.path)
+        sampling, unapplied = generation_fields(decoding, settings.context)
+        fields |= sampling
+        if unapplied:
+            differences.append(f"llama.cpp does not apply the model's {listed(unapplied)}")
+    notices += tokenizer.notices
+    return Content(fields, tensors, notices, differences + tokenizer.differences)
 
 
 def _weights(source: Source, binding: Binding, notices: list[str]) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ....models.differences import differences
 from ....models.gguf_metadata import settings_from_gguf
-from ....models.sentence import sentence_modules
+from ....models.sentence import SentenceSettings, sentence_modules
 from ....models.settings import Settings
 from ...tensors import Source
 from .content import RefusalError
@@ -17,8 +17,8 @@ _GELUS = {"gelu", "gelu_tanh"}
 
 def within_window(settings: Settings) -> tuple[Settings, list[str]]:
     """Where the architecture has no windows, end the context before they would matter."""
-    form, window = settings.family.gguf, next(filter(None, settings.windows), settings.context)
-    if form.window_period or form.ignores_window or window >= settings.context:
+    form, window = settings.family.gguf, next(filter(None, settings.windows), None)
+    if form.window_period or form.ignores_window or not window or window >= settings.max_positions:
         return settings, []
     return replace(settings, context=window), [
         "llama.cpp has no sliding window for this architecture, so the context length is "
@@ -32,7 +32,7 @@ def check_settings(
     shapes: Mapping[str, tuple[int, ...]],
     divisors: Mapping[str, Sequence[float]],
 ) -> list[str]:
-    """Read the file's settings as llama.cpp will. Give notices for bounded differences."""
+    """Read the file's settings as llama.cpp will. Return the differences that are bounded."""
     form = given.family.gguf
     if not form.free_head_width and given.heads * given.head_width != given.width:
         raise RefusalError(
@@ -83,14 +83,28 @@ def _long_rope_notices(given: Settings) -> list[str]:
     ]
 
 
-def check_sentence_modules(source: Source, settings: Settings) -> list[str]:
+def check_sentence_modules(
+    source: Source, settings: Settings, stated: SentenceSettings
+) -> list[str]:
     """llama.cpp pools an embedding model's output, and normalises it unless told otherwise."""
     modules = sentence_modules(source.assets, source.path)
     after = dict(modules.after) if modules else {}
     if others := [f"{kind} ({folder})" for kind, folder in after.items() if kind != "Normalize"]:
         raise RefusalError(f"llama.cpp would leave out its module {others[0]:.200}; {_REMEDY}")
-    if settings.pooling and not after:
-        return ["the model does not normalise its vectors; give llama.cpp --embd-normalize -1"]
-    if not settings.pooling and not settings.family.causal:
-        return ["the model does not say how to pool its tokens; give llama.cpp --pooling"]
-    return []
+    found = []
+    if not settings.pooling:
+        found.append("does not say how to pool its tokens; give llama.cpp --pooling")
+    elif not after:
+        found.append("does not normalise its vectors; give llama.cpp --embd-normalize -1")
+    if stated.default_prompt:
+        found.append(f"puts {stated.default_prompt!r:.80} before each text; do that for llama.cpp")
+    if modules and not modules.include_prompt and any(stated.prompts.values()):
+        found.append("leaves the prompt out when it pools, and llama.cpp does not")
+    if stated.truncate_dim:
+        found.append(f"keeps the first {stated.truncate_dim} values of a vector; cut llama.cpp's")
+    if stated.max_seq_length < settings.context:
+        side, length = stated.truncation_side, stated.max_seq_length
+        found.append(f"cuts texts to {length} tokens at the {side}; cut them for llama.cpp")
+    if stated.do_lower_case:
+        found.append("lowercases each text; do that for llama.cpp")
+    return [f"the model {what}" for what in found]

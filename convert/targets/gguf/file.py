@@ -23,7 +23,6 @@ from ...tensors import Tensor
 from ..output_plan import OutputPlan, PlannedFile, Request
 from ..shards import shard_name, shard_pattern, split_by_size
 from .content import Content, Fields, RefusalError, well_formed
-from .labels import final_fields
 
 _VERSION = 3
 _MAX_PARTS = 0xFFFF  # split.count is a u16
@@ -33,8 +32,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 def plan_file(content: Content, request: Request) -> OutputPlan:
-    fields, notices = final_fields(content.fields, request, is_copy=request.from_gguf)
-    tensors, notices = content.tensors, content.notices + notices
+    fields, tensors, notices = content.fields, content.tensors, content.notices
     alignment = fields[ALIGNMENT_KEY][0] if ALIGNMENT_KEY in fields else DEFAULT_ALIGNMENT
     whole = _plan_part(fields, tensors, alignment)
     if request.max_shard_size is None or whole.size <= request.max_shard_size:

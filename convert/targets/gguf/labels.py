@@ -3,9 +3,9 @@
 from ....models.tokenizers.gguf_keys import is_phi3
 from ...provenance import CHANGES, METADATA_KEY, encode_provenance
 from ...quantizing.mixes import FILE_TYPE_KEY, FILE_TYPES
-from ...steps.gguf_values import gguf_value
+from ...steps.gguf_values import check_gguf_edits, gguf_value
 from ..output_plan import Request
-from .content import Fields
+from .content import Content, Fields
 
 _NAME = "general.name"
 _LICENCE_KEYS = {
@@ -15,13 +15,13 @@ _LICENCE_KEYS = {
 }
 
 
-def final_fields(fields: Fields, request: Request, *, is_copy: bool) -> tuple[Fields, list[str]]:
-    """Add the mix, the name, the licence, the provenance and `--set`'s keys; give notices too."""
-    record, fields, notices = request.provenance, dict(fields), []
+def final_fields(content: Content, request: Request) -> tuple[Fields, list[str]]:
+    """Add the mix, the name, the licence, the provenance and `--set`'s keys, with warnings."""
+    record, fields, notices = request.provenance, dict(content.fields), []
     if request.file_type:
         fields[FILE_TYPE_KEY] = FILE_TYPES[request.file_type], "u32"
     # Another tool's file, copied with its weights unchanged, keeps exactly the keys that it had.
-    if record and (not is_copy or any(map(record.get, CHANGES))):
+    if record and (not request.from_gguf or any(map(record.get, CHANGES))):
         name = str(record.get("name") or record.get("source", "")).rpartition("/")[2]
         # llama.cpp would tokenize differently, or fail to load, under Phi-3's name.
         fields.setdefault("general.basename" if is_phi3(name) else _NAME, (name, "string"))
@@ -29,11 +29,14 @@ def final_fields(fields: Fields, request: Request, *, is_copy: bool) -> tuple[Fi
             if field in record:
                 fields.setdefault(key, (str(record[field]), "string"))
         fields[METADATA_KEY] = encode_provenance(record), "string"
+    before = {key: value for key, (value, _) in fields.items()}
     for key, value in request.metadata.items():
         old, kind = fields.get(key, ("", None))
         fields[key] = gguf_value(key, value, kind)
         if key == _NAME:
             notices += renaming_notices(old, str(value))
+    edited = {key: fields[key][0] for key in request.metadata}
+    check_gguf_edits(before, edited, content.tensors)
     return fields, notices
 
 

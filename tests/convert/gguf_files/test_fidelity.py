@@ -174,7 +174,10 @@ def test_a_sentence_models_modules_return(tmp_path, after):
         for name in ("modules.json", "1_Pooling/config.json", "sentence_bert_config.json")
     )
     assert [module["type"].split(".")[-1] for module in modules[2:]] == list(after)
-    assert [key for key, value in pooling.items() if value is True] == ["pooling_mode_cls_token"]
+    assert [key for key, value in pooling.items() if value is True] == [
+        "include_prompt",
+        "pooling_mode_cls_token",
+    ]
     assert options == {"max_seq_length": 100}
 
 

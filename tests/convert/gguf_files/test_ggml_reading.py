@@ -7,7 +7,7 @@ from llama_convert.convert.sources import open_source
 from llama_convert.format import FormatError
 from support.gguf_bytes import floats, ggml_bytes, imported, plain, written
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(may be truncated|f32 scales)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is truncated|f32 scales)")
 
 KINDS = [("ggml", None), ("ggmf", 1), ("ggjt", 1), ("ggjt", 2), ("ggjt", 3)]
 CODES = {"q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
@@ -39,7 +39,9 @@ def quantised(name, version, shape=(8, 128), seed=0):
 def test_every_encoding_gives_exactly_its_values(tmp_path, kind, version, name):
     blocks, expected = quantised(name, version)
     tensors = [("w", CODES[name], expected.shape, blocks.tobytes()), plain("h", np.ones(3, "f2"))]
-    with imported(written(tmp_path / "in", ggml_bytes(kind, version, tensors))) as model:
+    with imported(
+        written(tmp_path / "in", ggml_bytes(kind, version, tensors)), partial=True
+    ) as model:
         np.testing.assert_array_equal(floats(model["w"]), expected)
         assert str(model["w"].dtype) == (name if version == 3 or "5" in name else "float32")
         assert model["h"].tolist() == [1, 1, 1]
@@ -113,8 +115,8 @@ def test_damage_is_named(tmp_path, message):
         open_source(written(tmp_path / "in", DAMAGED[message]))
 
 
-def test_a_file_that_ends_between_tensors_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="1 of the 12 tensors"):
+def test_a_file_that_ends_between_tensors_is_refused(tmp_path):
+    with pytest.raises(FormatError, match="1 of the 12 tensors"):
         imported(written(tmp_path / "in", ggml_bytes("ggjt", 3, ONE, n_layer=1))).close()
 
 

@@ -94,7 +94,7 @@ def test_sentencepiece_saved_as_tokenizer_json(llama_cpp, tmp_path):
     assert llama_cpp_ids(llama_cpp, exported(folder), TEXT) == tokenizer.encode(TEXT)
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "qwen2", "tekken"])
+@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken"])
 def test_byte_level_tokenizers(llama_cpp, tmp_path, name):
     tokenizer = tiny.byte_level_tokenizer(name)
     files = {"tokenizer.json": tokenizer.to_str().encode()}

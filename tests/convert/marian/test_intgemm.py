@@ -41,11 +41,13 @@ def test_data_is_what_intgemm_prepares(tmp_path, golden, case, bits, layout, sto
 
 
 @pytest.mark.parametrize("layout", GOLDEN_KEYS[16])
-def test_intgemm16_rounds_and_clamps_as_intgemm_does_and_warns(tmp_path, golden, layout):
-    with pytest.warns(UserWarning, match=f"clamps weights to ±32.*'{WEIGHT}'"):
+def test_intgemm16_rounds_as_intgemm_does_and_refuses_to_clamp(tmp_path, golden, layout):
+    with pytest.raises(FormatError, match=f"'{WEIGHT}' has a weight beyond intgemm16's ±32"):
         converted(tmp_path, {WEIGHT: golden["edge_B"] / 1024}, dtype="intgemm16")
+    converted(tmp_path, {WEIGHT: golden["edge_B"].clip(-32767, 32767) / 1024}, dtype="intgemm16")
     w = load(tmp_path / "out.bin", layout=layout)[WEIGHT]
-    assert w.data[:8].tobytes() == golden[f"edge_i16_{GOLDEN_KEYS[16][layout]}"].tobytes()
+    wanted = golden[f"edge_i16_{GOLDEN_KEYS[16][layout]}"].view(np.int16).clip(-32767)
+    assert w.data[:8].tobytes() == wanted.tobytes()
 
 
 def test_intgemm8_rounds_as_intgemm_does(tmp_path, golden):

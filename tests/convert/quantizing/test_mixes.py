@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from llama_convert.convert import convert
-from llama_convert.convert.quantizing.mixes import MIXES
+from llama_convert.convert.quantizing.mixes import MIXES, ModelShape
 from llama_convert.format import save
 from llama_convert.loader import load
 from support.tiny_models import tiny_family
@@ -85,3 +85,12 @@ def test_an_unknown_family_is_mixed_by_its_names(tmp_path):
         gets_more = name.removeprefix("module.model.layers.") in favoured or "lm_head" in name
         assert dtype == ("q6_K" if gets_more else "q4_K"), name
     assert load(tmp_path / "out.bin").dtype == "q4_K"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "queries_per_key", "dtype"),
+    [("llama", 8, "q5_K"), ("llama", 1, "q4_K"), ("qwen2", 1, "q5_K"), ("qwen3", 8, "q4_K")],
+)
+def test_the_rule_for_70b_models_goes_by_architecture(architecture, queries_per_key, dtype):
+    shape = ModelShape(80, queries_per_key, 0, False, architecture)
+    assert MIXES["q4_k_s"].type_for("value", 40, 256, shape).name == dtype

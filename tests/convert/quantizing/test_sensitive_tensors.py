@@ -41,9 +41,8 @@ def test_the_gains_are_read_from_a_compressed_file_too(tmp_path):
     assert summary.tensors["wte.weight"][0] == "f16"
 
 
-def test_a_mix_keeps_its_size_and_names_the_flag(tmp_path):
-    with pytest.warns(UserWarning, match="--tensor-type 'wte.weight=f16'"):
-        assert types(tmp_path, with_final_norm(14), dtype="q4_k_m")["wte.weight"] == "q6_K"
+def test_a_mix_spares_the_head_too(tmp_path):
+    assert types(tmp_path, with_final_norm(14), dtype="q4_k_m")["wte.weight"] == "f16"
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])

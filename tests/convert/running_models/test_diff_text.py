@@ -52,7 +52,7 @@ def test_refusals_name_what_the_user_gave(llama, tmp_path):
     with pytest.raises(FormatError, match=r"lone\.pth: it has no config"):
         compare_on_text(str(llama), str(tmp_path / "lone.pth"), PROSE)
     headless = save_tiny(tmp_path / "headless", "LlamaModel", SHAPE)
-    with pytest.raises(FormatError, match=r"headless: .* does not predict"):
+    with pytest.raises(FormatError, match=r"headless: .*lm_head"):
         compare_on_text(str(headless), str(headless), PROSE)
 
 

@@ -63,8 +63,11 @@ def test_the_kernel_is_named(cli, llama, refused, converted):
     assert kernel(refused) == "kernel: torch (float32) in transformers, 1 thread"
 
 
-def test_text_keeps_lines_and_escapes_control_codes(capsys):
-    assert printed(capsys, "one\n\ttwo \x1b[2J\r Zoë") == "one\n\ttwo \\x1b[2J\\r Zoë"
+def test_only_a_terminal_gets_its_control_codes_escaped(capsys, monkeypatch):
+    text = "one\n\ttwo \x1b[2J\r Zoë\u200c\u00a0\x9b"
+    assert printed(capsys, text) == text
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert printed(capsys, text) == "one\n\ttwo \\x1b[2J\\r Zoë\u200c\u00a0\\x9b"
 
 
 def test_a_seed_repeats_a_sample(cli, folder, converted):
@@ -105,13 +108,13 @@ def test_activations_beyond_f16_are_an_error(cli, folder, converted, tmp_path):
     assert "overflow" in result.stderr
 
 
-def test_values_beyond_the_f16_cache_are_left_to_transformers(cli, llama, converted, tmp_path):
-    factors = {"v_proj": 2.0**20, "o_proj": 2.0**-20}  # which cancel exactly
-    with load(converted(llama)) as model:
-        scaled = {n: model[n] * f for part, f in factors.items() for n in model if part in n}
-    path = rewritten(converted(llama), tmp_path / "large.bin", tensors=scaled)
-    result, expected = (cli("generate", p, "The ferry", "-n", 6) for p in (path, converted(llama)))
-    assert (result.stdout, "in transformers" in result.stderr) == (expected.stdout, True)
+def test_the_engine_does_not_depend_on_whether_torch_is_there(cli, llama, converted, tmp_path):
+    settings = {"suppress_tokens": list(range(2, 300)), "no_repeat_ngram_size": 1}
+    assets = {"generation_config.json": json.dumps(settings).encode()}
+    path = rewritten(converted(llama), tmp_path / "model.bin", assets=assets)
+    results = [run("generate", path, "The ferry", "-n", 6) for run in (cli, without_torch)]
+    assert {result.stdout for result in results} == {continuation(llama, 6, **settings) + "\n"}
+    assert not any("transformers" in result.stderr for result in results)
 
 
 def test_an_expert_budget_gives_the_same_text(cli, tmp_path, converted):
@@ -124,7 +127,7 @@ def test_an_expert_budget_gives_the_same_text(cli, tmp_path, converted):
 
 def test_a_model_without_a_head_is_refused(cli, tmp_path, converted):
     result = cli("generate", converted(save_tiny(tmp_path, "LlamaModel", SHAPE)), "x")
-    assert (result.exit_code, "does not generate" in result.stderr) == (1, True)
+    assert (result.exit_code, "lm_head.weight" in result.stderr) == (1, True)
 
 
 def test_a_gguf_file_is_converted_once(cli, llama, converted, tmp_path, monkeypatch):

@@ -136,8 +136,9 @@ def test_adapters(folder):
     with pytest.warns(UserWarning, match="only an adapter"):
         assert "adapter_config.json" in assert_converts(folder, adapter).assets
     model = write(folder / "model.safetensors")
-    with pytest.warns(UserWarning, match="not applied"):
-        result = assert_converts(folder, model)
+    assert_refused(folder, "adapter beside its weights", "--adapter", "--partial")
+    with pytest.warns(UserWarning, match="adapter beside"):
+        result = assert_converts(folder, model, partial=True)
     assert result.assets == ASSETS
     assert result.left_out == ["adapter_model.safetensors", "adapter_config.json"]
 

@@ -189,3 +189,12 @@ def test_real_models_equal_their_source(hub_model, name, asset):
     folder = hub_model(name)
     result = assert_converts(f"hf://{name}", load_file(folder / "model.safetensors"))
     assert result.assets[asset] == (folder / asset).read_bytes()
+
+
+def test_a_partial_cache_never_stands_for_the_repository(fake_hub):
+    fake_hub.files["chat_template.jinja"] = b"{{ messages }}"
+    for name in ("config.json", "model.safetensors.index.json", "1.safetensors", "2.safetensors"):
+        fake_hub.hf_hub_download("org/name", name, None)
+    fake_hub.reachable = False
+    with pytest.raises(OSError, match="cannot download it"):
+        converted("hf://org/name")

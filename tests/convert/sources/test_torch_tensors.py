@@ -290,7 +290,8 @@ def test_torchscript_and_tar_are_refused_by_name(tmp_path):
     assert_refused(tmp_path / "b.pth", "PyTorch tar checkpoint", "torch.load")
 
 
-def test_ungathered_zero3_save_warns(save):
+def test_ungathered_zero3_save_is_refused(save):
     model = {f"layer{i}.weight": torch.zeros(0) for i in range(4)} | weights()
+    assert_refused(save(model), "4 of 5 weights are empty", "ZeRO-3", "--partial")
     with pytest.warns(UserWarning, match="4 of 5 weights are empty.*ZeRO-3"):
-        assert_converts(save(model), model)
+        assert_converts(save(model), model, partial=True)

@@ -47,17 +47,15 @@ def test_sentence_transformers_stages_and_quantisation_settings(tmp_path):
 
 def test_stages_that_are_missing_or_outside(tmp_path):
     fill(tmp_path, {"model.safetensors": save(WEIGHTS), "modules.json": modules("2_Dense")})
-    with pytest.warns(UserWarning, match="2_Dense is missing"):
-        assert_converts(tmp_path, WEIGHTS)
+    assert_refused(tmp_path, "2_Dense is missing", "--partial")
     assert_refused(fill(tmp_path, {"modules.json": modules("../x")}), "outside")
     assert_refused(fill(tmp_path, {"modules.json": b"[{"}), "modules.json", "not valid JSON")
 
 
-def test_the_first_stage_given_alone_is_warned_of(tmp_path):
+def test_the_first_stage_given_alone_is_refused(tmp_path):
     listing = modules("0_Transformer", "1_Pooling")
     fill(tmp_path, {"0_Transformer/model.safetensors": save(WEIGHTS), "modules.json": listing})
-    with pytest.warns(UserWarning, match="one stage .* 1_Pooling"):
-        assert_converts(tmp_path / "0_Transformer", WEIGHTS)
+    assert_refused(tmp_path / "0_Transformer", "one stage", "1_Pooling")
 
 
 def test_code_that_a_config_names_is_carried_with_what_it_imports(tmp_path):

@@ -89,7 +89,7 @@ CASES = {
 def test_agrees_with_peft(bases, tmp_path, case):
     base, options, tied = CASES[case]
     attached = save_adapter(bases / base, tmp_path / "adapter", **options)
-    out, summary = merged(bases / base, tmp_path / "adapter")
+    out, summary = merged(bases / base, tmp_path / "adapter", partial="grown" in case)
     model, report = pretrained(out, output_loading_info=True)
     assert not any(report.values())
     assert relative_error(outputs(model), outputs(attached)) < 1e-5
@@ -153,7 +153,7 @@ def test_a_grown_vocabulary_brings_its_tokenizer(bases, tmp_path):
     base = shutil.copytree(bases / "tied", tmp_path / "base")
     (base / "added_tokens.json").write_text('{"<stale>": 320}')
     save_adapter(base, tmp_path / "adapter", tokens=GROWN)
-    with pytest.warns(UserWarning, match="adds 3 tokens but has no tokenizer"):
+    with pytest.raises(FormatError, match="adds 3 tokens but has no tokenizer"):
         merged(base, tmp_path / "adapter", dry_run=True)
     tokenizer = AutoTokenizer.from_pretrained(bases / "tied")
     tokenizer.add_tokens(["<a>", "<b>", "<c>"])

@@ -13,7 +13,7 @@ from llama_convert.loader.torch.lazy import LazyWeight
 from support.running import outputs, pretrained, relative_error
 from support.tiny_models import FAMILY_ROWS, tiny_family
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*give llama.cpp")
 
 
 @pytest.fixture(scope="module")

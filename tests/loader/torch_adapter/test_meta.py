@@ -82,12 +82,13 @@ _SCALED = {"rope_theta": 5e5, "use_scaled_rope": True, "n_kv_heads": 8}
         ((4096, 32, 128256), _SCALED, 131072, 8, None),
         ((2048, 16, 128256), _SCALED, 131072, 32, None),
         ((1024, 4, 128256), _SCALED, 131072, 8, "rope_scaling_factor"),
+        ((1024, 4, 128256), _SCALED | {"rope_scaling_factor": 4}, 131072, 4, None),
         (
-            (1024, 4, 128256),
-            _SCALED | {"use_qk_norm": True, "rope_scaling_factor": 4},
-            131072,
-            4,
-            "use_qk_norm",
+            (1024, 4, 32000),
+            {"yarn": {"factor": 16, "original_max_position_embeddings": 64}},
+            1024,
+            16,
+            None,
         ),
     ],
 )
@@ -131,3 +132,8 @@ def test_llama_3s_tokenizer(tmp_path):
     oracle = tiktoken.Encoding("", pat_str=r" ?\p{L}+|.", mergeable_ranks=ranks, special_tokens={})
     found = tokenizer_from(content, tmp_path).encode(PROSE + "<|eot_id|>")
     assert found == [len(ranks), *oracle.encode(PROSE), len(ranks) + 9]
+
+
+def test_a_parameter_that_nothing_reads_is_refused():
+    with pytest.raises(FormatError, match="'use_qk_norm' in params"):
+        translate(1024, 4, 32000, use_qk_norm=True)

@@ -7,7 +7,7 @@ import sentencepiece
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from tokenizers.implementations import BertWordPieceTokenizer
 
-from llama_convert.models.tokenizers.pre_tokenizers import PRE_TOKENIZERS
+from llama_convert.models.tokenizers.pre_tokenizers import APPROXIMATIONS, PRE_TOKENIZERS
 from support import gguf_llamas as tiny
 from support.oracle import llama_cpp_ids
 from support.tiny_models import PROSE
@@ -88,13 +88,13 @@ def pieces(tmp_path):
 def check(llama_cpp, tmp_path):
     """Give a function that compares the three, and returns the keys and the notices."""
 
-    def run(assets, encode, texts=(TEXT + CHAT,), *, differing=(), size=SIZE):
+    def run(assets, encode, texts=(TEXT + CHAT,), *, differing=(), size=SIZE, warns=False):
         fields, notices = to_fields(assets, size)
         back, path = from_fields(fields), vocabulary_file(tmp_path / "vocabulary.gguf", fields)
         for text in (*texts, *differing):
             assert back.encode(text).ids == encode(text)
             assert (llama_cpp_ids(llama_cpp, path, text) == encode(text)) == (text in texts)
-        assert bool(notices) == bool(differing)
+        assert bool(notices) == bool(differing or warns)
         return fields, " ".join(notices)
 
     return run
@@ -107,8 +107,11 @@ def ids(tokenizer):
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_each_split_pattern(check, name):
     tokenizer = with_added_tokens(byte_level(name))
-    fields, _ = check(assets_of(tokenizer), ids(tokenizer))
-    assert fields["tokenizer.ggml.pre"][0] == name
+    written = to_fields(assets_of(tokenizer), SIZE)[0]["tokenizer.ggml.pre"][0]
+    assert written == {"glm4": "llama-bpe", "inkling2": "gpt-4o"}.get(name, name)
+    options = {"differing": [TEXT], "texts": [CHAT]} if name == "tiny_aya" else {}
+    warns = written in APPROXIMATIONS
+    fields, _ = check(assets_of(tokenizer), ids(tokenizer), warns=warns, **options)
     back = from_fields(fields)
     assert back.decode(ids(tokenizer)(TEXT + CHAT), skip_special_tokens=False) == TEXT + CHAT
     assert back.get_vocab() == tokenizer.get_vocab()

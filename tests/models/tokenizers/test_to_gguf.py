@@ -70,7 +70,7 @@ def test_sentencepiece_scores_are_recovered_from_merges(tmp_path):
         exported(tmp_path, {"tokenizer.json": saved})
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "qwen2", "tekken"])
+@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken"])
 def test_the_pre_tokenizer_is_named_by_its_structure(tmp_path, name):
     saved = pipeline(name)
     keys = exported(tmp_path, {"tokenizer.json": saved})

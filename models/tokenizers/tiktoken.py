@@ -1,12 +1,16 @@
-"""Llama 3's tokenizer.model: byte strings in base64, each with its rank, as tiktoken keeps them."""
+"""Vocabularies of ranked byte strings: Llama 3's tokenizer.model, and Mistral's tekken.json."""
 
 import base64
 import itertools
 import re
 
+from .pre_tokenizers import name_for
 from .vocabulary import (
     CONTROL,
+    MAX_VOCABULARY,
+    OTHER_CONVERTER,
     Algorithm,
+    Json,
     Token,
     UnsupportedTokenizerError,
     Vocabulary,
@@ -30,7 +34,17 @@ _ROLES = {
     "<|end_of_text|>": "eos",
     "<|eot_id|>": "eot",
     "<|eom_id|>": "eom",
+    "<unk>": "unk",
+    "<s>": "bos",
+    "</s>": "eos",
+    "<pad>": "pad",
 }
+# Those of a tekken.json from before it listed them.
+_TEKKEN_SPECIAL = (
+    "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] "
+    "[/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] "
+    "[SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
+)
 
 
 def is_ranks_file(content: bytes) -> bool:
@@ -61,13 +75,39 @@ def from_ranks_file(content: bytes, size: int | None, *, since_3_1: bool) -> Voc
         )
     tokens = {rank: Token(text) for text, rank in ids.items()}
     tokens |= {number: Token(text, CONTROL) for number, text in enumerate(controls, len(ids))}
-    # tiktoken joins any two neighbours that make a token, the lowest-ranked token first.
-    merges = [
+    special = {_ROLES[text]: n for n, text in enumerate(controls, len(ids)) if text in _ROLES}
+    return Vocabulary(
+        Algorithm.BYTE_LEVEL, tokens, special, pre_tokenizer="llama-bpe", merges=_merges(ids)
+    )
+
+
+def from_tekken(file: Json) -> Vocabulary:
+    """The special tokens come first, and the file lists more ranks than the model uses."""
+    config = file["config"]
+    first, size = config["default_num_special_tokens"], config["default_vocab_size"]
+    name = name_for([config["pattern"]], whole_words=True)
+    if name is None:
+        raise UnsupportedTokenizerError(
+            f"the pattern in tekken.json is unknown: {config['pattern']:.400}; {OTHER_CONVERTER}"
+        )
+    if not 0 <= first < size <= MAX_VOCABULARY:
+        raise ValueError("its counts of tokens are impossible")
+    listed = {token["rank"]: token["token_str"] for token in file.get("special_tokens") or ()}
+    named = listed or dict(enumerate(_TEKKEN_SPECIAL.split()))
+    tokens = {n: Token(named.get(n, f"<SPECIAL_{n}>"), CONTROL) for n in range(first)}
+    ranked = (base64.b64decode(token["token_bytes"]) for token in file["vocab"][: size - first])
+    ids = {spell_bytes(text): number for number, text in enumerate(ranked, first)}
+    tokens |= {number: Token(text) for text, number in ids.items()}
+    special = {_ROLES[text]: number for number, text in named.items() if text in _ROLES}
+    return Vocabulary(
+        Algorithm.BYTE_LEVEL, tokens, special, pre_tokenizer=name, merges=_merges(ids)
+    )
+
+
+def _merges(ids: dict[str, int]) -> list[str]:
+    """tiktoken joins any two neighbours that make a token, the lowest-ranked token first."""
+    return [
         " ".join(pair)
         for text in sorted(ids, key=ids.__getitem__)
         for pair in sorted(splits(text, ids), key=lambda pair: ids[pair[0]])
     ]
-    special = {_ROLES[text]: n for n, text in enumerate(controls, len(ids)) if text in _ROLES}
-    return Vocabulary(
-        Algorithm.BYTE_LEVEL, tokens, special, pre_tokenizer="llama-bpe", merges=merges
-    )
