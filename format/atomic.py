@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ..native import system
 from .access import OWNER_ONLY, Access
+from .checked import vouching
 from .container import StrPath
 
 PARTIAL_SUFFIX = ".llama-partial"
@@ -29,10 +30,13 @@ class Partial(NamedTuple):
 
 
 @contextmanager
-def publishing(target: StrPath, size: int, *, access: Access | None = None) -> Iterator[Partial]:
+def publishing(
+    target: StrPath, size: int, *, access: Access | None = None, record_in: str | None = None
+) -> Iterator[Partial]:
     """Give a zeroed, preallocated file that durably replaces `target` if the block succeeds.
 
-    From its first byte it has `access`, or else that of the file which it replaces.
+    From its first byte it has `access`, or else that of the file which it replaces. If it is of
+    our format, it is recorded as checked in the cache folder `record_in`.
     """
     target = Path(target)
     if target.exists() and not target.is_file():
@@ -45,22 +49,26 @@ def publishing(target: StrPath, size: int, *, access: Access | None = None) -> I
         check_space(target, size)
         system.preallocate(partial.fd, size)
         yield partial
-        system.flush(partial.fd)
-        system.replace(partial.path, target)
+        with vouching(partial.fd, partial.path, record_in):
+            system.flush(partial.fd)
+            system.replace(partial.path, target)
     system.flush_folder(target.parent)
 
 
-def move_into_place(finished: Path, target: Path, *, access: Access | None = None) -> None:
-    """Rename a file out of a scratch folder, with `access` or that of the file it replaces."""
+def move_into_place(
+    finished: Path, target: Path, *, access: Access | None = None, record_in: str | None = None
+) -> None:
+    """Rename a file out of a scratch folder. The options are those of `publishing`."""
     with suppress(OSError):  # there may be no earlier file
         access = access or Access.of(target)
-    if access:
-        fd = system.open_read(finished)
-        try:
+    fd = system.open_read(finished)
+    try:
+        if access:
             access.apply(fd)
-        finally:
-            os.close(fd)
-    system.replace(finished, target)
+        with vouching(fd, finished, record_in):
+            system.replace(finished, target)
+    finally:
+        os.close(fd)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..native import system
+from .checked import Record, cache_folder
 from .dtypes import Array
 from .errors import FETCH_AGAIN, FormatError
 from .header import HEADER_BYTES, decode_header
@@ -32,6 +33,11 @@ class Container:
             )
         self.bytes: Array = raw[: self.header.file_size]
         self.index = Index(self.header, self.bytes, label)
+        self.record: Record | None = None  # of the file on disk, if there is one
+
+    def name_record(self, fd: int, folder: str, *, in_memory: bool = False) -> None:
+        header = self.bytes[:HEADER_BYTES].tobytes()
+        self.record = Record(fd, header, folder, in_memory=in_memory)
 
     def planes(self, number: int, piece: Piece) -> Planes:
         tensor = self.bytes[self.index.offset(number) :]
@@ -40,6 +46,8 @@ class Container:
     def check_piece(self, number: int, piece_number: int, planes: Planes) -> None:
         """Compare bytes, wherever they were read to, with a piece's checksum."""
         if checksum(planes) != self.index.checksum(number, piece_number):
+            if self.record:  # decay changes no time, so the record would go on matching
+                self.record.drop()
             raise FormatError(
                 f"{self.label}: {self.index.describe(number)} is damaged "
                 f"(checksum mismatch in piece {piece_number}); {FETCH_AGAIN}"
@@ -102,6 +110,8 @@ def map_container(path: StrPath) -> Container:
         if buffer is None:
             copy = np.empty(size, np.uint8)
             buffer = copy[: system.read_at(fd, copy, 0)]
+        container = Container(buffer, label, exact=True)
+        container.name_record(fd, cache_folder())
+        return container
     finally:
         os.close(fd)
-    return Container(buffer, label, exact=True)

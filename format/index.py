@@ -34,7 +34,7 @@ class Index:
         if xxh3_128_digest(index) != header.index_checksum:
             raise self._damaged("the index does not match its checksum")
         self.records = np.frombuffer(index, RECORD, header.record_count)
-        self._checksums = memoryview(index)[specs_end:checksums_end]
+        self.checksums = memoryview(index)[specs_end:checksums_end]
         self.names = self._decode_names(index[checksums_end:])
         self.tensors = self._number_names(0, header.tensor_count)
         self.assets = self._number_names(header.tensor_count, header.record_count - 1)
@@ -54,7 +54,7 @@ class Index:
 
     def checksum(self, number: int, piece: int) -> bytes:
         start = (int(self.records["first_piece"][number]) + piece) * DIGEST_BYTES
-        return bytes(self._checksums[start : start + DIGEST_BYTES])
+        return bytes(self.checksums[start : start + DIGEST_BYTES])
 
     def entry(self, number: int) -> Entry:
         *_, spec, _, owner, layer, expert, multiplier, alpha, _ = self.records[number].item()

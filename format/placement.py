@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
-from .dtypes import U8
+from .dtypes import U8, Array
 from .errors import FormatError
 from .header import DIGEST_BYTES, HEADER_BYTES, MODEL, NO_DTYPE, NO_ID, Header
 from .pieces import Digests, Planes, tile_and_hash
@@ -109,8 +109,10 @@ class FilePlan:
         specs = map(encode_spec, self._specs)
         index = b"".join([self._records.tobytes(), *specs, self._stored, *self._names])
         sink.write(HEADER_BYTES, np.frombuffer(index, np.uint8))
+        names = self._names[: len(self.entries)]
         header = self._header._replace(
-            content_id=self._content_id(), index_checksum=xxh3_128_digest(index)
+            content_id=content_id(names, list(self._specs), self._records, self._canonical),
+            index_checksum=xxh3_128_digest(index),
         )
         sink.write(0, np.frombuffer(header.encode(), np.uint8))
 
@@ -197,17 +199,20 @@ class FilePlan:
         for start, stop in gaps(self._header, owners):
             sink.write(start, np.zeros(stop - start, np.uint8))
 
-    def _content_id(self) -> bytes:
-        specs = list(self._specs)
-        portable = [encode_spec(spec.in_layout("portable")) for spec in specs]
-        fields = ["spec", "first_piece", "multiplier", "activation_multiplier"]
-        state = xxh3_128()
-        for number in sorted(range(len(self.entries)), key=self._names.__getitem__):
-            spec, first_piece, *multipliers = self._records[fields][number].item()
-            start = first_piece * DIGEST_BYTES
-            state.update(self._names[number] + portable[spec] + struct.pack("<2f", *multipliers))
-            state.update(self._canonical[start : start + specs[spec].piece_count * DIGEST_BYTES])
-        return state.digest()
+
+def content_id(
+    names: Sequence[bytes], specs: Sequence[TensorSpec], records: Array, digests: bytearray
+) -> bytes:
+    """Return the id of the tensors with these encoded names and these row-major digests."""
+    portable = [encode_spec(spec.in_layout("portable")) for spec in specs]
+    fields = records[["spec", "first_piece", "multiplier", "activation_multiplier"]].tolist()
+    state = xxh3_128()
+    for number in sorted(range(len(names)), key=names.__getitem__):
+        spec, first_piece, *multipliers = fields[number]
+        start = first_piece * DIGEST_BYTES
+        state.update(names[number] + portable[spec] + struct.pack("<2f", *multipliers))
+        state.update(digests[start : start + specs[spec].piece_count * DIGEST_BYTES])
+    return state.digest()
 
 
 def gaps(header: Header, owners: Iterator[tuple[TensorSpec, int]]) -> Iterator[tuple[int, int]]:

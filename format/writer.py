@@ -11,6 +11,7 @@ from xxhash import xxh3_128
 from .. import native
 from .atomic import publishing
 from .boxes import box_targets
+from .checked import cache_folder
 from .container import StrPath
 from .dtypes import Array, dtype_of
 from .errors import FormatError
@@ -60,7 +61,7 @@ def save(
         if array.size and owners.setdefault(memory, name) != name:
             entries[number] = entries[number]._replace(tied_to=owners[memory])
     plan = FilePlan(label, mark_experts(entries), metadata=metadata, assets=assets)
-    write_to_file(plan, arrays, path)
+    write_to_file(plan, arrays, path, record_in=cache_folder())
 
 
 def describe_arrays(tensors: Mapping[str, Any], label: str) -> tuple[dict[str, Array], list[Entry]]:
@@ -84,8 +85,10 @@ def describe_arrays(tensors: Mapping[str, Any], label: str) -> tuple[dict[str, A
     return arrays, entries
 
 
-def write_to_file(plan: FilePlan, arrays: Mapping[str, Array], path: StrPath) -> None:
-    with publishing(path, plan.size) as partial:
+def write_to_file(
+    plan: FilePlan, arrays: Mapping[str, Array], path: StrPath, *, record_in: str | None = None
+) -> None:
+    with publishing(path, plan.size, record_in=record_in) as partial:
         _write_arrays(plan, arrays, lambda: job_sink(partial.fd))
         plan.finish(FileSink(partial.fd))
 

@@ -23,8 +23,12 @@ with atheris.instrument_imports(include=["llama_convert"]):
     from llama_convert.format import FormatError, validate
     from llama_convert.format.dtypes import DTYPES
     from llama_convert.loader import ExpertCache, PackedTensor, load, load_state, matmul
+    from llama_convert.loader.memory.file_bytes import FileBytes
 
 from .targets import NEXT_FILE, TARGETS
+
+# Whoever crafts a file can give it right checksums, so the search must get past them.
+FileBytes.plan_first_check = lambda self, wanted=None: None
 
 MAX_BYTES = 1 << 20  # more is within the limits but would only slow the search
 # A value without nested parts, after a key or in a list.

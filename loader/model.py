@@ -5,6 +5,7 @@ from typing import Any, NoReturn, Self
 
 from ..format.container import Container
 from ..format.dtypes import Array
+from ..format.validation import Checks
 from .memory.prefetch import Prefetch
 from .packed import PackedTensor
 from .views import VariantTensors, Views
@@ -17,6 +18,7 @@ class Model(Mapping[str, Array | PackedTensor]):
 
     `dtype` is the file's main type, `layout` that of the packed tensors handed out, and
     `content_id` a hexadecimal digest that is the same for every layout of these weights.
+    Taking a tensor that turns out to be damaged raises FormatError.
     """
 
     def __init__(
@@ -25,14 +27,21 @@ class Model(Mapping[str, Array | PackedTensor]):
         reordered: VariantTensors | None,
         prefetch: Prefetch | None,
         reopen: Reopen | None,
+        checks: Checks | None = None,
     ) -> None:
         self.dtype: str = source.header.dtype
         self.layout: str = (reordered.variant if reordered else source).header.layout
-        self.content_id: str = source.header.content_id.hex()
+        self._stated_id = source.header.content_id.hex()
         self._label = source.label
         self._views: Views | None = Views(source, reordered)
         self._metadata: dict[str, Any] | None = None
-        self._prefetch, self._reopen = prefetch, reopen
+        self._prefetch, self._reopen, self._checks = prefetch, reopen, checks
+
+    @property
+    def content_id(self) -> str:
+        if checks := self._checks:
+            checks.check_id()
+        return self._stated_id
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -49,7 +58,7 @@ class Model(Mapping[str, Array | PackedTensor]):
         """Let go of the file. Tensors already handed out stay valid until they are dropped."""
         if self._prefetch:
             self._prefetch.stop()
-        self._views = self._prefetch = None
+        self._views = self._prefetch = self._checks = None
 
     @property
     def _container(self) -> Container:
@@ -59,7 +68,11 @@ class Model(Mapping[str, Array | PackedTensor]):
         raise ValueError(f"{self._label}: the model is closed; load it again")
 
     def __getitem__(self, name: str) -> Array | PackedTensor:
-        return (self._views or self._closed()).make(name)
+        checks = self._checks  # first, in case another thread closes the model
+        views = self._views or self._closed()
+        if checks and not checks.is_done:
+            checks.check_tensor(views.source.index.tensors[name])
+        return views.make(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._container.index.tensors

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
+from ..format.checked import cache_folder
 from ..format.container import StrPath
 from ..format.dtypes import Array
 from ..format.errors import FormatError, printable
 from ..format.layouts import ROW_MAJOR, kernel_form_tiling, resolve_layout
 from ..format.records import UNSET
-from ..format.validation import check_data, check_records
+from ..format.validation import Checks, check_data
 from ..native import system
 from .memory.file_bytes import FileBytes, MappedFile, Span, lend_buffer
+from .memory.prefetch import WORTH_A_THREAD_BYTES
 from .memory.prefetch import prefetch as start_prefetch
 from .model import Model
 from .variants.cache import Cache
@@ -45,9 +47,9 @@ class Options(NamedTuple):
     writable: bool = False
     verify: bool = False
     cache_dir: StrPath | None = None
-    # Leave experts to an ExpertCache: never prefetch, lock, verify, reorder or cache them. They
-    # are still handed out, in the file's own layout, but for their shapes only: where the file
-    # cannot be mapped, their bytes are never read.
+    # Leave experts to an ExpertCache: never prefetch, lock, reorder or cache them, and check them
+    # only as far as the content id needs. They are still handed out, in the file's own layout, but
+    # for their shapes only: where the file cannot be mapped, their bytes are never read.
     skip_experts: bool = False
     require_cache: bool = False  # raise OSError rather than reorder in memory
     kernel_forms: bool = True  # multiply GGUF's blocks from a reordered copy
@@ -75,10 +77,11 @@ def load(
     lock: keep the tensors in physical memory.
     writable: allow writes to tensors. Pages stay shared until written, and no file ever changes.
         So that products see those writes, k-quants and the like then get no reordered copy.
-    verify: check every checksum, the cached variant's too, rather than only the index's.
+    verify: check every byte now, the cached variant's too, even if they were checked before.
     cache_dir: the cache's folder, instead of LLAMA_CONVERT_CACHE or the user's cache folder.
 
-    A damaged or foreign file raises FormatError.
+    A damaged or foreign file raises FormatError. Weights that have not been checked before are
+    checked by the time that they are taken from the model, so that can raise it too.
     """
     options = Options(layout, reorder, io, prefetch, lock, writable, verify, cache_dir)
     return open_model(source, options._replace(kernel_forms=not writable))
@@ -99,7 +102,8 @@ def open_model(
             raise ValueError(f"unknown {name} {value!r}; use {', '.join(choices)}")
     layout = resolve_layout(options.layout)
     with ExitStack() as files:
-        file = _open_source(source, options)
+        cache = cache_folder(options.cache_dir)
+        file = _open_source(source, options, cache)
         files.callback(file.close)
         container = file.container
         if content_id not in (None, container.header.content_id):
@@ -108,27 +112,39 @@ def open_model(
                 "loaded; load it again and pass that to the workers"
             )
         skipped = container.index.records["expert_layer"] != UNSET if options.skip_experts else None
-        if options.verify:
-            _verify(file, skipped)
+        wanted = None if skipped is None else ~skipped
+        if not options.verify:
+            file.plan_first_check(wanted)
+        elif skipped is None:
+            file.fill(file.spans())
+            check_data(container)
+        else:
+            file.checks = Checks(container, wanted)
 
         variant = reordered = None
-        wanted = None if skipped is None else ~skipped
         if recipe := needed_variant(file, layout, skipped, kernel_forms=options.kernel_forms):
-            variant, reordered = _obtain(recipe, options)
+            variant, reordered = _obtain(recipe, options, cache)
             files.callback(variant.close)
-            if isinstance(file, MappedFile) and not file.mapped:
+            file.check_id()  # the variant was found by it
+            if not file.is_whole:
                 reordered = reordered._replace(source_is_readable=False)
             wanted = ~recipe.reordered if wanted is None else wanted & ~recipe.reordered
         needed = [(file, file.spans(wanted))]
         if variant:
             needed.append((variant, variant.spans()))
 
+        if _reads_ahead(options) or not file.is_whole:
+            file.plan_cold_check(needed[0][1], wanted)
+        checks_now = bool(file.checks) and not _checks_can_wait(file, options, bool(variant))
         for holder, spans in needed:
             holder.fill(spans)
         mapped = [(i, spans) for i, spans in needed if isinstance(i, MappedFile) and i.mapped]
         reading = None
         if options.prefetch != "none":
-            reading = start_prefetch(mapped, wait=options.prefetch == "wait" or options.lock)
+            wait = options.prefetch == "wait" or options.lock or checks_now
+            reading = start_prefetch(mapped, wait=wait)
+        if checks_now:
+            file.finish_checks(wanted)
         if options.lock:
             _lock(needed, container.label)
 
@@ -137,7 +153,19 @@ def open_model(
         if options.cache_dir:
             options = options._replace(cache_dir=_anchored(os.path.expanduser(options.cache_dir)))
         reopen = open_model, (_anchored(source), options, container.header.content_id)
-    return Model(container, reordered, reading, reopen)
+    return Model(container, reordered, reading, reopen, file.checks)
+
+
+def _reads_ahead(options: Options) -> bool:
+    return options.prefetch != "none" or options.io != "mmap" or options.lock
+
+
+def _checks_can_wait(file: FileBytes, options: Options, has_variant: bool) -> bool:
+    """Return whether to check each tensor only when it is prefetched or taken."""
+    if options.skip_experts or options.lock or options.prefetch == "wait" or not file.is_whole:
+        return False
+    is_large = file.container.header.file_size >= WORTH_A_THREAD_BYTES
+    return options.prefetch == "none" or (is_large and not has_variant)
 
 
 def _anchored(path: StrPath) -> str:
@@ -145,9 +173,14 @@ def _anchored(path: StrPath) -> str:
     return os.fspath(path) if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _open_source(source: "StrPath | system.Buffer | SharedMemory", options: Options) -> FileBytes:
+def _open_source(
+    source: "StrPath | system.Buffer | SharedMemory", options: Options, cache: str
+) -> FileBytes:
     if isinstance(source, str | os.PathLike):
-        return MappedFile(source, options.io, writable=options.writable)
+        writes = options.reorder == "cache"
+        return MappedFile(
+            source, options.io, writable=options.writable, cache=cache, writes_cache=writes
+        )
     try:
         view = system.byte_view(getattr(source, "buf", source))  # type: ignore[arg-type]
     except TypeError:
@@ -155,16 +188,6 @@ def _open_source(source: "StrPath | system.Buffer | SharedMemory", options: Opti
             f"cannot load from {type(source).__name__}; give a path or a contiguous buffer"
         ) from None
     return lend_buffer(view, writable=options.writable)
-
-
-def _verify(file: FileBytes, skipped: Array | None) -> None:
-    if skipped is None:
-        file.fill(file.spans())
-        check_data(file.container)
-    else:
-        owners = file.container.index.owners
-        file.fill(file.spans(~skipped))
-        check_records(file.container, owners[~skipped[owners]].tolist())
 
 
 def needed_variant(
@@ -187,11 +210,17 @@ def needed_variant(
     return Variant(file, reordered, layout, partial=partial) if count else None
 
 
-def _obtain(recipe: Variant, options: Options) -> tuple[FileBytes, VariantTensors]:
+def _obtain(recipe: Variant, options: Options, folder: str) -> tuple[FileBytes, VariantTensors]:
     if options.reorder == "cache":
-        cache = Cache(options.cache_dir)
+        cache = Cache(folder)
         try:
-            return cache.fetch(recipe, options.io, writable=options.writable, verify=options.verify)
+            return cache.fetch(
+                recipe,
+                options.io,
+                writable=options.writable,
+                verify=options.verify,
+                reads_ahead=_reads_ahead(options),
+            )
         except OSError as error:
             if error.filename == recipe.label:  # the model's own file is at fault
                 raise

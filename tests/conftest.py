@@ -19,6 +19,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def cache_of_shared_fixtures(tmp_path_factory):
+    """Writing a model leaves a record in the cache, also from a fixture that outlives a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LLAMA_CONVERT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path_factory, monkeypatch):
     """Keep every test away from the user's own cache."""

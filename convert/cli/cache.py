@@ -104,7 +104,9 @@ def list_variants(as_json: bool, cache_dir: Path | None) -> None:
     metavar="SIZE",
     help="Keep at most this much, such as 20G, instead of LLAMA_CONVERT_CACHE_SIZE.",
 )
-@click.option("--all", "everything", is_flag=True, help="Keep nothing.")
+@click.option(
+    "--all", "everything", is_flag=True, help="Keep nothing, not even the records of checks."
+)
 @_cache_dir
 def prune(max_size: int | None, everything: bool, cache_dir: Path | None) -> None:
     """Remove debris and the least recently used variants.

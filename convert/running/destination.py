@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ...format.atomic import check_space, publishing, remove_debris, scratch_folder
+from ...format.checked import cache_folder
 from ...format.errors import printable
 from ...format.header import MAGIC
 from ...format.sinks import FileSink
@@ -70,7 +71,7 @@ def write_output(path: Path, planned: OutputPlan, pipeline: Pipeline) -> None:
     """Run the plan. The output appears at `path` only if all of it, and every input, was sound."""
 
     def write(file: PlannedFile, target: Path) -> None:
-        with publishing(target, file.size) as partial:
+        with publishing(target, file.size, record_in=cache_folder()) as partial:
             title = f"converting {file.name}" if len(planned.files) > 1 else "converting"
             pipeline.run(title, file.tasks, file.consume, partial.path)
             if file is planned.files[-1]:

@@ -8,19 +8,23 @@ from contextlib import suppress
 import numpy as np
 
 from ...format.access import Access
+from ...format.checked import DENSE, WHOLE, cache_folder
 from ...format.container import Container, StrPath, regular_size, try_mapping
 from ...format.dtypes import Array
 from ...format.errors import FETCH_AGAIN, FormatError
 from ...format.header import HEADER_BYTES, decode_header
 from ...format.parallel import JOB_BYTES, run_jobs
+from ...format.pieces import Planes
 from ...format.records import MAX_INDEX_BYTES
-from ...format.specs import PAGE, round_up
+from ...format.specs import PAGE, Piece, round_up
+from ...format.validation import Checks
 from ...native import system
 
 Span = tuple[int, int]  # the start, on a page boundary, and the end of some bytes of a file
 
 _READERS = 4  # enough requests in flight to fill an SSD or a network link
 _HUGE_SPAN_BYTES = 16 << 20  # below this, whole 2 MiB pages would bring in too much besides
+_PROBES = 4  # places at which a file must be cached to count as resident
 
 
 def chunks(spans: Sequence[Span], size: int) -> Iterator[Span]:
@@ -30,11 +34,47 @@ def chunks(spans: Sequence[Span], size: int) -> Iterator[Span]:
             yield max(start, boundary), min(boundary + size, stop)
 
 
+def total_bytes(spans: Sequence[Span]) -> int:
+    return sum(stop - start for start, stop in spans)
+
+
 class FileBytes:
     """A file that is in memory already."""
 
+    is_whole = True  # whether all of the container's bytes are valid without `fill`
+
     def __init__(self, container: Container) -> None:
         self.container = container
+        self.checks: Checks | None = None  # what is to be checked before its tensors are used
+
+    def plan_first_check(self, wanted: Array | None = None) -> None:
+        """Have the records flagged in `wanted`, or all, checked unless they have been before."""
+        record = self.container.record
+        if not (record and record.exists(WHOLE if wanted is None else DENSE)):
+            self.checks = Checks(self.container, wanted)
+
+    def plan_cold_check(self, spans: Sequence[Span], wanted: Array | None = None) -> None:
+        """Have records checked again if they are about to be read from a disk, which may decay."""
+
+    def check_id(self) -> None:
+        if self.checks:
+            self.checks.check_id(self._read_planes)
+
+    def finish_checks(self, filled: Array | None = None) -> None:
+        """Check the `filled` records, or all, where they lie, and the rest without keeping them."""
+        if self.checks:
+            self.checks.finish(filled)
+            self.checks.finish(read=self._read_planes)
+            self.checks = None
+
+    def _read_planes(self, number: int, piece: Piece) -> Planes:
+        def read(part: slice) -> Array:
+            memory = np.empty(part.stop - part.start + 3 * PAGE, np.uint8)
+            aligned = memory[-memory.ctypes.data % PAGE :]
+            return self.copy_out(offset + part.start, offset + part.stop, aligned)
+
+        offset = self.container.index.offset(number)
+        return Planes(read(piece.data), read(piece.side))
 
     @property
     def access(self) -> Access:
@@ -104,25 +144,39 @@ class _Readers:
 
 
 class MappedFile(FileBytes):
-    """A file on disk. Unless it is `mapped`, only its index is valid before `fill`."""
+    """A file on disk. Unless it is `mapped`, only its index is valid before `fill`.
 
-    def __init__(self, path: StrPath, io: str, *, writable: bool) -> None:
+    Its record is in the cache folder `cache`. With `writes_cache` off, none is written there.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        io: str,
+        *,
+        writable: bool,
+        cache: str | None = None,
+        writes_cache: bool = True,
+    ) -> None:
         self._label = os.fsdecode(path)
         self.fd = system.open_read(path)
         self._cached = _Readers(self.fd, uncached=False)
         self._uncached: _Readers | None = None
         self._filled: set[Span] = set()
+        self.is_populated = False  # set once it has been read in and waited for
+        self._residency: dict[tuple[Span, ...], bool | None] = {}
         try:
             self._size = regular_size(self.fd, self._label)
             buffer = (
                 try_mapping(self.fd, self._size, copy_on_write=writable) if io == "mmap" else None
             )
-            self.mapped = buffer is not None
+            self.mapped = self.is_whole = buffer is not None
             if buffer is None:
                 if io == "direct":
                     self._open_uncached(path)
                 buffer = self._read_index(writable)
             super().__init__(Container(buffer, self._label, exact=True))
+            self.container.name_record(self.fd, cache or cache_folder(), in_memory=not writes_cache)
         except BaseException:
             self.close()
             raise
@@ -130,6 +184,31 @@ class MappedFile(FileBytes):
     @property
     def access(self) -> Access:
         return Access.of(self.fd)
+
+    def plan_cold_check(self, spans: Sequence[Span], wanted: Array | None = None) -> None:
+        if self.checks or not (self._uncached or self.is_resident(spans) is False):
+            return
+        # A mapping that is larger than memory is always cold, and is not read ahead.
+        if not self.mapped or total_bytes(spans) <= system.available_memory():
+            self.checks = Checks(self.container, wanted, again=True)
+
+    def is_resident(self, spans: Sequence[Span]) -> bool | None:
+        """Return whether the spans were in the page cache when first asked, or None if unknown."""
+        key = tuple(spans)
+        if key not in self._residency:  # a probe reads its page in, so a second would mislead
+            self._residency[key] = self._probe(spans)
+        return self._residency[key]
+
+    def _probe(self, spans: Sequence[Span]) -> bool | None:
+        step = total_bytes(spans) // _PROBES + 1
+        ahead = step // 2  # wanted bytes before the next probe
+        for start, stop in spans:
+            while start + ahead < stop:
+                if not (answer := system.is_cached(self.fd, start + ahead)):
+                    return answer
+                ahead += step
+            ahead -= stop - start
+        return True
 
     def bytes_to_populate(self) -> Array:
         """Give a mapping through which pages can be read in and still be shared."""

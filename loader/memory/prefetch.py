@@ -1,4 +1,7 @@
-"""Reading a mapping in with large sequential requests, before page faults do it piecemeal."""
+"""Reading a mapping in with large sequential requests, before page faults do it piecemeal.
+
+What is to be checked is checked in the same pass.
+"""
 
 import mmap
 import threading
@@ -7,13 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ...format.dtypes import Array
+from ...format.errors import FormatError
+from ...format.validation import Checks
 from ...native import system
-from .file_bytes import MappedFile, Span, chunks
+from .file_bytes import MappedFile, Span, chunks, total_bytes
 
 _CHUNK_BYTES = 16 << 20  # also bounds how long a close, a fork or an exit waits for a thread
 _READERS = 8  # populating keeps fewer requests in flight on each thread than a large read does
-_WORTH_A_THREAD_BYTES = 4 << 20  # the system's own read-ahead serves less than this
-_PROBES = 4  # places at which a file must be cached to count as resident
+WORTH_A_THREAD_BYTES = 4 << 20  # the system's own read-ahead serves less than this
 
 Wanted = Sequence[tuple[MappedFile, Sequence[Span]]]
 
@@ -22,10 +26,11 @@ class Prefetch:
     """Threads that take chunks in file order. They hold no lock, so a fork inherits none."""
 
     def __init__(self, wanted: Wanted) -> None:
-        self._chunks: deque[Array] = deque()
+        self._chunks: deque[tuple[Array, Span, Checks | None]] = deque()
         for file, spans in wanted:
             mapping = file.bytes_to_populate()
-            self._chunks.extend(mapping[start:stop] for start, stop in chunks(spans, _CHUNK_BYTES))
+            for span in chunks(spans, _CHUNK_BYTES):
+                self._chunks.append((mapping[slice(*span)], span, file.checks))
         self._readers = min(
             len(self._chunks), *(file.count_readers(_READERS) for file, _ in wanted)
         )
@@ -42,7 +47,7 @@ class Prefetch:
             self._work()
         finally:
             self.stop()
-        for chunk in everything:  # on some systems, populating is only a hint
+        for chunk, _, _ in everything:  # on some systems, populating is only a hint
             chunk[:: mmap.PAGESIZE].max()
 
     def stop(self) -> None:
@@ -60,17 +65,21 @@ class Prefetch:
     def _work(self) -> None:
         with suppress(IndexError):  # none is left
             while True:
-                chunk: Array = self._chunks.popleft()  # holding it keeps the mapping alive
+                chunk, span, checks = self._chunks.popleft()  # the chunk keeps the mapping alive
                 system.populate(chunk.data)
+                if checks:
+                    with suppress(FormatError):  # whoever takes the tensor meets it again
+                        checks.check_range(*span)
 
 
 def prefetch(wanted: Wanted, *, wait: bool) -> Prefetch | None:
     """Bring the spans in, now or, if that is worth it, in the background."""
-    missing = wanted if wait else [pair for pair in wanted if not _is_resident(*pair)]
+    wanted = [(file, spans) for file, spans in wanted if not file.is_populated]
+    missing = wanted if wait else [(f, s) for f, s in wanted if f.checks or not f.is_resident(s)]
     if missing and not wait:
-        if sum(_total(spans) for _, spans in missing) < _WORTH_A_THREAD_BYTES:
+        if sum(total_bytes(spans) for _, spans in missing) < WORTH_A_THREAD_BYTES:
             missing = []
-        elif sum(_total(spans) for _, spans in wanted) > system.available_memory():
+        elif sum(total_bytes(spans) for _, spans in wanted) > system.available_memory():
             return None  # its end would push its own start out of the page cache
     for file, spans in wanted:
         file.prefer_huge_pages(spans)
@@ -84,17 +93,18 @@ def prefetch(wanted: Wanted, *, wait: bool) -> Prefetch | None:
     return reading
 
 
-def _total(spans: Sequence[Span]) -> int:
-    return sum(stop - start for start, stop in spans)
+def check_whole(file: MappedFile, *, if_cold: bool) -> None:
+    """Check a cache entry's tensors now, unless it has a record and, with `if_cold`, is resident.
 
-
-def _is_resident(file: MappedFile, spans: Sequence[Span]) -> bool:
-    step = _total(spans) // _PROBES + 1
-    ahead = step // 2  # wanted bytes before the next probe
-    for start, stop in spans:
-        while start + ahead < stop:
-            if not system.is_cached(file.fd, start + ahead):
-                return False
-            ahead += step
-        ahead -= stop - start
-    return True
+    Damage that was found only when a tensor is taken would come too late for a rebuild.
+    """
+    spans = file.spans()
+    file.plan_first_check()
+    if if_cold:
+        file.plan_cold_check(spans)
+    if file.checks:
+        file.fill(spans)
+        if file.mapped:
+            prefetch([(file, spans)], wait=True)
+            file.is_populated = True
+        file.finish_checks()

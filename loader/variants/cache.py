@@ -9,15 +9,17 @@ import os
 import re
 import stat
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple, TypeVar
 
 from ...format.atomic import remove_debris
+from ...format.checked import cache_folder, prune_records
 from ...format.container import StrPath
 from ...format.errors import FormatError
 from ...format.validation import check_data
 from ...native import system
 from ..memory.file_bytes import MappedFile
+from ..memory.prefetch import check_whole
 from ..memory.sizes import parse_size
 from ..views import VariantTensors
 from . import locks
@@ -49,15 +51,32 @@ def size_limit() -> int:
 
 class Cache:
     def __init__(self, folder: StrPath | None = None) -> None:
-        folder = folder or os.environ.get("LLAMA_CONVERT_CACHE") or _default_folder()
-        self.folder = os.path.expanduser(folder)
+        self.folder = cache_folder(folder)
 
-    def fetch(self, variant: Variant, io: str, *, writable: bool, verify: bool) -> Opened:
-        """Open a variant, first building it if need be. OSError means that the cache cannot."""
+    def fetch(
+        self, variant: Variant, io: str, *, writable: bool, verify: bool, reads_ahead: bool
+    ) -> Opened:
+        """Open a variant, first building it if it is missing or damaged.
+
+        OSError means that the cache cannot.
+        """
         key = self.own_key(variant.key)
 
         def attempt() -> Opened | None:
-            return _open_if_sound(self.path(key), variant, io, writable, verify)
+            with suppress(OSError, FormatError), ExitStack() as opened:
+                file = MappedFile(self.path(key), io, writable=writable, cache=self.folder)
+                opened.callback(file.close)
+                reordered = variant.locate(file.container)
+                system.try_lock(file.fd, shared=True)  # the mapping keeps a duplicate of `fd` open
+                _keep_private(file, variant)
+                if verify:
+                    file.fill(file.spans())
+                    check_data(file.container)
+                else:
+                    check_whole(file, if_cold=reads_ahead)
+                opened.pop_all()
+                return file, reordered
+            return None
 
         if opened := attempt():
             self.note_use(key)
@@ -110,6 +129,8 @@ class Cache:
     def prune(self, limit: int) -> list[Cached]:
         """Remove debris, then the least recently used idle variants until `limit` bytes remain."""
         remove_debris(self._usable_folder())
+        if not limit:
+            prune_records(self.folder, 0)
         contents = self.contents()
         for key in self._keys() - {cached.key for cached in contents}:
             self._remove_if_idle(key)
@@ -146,34 +167,6 @@ class Cache:
         except OSError:  # private to another user, or another process was quicker
             return not os.path.exists(self.path(key))
         return True
-
-
-def _default_folder() -> str:
-    import platformdirs
-
-    try:
-        return platformdirs.user_cache_dir("llama-convert", appauthor=False)
-    except (RuntimeError, KeyError):  # neither HOME nor the user database names a home folder
-        return os.path.join("~", ".cache", "llama-convert")
-
-
-def _open_if_sound(
-    path: str, variant: Variant, io: str, writable: bool, verify: bool
-) -> Opened | None:
-    with suppress(OSError, FormatError):
-        file = MappedFile(path, io, writable=writable)
-        try:
-            reordered = variant.locate(file.container)
-            system.try_lock(file.fd, shared=True)  # the mapping keeps a duplicate of `fd` open
-            _keep_private(file, variant)
-            if verify:
-                file.fill(file.spans())
-                check_data(file.container)
-        except BaseException:
-            file.close()
-            raise
-        return file, reordered
-    return None
 
 
 def _keep_private(file: MappedFile, variant: Variant) -> None:

@@ -1,5 +1,6 @@
 """A variant: a file of our format that holds a model's quantised tensors in a CPU's order."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress, repeat
@@ -94,8 +95,10 @@ class Variant:
         )
 
     def write(self, plan: FilePlan, path: StrPath) -> None:
-        with publishing(path, plan.size, access=self.access) as partial:
+        folder = os.path.dirname(path)
+        with publishing(path, plan.size, access=self.access, record_in=folder) as partial:
             self._reorder(plan, lambda: job_sink(partial.fd))
+            self._source.check_id()  # under a wrong one, it would be served to another model
             plan.finish(FileSink(partial.fd))
 
     def build_in_memory(self, *, writable: bool) -> tuple[FileBytes, VariantTensors]:
@@ -153,4 +156,6 @@ class Variant:
         container.check_piece(number, piece_number, planes)
         if spec.tiling != ROW_MAJOR:
             retile(spec, planes, planes, spec.tiling, ROW_MAJOR)
+        if source.checks:
+            source.checks.note(number, piece_number, planes)
         return planes

@@ -9,6 +9,8 @@ open_reader        a descriptor on which one more thread can read without waitin
                    the same one, except where the system serialises its reads
 open_write         read-write; `create` is exclusive, and `mode` is then narrowed by the umask
 set_mode, set_owner
+identity           a file's device, inode and size, and the times in nanoseconds at which its
+                   content, and anything at all about it, last changed
 long_path          the same path, in a form that no limit on its length applies to
 free_space         the bytes that a folder's volume can take, or None if unknown
 preallocate        reserve the blocks where the filesystem can, and set the length
@@ -24,7 +26,7 @@ allocate           private, zeroed, page-aligned memory
 prefer_huge_pages  a hint, to give before the first touch
 populate           a hint to read mapped pages in; it blocks where the system has such a call
 POPULATE_COPIES    whether `populate` would make private copies of a copy-on-write mapping's pages
-is_cached          whether a byte of a file is known to be in the page cache
+is_cached          whether a byte of a file is in the page cache, or None if unknown
 is_rotational      whether a file is known to lie on a spinning disk
 available_memory   the bytes this process could fill without swapping
 cpu_quota          the cores' worth of time that its container may use, rounded up, or None
@@ -55,6 +57,7 @@ open_reader = _system.open_reader
 open_write = _system.open_write
 set_mode = _system.set_mode
 set_owner = _system.set_owner
+identity = _system.identity
 long_path = _system.long_path
 free_space = _system.free_space
 preallocate = _system.preallocate

@@ -17,7 +17,7 @@ _PROBED_BYTE = ctypes.c_char()  # never looked at, so threads can share it
 _PROBE = (ctypes.c_size_t * 2)(ctypes.addressof(_PROBED_BYTE), 1)  # a struct iovec
 
 
-def is_cached(fd: int, offset: int) -> bool:
+def is_cached(fd: int, offset: int) -> bool | None:
     if read := getattr(posix.libc(), "preadv2", None):  # musl has it only from 1.2.5
         count = read(fd, _PROBE, 1, ctypes.c_int64(offset), _RWF_NOWAIT)
         if count >= 0 or ctypes.get_errno() == errno.EAGAIN:
@@ -27,7 +27,10 @@ def is_cached(fd: int, offset: int) -> bool:
         return True
     # To a caller that neither owns the file nor may write it, mincore calls every page resident,
     # even one that does not exist.
-    return _in_core(fd, offset) and not _in_core(fd, os.fstat(fd).st_size + _PAST_THE_END)
+    is_resident = _in_core(fd, offset)
+    return (
+        None if is_resident and _in_core(fd, os.fstat(fd).st_size + _PAST_THE_END) else is_resident
+    )
 
 
 def _is_on_tmpfs(fd: int) -> bool:

@@ -52,6 +52,11 @@ def set_owner(fd: int, owner: int, group: int) -> None:
     os.fchown(fd, owner, group)
 
 
+def identity(fd: int) -> tuple[int, int, int, int, int]:
+    status = os.fstat(fd)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def long_path(path: StrPath) -> str:
     return os.fspath(path)
 
@@ -135,8 +140,8 @@ def populate(view: memoryview) -> None:
         call_on_pages("madvise", view[start : start + _READ_AHEAD_STEP], mmap.MADV_WILLNEED)
 
 
-def is_cached(fd: int, offset: int) -> bool:
-    return False
+def is_cached(fd: int, offset: int) -> bool | None:
+    return None
 
 
 def is_rotational(fd: int) -> bool:

@@ -33,6 +33,8 @@ _WORKING_SET_SLACK = 1 << 20  # for page tables, which count against the quota
 _RETRIEVAL_HEADER = struct.Struct("=I4xq")  # extents found, first cluster in the file
 _RETRIEVAL_EXTENT = struct.Struct("=qq")  # next cluster in the file, cluster on the disk
 _EXTENTS_A_CALL = 512
+_BASIC_INFO = struct.Struct("=24xq8x")  # the time of the last change, in units of 100 ns
+_NS_FROM_1601_TO_1970 = 11_644_473_600 * 10**9
 
 
 def _last_error(path: StrPath | None = None) -> OSError:
@@ -84,6 +86,16 @@ def set_mode(fd: int, mode: int) -> None:
 
 def set_owner(fd: int, owner: int, group: int) -> None:
     """A file inherits its folder's access list."""
+
+
+def identity(fd: int) -> tuple[int, int, int, int, int]:
+    # Python's st_ctime is the time of creation here.
+    status, info = os.fstat(fd), ctypes.create_string_buffer(_BASIC_INFO.size)
+    changed = status.st_mtime_ns
+    if win32.GetFileInformation(msvcrt.get_osfhandle(fd), win32.FILE_BASIC_INFO, info, len(info)):
+        (ticks,) = _BASIC_INFO.unpack(info.raw)
+        changed = ticks * 100 - _NS_FROM_1601_TO_1970 if ticks else changed  # FAT keeps none
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed
 
 
 def free_space(folder: StrPath) -> int | None:
@@ -215,8 +227,8 @@ def populate(view: memoryview) -> None:
     win32.PrefetchVirtualMemory(win32.GetCurrentProcess(), 1, pages, 0)
 
 
-def is_cached(fd: int, offset: int) -> bool:
-    return False
+def is_cached(fd: int, offset: int) -> bool | None:
+    return None
 
 
 def is_rotational(fd: int) -> bool:

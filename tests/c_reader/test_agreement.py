@@ -4,6 +4,7 @@ import itertools
 import random
 import struct
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from llama_convert.convert import convert
 from llama_convert.format import FormatError, save
 from llama_convert.format.container import Container
 from llama_convert.format.dtypes import DTYPES
-from llama_convert.format.validation import check_data
+from llama_convert.format.validation import Checks, check_data
 from support import golden
 from support.defects import DATA_DEFECTS, DEFECTS
 from support.editing import Editor, resign
@@ -65,7 +66,8 @@ def check_agreement(c_reader, data):
     assert found["on_disk"] == found["without_digests"] == "OK"
     assert c_contents(found) == python_contents(container)
     try:
-        check_data(container)
+        with mock.patch.object(Checks, "check_id"):  # the C reader does not work the id out
+            check_data(container)
     except FormatError as error:
         assert found["verified"] in ("BAD_DATA_CHECKSUM", "BAD_PADDING"), error
     else:

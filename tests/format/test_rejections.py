@@ -57,7 +57,8 @@ def test_load_checks_the_whole_index_in_little_memory(name, path):
 
 def test_editing_alone_damages_nothing(path):
     editor = Editor(golden.read("plain")).rename("f32", b"n" * 4096).add_form("f16")
-    with load(editor.set_metadata(b'{"a": NaN}').write(path), verify=True) as model:
+    editor.set_metadata(b'{"a": NaN}').with_its_content_id()
+    with load(editor.write(path), verify=True) as model:
         assert model["n" * 4096].tolist() == [[1, 2, 4], [8, 2, 1]]
         assert np.isnan(model.metadata["a"])
 

@@ -5,7 +5,6 @@ import sys
 import time
 
 import numpy as np
-import platformdirs
 import pytest
 
 from llama_convert.format import FormatError, save, validate
@@ -135,14 +134,15 @@ def test_verify_rebuilds_a_variant_with_damaged_data(path, expected, io):
 
 
 def test_the_folder_is_the_argument_the_variable_or_the_default(path, tmp_path, monkeypatch):
-    monkeypatch.setattr(platformdirs, "user_cache_dir", lambda name, **_: str(tmp_path / name))
+    for name in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("LLAMA_CONVERT_CACHE", str(tmp_path / "variable"))
     load(path, "avx2", cache_dir=tmp_path / "argument")
     assert [v.parent.name for v in tmp_path.glob("*/*.variant")] == ["argument"]
     load(path, "avx2")
     monkeypatch.setenv("LLAMA_CONVERT_CACHE", "")
     load(path, "avx2")
-    folders = {variant.parent.name for variant in tmp_path.glob("*/*.variant")}
+    folders = {variant.relative_to(tmp_path).parts[0] for variant in tmp_path.rglob("*.variant")}
     assert folders == {"argument", "variable", "llama-convert"}
 
 
@@ -223,7 +223,7 @@ def test_a_folder_that_cannot_be_made(path, expected, monkeypatch):
 def test_a_variant_over_the_limit_is_not_cached(path, expected, cache_folder, monkeypatch):
     monkeypatch.setenv("LLAMA_CONVERT_CACHE_SIZE", "1M")
     assert_warns_once_and_works(path, expected, "LLAMA_CONVERT_CACHE_SIZE")
-    assert not list(cache_folder.iterdir())
+    assert {file.suffix for file in cache_folder.iterdir()} <= {".checked"}
 
 
 def test_a_read_only_cache_serves_what_it_has(path, expected, builds, monkeypatch):

@@ -20,7 +20,7 @@ def test_warm_builds_what_a_load_then_uses(cli, path, cache_folder):
 
 def test_warm_writes_nothing_for_the_stored_layout(cli, path, cache_folder):
     assert "needs no variant" in cli("warm", path, "--layout", "portable").output
-    assert not list(cache_folder.iterdir())
+    assert {file.suffix for file in cache_folder.iterdir()} <= {".checked"}
 
 
 def test_warm_fails_rather_than_reorder_in_memory(cli, path):

@@ -23,9 +23,9 @@ WEIGHTS = np.arange(3 << 20, dtype=np.int32)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 
 
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    path = tmp_path_factory.mktemp("prefetch") / "large.bin"
+@pytest.fixture
+def large(tmp_path):
+    path = tmp_path / "large.bin"
     save({"w": WEIGHTS}, path)
     return path
 

@@ -85,7 +85,8 @@ def test_a_killed_builder_neither_blocks_nor_misleads(
         assert stored(waiter.result(20)) == expected
     builder.wait()
     cache.Cache().prune(1 << 30)  # a dying process may give up its two locks in either order
-    assert sorted(file.suffix for file in cache_folder.iterdir()) == [".lock", ".variant"]
+    left = [file.suffix for file in cache_folder.iterdir() if file.suffix != ".checked"]
+    assert sorted(left) == [".lock", ".variant"]
 
 
 def test_the_next_build_removes_a_killed_builders_debris(path, cache_folder, start_workers):
@@ -95,7 +96,9 @@ def test_the_next_build_removes_a_killed_builders_debris(path, cache_folder, sta
     builder.wait()
     assert list(cache_folder.glob(".*"))
     load(path, "ssse3")
-    assert [file.name for file in cache_folder.iterdir() if "ssse3" not in file.name] == []
+    assert {file.suffix for file in cache_folder.iterdir() if "ssse3" not in file.name} == {
+        ".checked"
+    }
 
 
 def test_a_stuck_builder_is_overtaken(path, expected, start_workers, monkeypatch):

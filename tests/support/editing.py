@@ -84,6 +84,9 @@ class Editor:
         self.set_record("metadata", size=len(text)).set_form("metadata", shape=(len(text),))
         return self.set_header(file_size=len(self._data))
 
+    def with_its_content_id(self):
+        return self.set_header(content_id=SpecFile(self.tobytes()).content_id())
+
     def _grow_index(self, growth):
         """Move the data by whole pages, which keeps it aligned."""
         end, shift = _INDEX_AT + self.header.index_size, up(max(growth, 0), _PAGE)

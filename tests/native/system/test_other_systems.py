@@ -121,6 +121,19 @@ def test_long_paths(path, wanted):
 
 
 @needs_fakes
+@pytest.mark.parametrize("ticks", [116_444_736_000_000_007, 0], ids=["NTFS", "FAT"])
+def test_windows_identifies_a_file_by_its_time_of_change(windows, tmp_path, ticks):
+    def basic_info(handle, kind, info, size):
+        info[24:32] = ticks.to_bytes(8, "little")
+        return (kind, size) == (0, 40)
+
+    windows.win32.GetFileInformation = basic_info
+    with open(tmp_path / "a.bin", "wb") as file:
+        *_, modified, changed = windows.identity(file.fileno())
+    assert changed == (700 if ticks else modified)
+
+
+@needs_fakes
 def test_windows_opens_files_by_their_long_paths(windows):
     windows.open_write("C:/out/a.bin", create=True)
     assert windows.win32.CreateFile.call_args.args[0] == r"\\?\C:\out\a.bin"
