@@ -146,7 +146,10 @@ def convert(
     removed = check_room(path, planned, force=force)
 
     # Run and publish.
-    pipeline = Pipeline([model.source], path, threads=threads, executor=executor, progress=progress)
+    given = src, *adapters, config, chat_template, alphas, calibrate, imatrix
+    pipeline = Pipeline(
+        [model.source], path, threads=threads, executor=executor, progress=progress, given=given
+    )
     with pipeline if types.size or not dry_run else nullcontext():
         model.prepare(pipeline, lambda draft: plan(draft).size)
         if types.size:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..native import system
-from .access import OWNER_ONLY, Access
+from .access import OWNER_ONLY, PUBLIC, Access
 from .checked import vouching
 from .container import StrPath
 
@@ -31,18 +31,26 @@ class Partial(NamedTuple):
 
 @contextmanager
 def publishing(
-    target: StrPath, size: int, *, access: Access | None = None, record_in: str | None = None
+    target: StrPath,
+    size: int,
+    *,
+    access: Access | None = None,
+    limit: Access = PUBLIC,
+    record_in: str | None = None,
 ) -> Iterator[Partial]:
     """Give a zeroed, preallocated file that durably replaces `target` if the block succeeds.
 
-    From its first byte it has `access`, or else that of the file which it replaces. If it is of
-    our format, it is recorded as checked in the cache folder `record_in`.
+    From its first byte it has `access`, or else that of the file which it replaces, but no
+    reader that `limit` lacks. If it is of our format, it is recorded as checked in the cache folder
+    `record_in`.
     """
     target = Path(target)
     if target.exists() and not target.is_file():
         raise FileExistsError(errno.EEXIST, "not a regular file; choose another name", str(target))
     with suppress(OSError):  # there may be no earlier file
         access = access or Access.of(target)
+    if limit != PUBLIC:
+        access = (access or _usual_access(target)).within(limit)
     with _partial(target, private=access is not None) as partial, _naming(target):
         if access:
             access.apply(partial.fd)
@@ -53,6 +61,12 @@ def publishing(
             system.flush(partial.fd)
             system.replace(partial.path, target)
     system.flush_folder(target.parent)
+
+
+def _usual_access(target: Path) -> Access:
+    """Return what a new file would get. The umask cannot be read without changing it."""
+    with _partial(target) as empty:
+        return Access.of(empty.fd)
 
 
 def move_into_place(

@@ -9,6 +9,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from .. import native
+from .access import PUBLIC, Access
 from .atomic import publishing
 from .boxes import box_targets
 from .checked import cache_folder
@@ -86,9 +87,14 @@ def describe_arrays(tensors: Mapping[str, Any], label: str) -> tuple[dict[str, A
 
 
 def write_to_file(
-    plan: FilePlan, arrays: Mapping[str, Array], path: StrPath, *, record_in: str | None = None
+    plan: FilePlan,
+    arrays: Mapping[str, Array],
+    path: StrPath,
+    *,
+    limit: Access = PUBLIC,
+    record_in: str | None = None,
 ) -> None:
-    with publishing(path, plan.size, record_in=record_in) as partial:
+    with publishing(path, plan.size, limit=limit, record_in=record_in) as partial:
         _write_arrays(plan, arrays, lambda: job_sink(partial.fd))
         plan.finish(FileSink(partial.fd))
 

@@ -33,6 +33,7 @@ class Model(Mapping[str, Array | PackedTensor]):
         self.layout: str = (reordered.variant if reordered else source).header.layout
         self._stated_id = source.header.content_id.hex()
         self._label = source.label
+        self._path: str | None = reopen[1][0] if reopen else None  # absolute
         self._views: Views | None = Views(source, reordered)
         self._metadata: dict[str, Any] | None = None
         self._prefetch, self._reopen, self._checks = prefetch, reopen, checks

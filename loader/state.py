@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ..format.access import PUBLIC
 from ..format.container import Container, StrPath, plain_view
 from ..format.dtypes import Array
 from ..format.errors import FormatError, printable
@@ -66,13 +67,17 @@ def save_state(
 ) -> int:
     """Write arrays to the front of a buffer, or atomically to a path; give the bytes written.
 
-    `model`, a Model or its `content_id`, binds the state to those weights in any layout.
+    `model`, a Model or its `content_id`, binds the state to those weights in any layout. With a
+    Model, a file is also as private as the model's.
     `metadata` is anything JSON can hold. An unsuitable buffer raises ValueError, untouched.
     """
     parent_id = NO_ID if model is None else _content_id(model)
     if isinstance(target, str | os.PathLike):
         plan, sources = _plan(os.fsdecode(target), arrays, metadata, parent_id)
-        write_to_file(plan, sources, target)
+        limit = PUBLIC
+        if origin := getattr(model, "_path", None):
+            limit = limit.as_private_as(origin, os.path.dirname(target) or os.curdir)
+        write_to_file(plan, sources, target, limit=limit)
     else:
         plan, sources = _plan(_BUFFER, arrays, metadata, parent_id)
         write_to_buffer(plan, sources, _destination(_bytes_of(target), plan.size, sources))

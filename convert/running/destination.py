@@ -3,12 +3,14 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
 
-from ...format.atomic import check_space, publishing, remove_debris, scratch_folder
+from ...format.access import Access
+from ...format.atomic import Partial, check_space, publishing, remove_debris, scratch_folder
 from ...format.checked import cache_folder
 from ...format.errors import printable
 from ...format.header import MAGIC
@@ -69,9 +71,11 @@ def check_room(path: Path, planned: OutputPlan, *, force: bool) -> list[str]:
 
 def write_output(path: Path, planned: OutputPlan, pipeline: Pipeline) -> None:
     """Run the plan. The output appears at `path` only if all of it, and every input, was sound."""
+    folder = _folder_of(path, planned)
+    readers = pipeline.readers(folder)
 
-    def write(file: PlannedFile, target: Path) -> None:
-        with publishing(target, file.size, record_in=cache_folder()) as partial:
+    def write(file: PlannedFile, opened: AbstractContextManager[Partial]) -> None:
+        with opened as partial:
             title = f"converting {file.name}" if len(planned.files) > 1 else "converting"
             pipeline.run(title, file.tasks, file.consume, partial.path)
             if file is planned.files[-1]:
@@ -79,16 +83,29 @@ def write_output(path: Path, planned: OutputPlan, pipeline: Pipeline) -> None:
             file.finish(FileSink(partial.fd))
 
     if planned.files[0].name is None:
-        write(planned.files[0], path)
+        size = planned.files[0].size
+        write(planned.files[0], publishing(path, size, limit=readers, record_in=cache_folder()))
         return
-    with _staging(_folder_of(path, planned), planned) as staged:
+
+    # A file keeps the access of the one that it replaces. A new name is as private as all of them.
+    earlier = (folder / name for name in _earlier_files(folder, planned))
+    replaced = {file: Access.of(file) for file in earlier if file.exists()}
+    newcomers = reduce(Access.within, replaced.values(), readers)
+
+    def stage(name: str, size: int) -> AbstractContextManager[Partial]:
+        (staged / name).parent.mkdir(parents=True, exist_ok=True)
+        access = replaced.get(folder / name)
+        return publishing(
+            staged / name, size, access=access, limit=readers if access else newcomers
+        )
+
+    with _staging(folder, planned) as staged:
         check_space(staged, planned.size)
         for name, content in planned.companions.items():
-            (staged / name).parent.mkdir(parents=True, exist_ok=True)
-            with publishing(staged / name, len(content)) as partial:
+            with stage(name, len(content)) as partial:
                 FileSink(partial.fd).write(0, np.frombuffer(content, np.uint8))
         for file in planned.files:
-            write(file, staged / str(file.name))
+            write(file, stage(str(file.name), file.size))
 
 
 def _folder_of(path: Path, planned: OutputPlan) -> Path:

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import native
+from ...format.access import PUBLIC, Access
 from ...format.atomic import scratch_folder
+from ...format.container import StrPath
 from ...format.dtypes import Array
 from ...format.errors import FormatError
 from ...format.parallel import JOB_BYTES, batched, run_jobs, workers_for
@@ -30,6 +32,7 @@ from .tasks import Task
 _EXECUTOR_WORKERS = 32  # an Executor does not tell its size; `threads` overrides this guess
 _GATHERING_WORKERS = 4  # each holds many rows of a transposed tensor
 _NO_FILE = -1
+_HUB_FOLDER = "models--"  # how huggingface_hub's cache starts the name of a repository's folder
 Advance = Callable[[float], object]  # moves a progress bar on
 _STEPS_BAR = "{l_bar}{bar}| [{elapsed}<{remaining}]"
 
@@ -91,6 +94,7 @@ class Pipeline:
     """Passes over some sources. Nothing that was read is to be trusted until `check_inputs`.
 
     Compressed inputs are unpacked beside the path `near` for as long as the `with` block lasts.
+    `given` has the paths that the user named, which may be more than the sources' files.
     """
 
     def __init__(
@@ -101,9 +105,11 @@ class Pipeline:
         threads: int | None = None,
         executor: Executor | None = None,
         progress: bool = False,
+        given: Iterable[StrPath | None] = (),
     ) -> None:
         self._sources, self.near, self._executor = sources, near.absolute(), executor
         self._label = " and ".join(str(source.path) for source in sources)
+        self._given = [p for p in given if p and (os.path.isfile(p) or os.path.isdir(p))]
         self._threads = threads
         self._progress = progress
         self._inflated: dict[Region, Region] = {}
@@ -162,7 +168,20 @@ class Pipeline:
 
     def scratch_folder(self) -> Path:
         """Make a folder beside the output, which lasts as long as the `with` block."""
-        return self._cleanup.enter_context(scratch_folder(self.near))
+        # A cluster's workers may be another user's.
+        private = self.is_local or self.readers(self.near.parent) != PUBLIC
+        return self._cleanup.enter_context(scratch_folder(self.near, private=private))
+
+    def readers(self, folder: Path) -> Access:
+        """Return who may read a file in `folder` that is made from these inputs."""
+        readers = PUBLIC
+        for path in self._given:
+            readers = readers.as_private_as(path, folder)
+        for file in (file for source in self._sources for file in source.files):
+            # Nobody chose the folder of a download, which in a container is root's private home.
+            is_download = any(part.startswith(_HUB_FOLDER) for part in file.path.parts)
+            readers = readers.as_private_as(file.path, None if is_download else folder)
+        return readers
 
     def read(self, name: str, array: LazyArray) -> Array:
         """Read the whole of an array into this process."""

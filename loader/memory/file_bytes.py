@@ -76,9 +76,8 @@ class FileBytes:
         offset = self.container.index.offset(number)
         return Planes(read(piece.data), read(piece.side))
 
-    @property
-    def access(self) -> Access:
-        """Who may read these bytes."""
+    def access_for_copy(self, folder: str) -> Access:
+        """Return the access that a copy of these bytes gets in `folder`."""
         return Access()
 
     def spans(self, wanted: Array | None = None) -> list[Span]:
@@ -181,9 +180,8 @@ class MappedFile(FileBytes):
             self.close()
             raise
 
-    @property
-    def access(self) -> Access:
-        return Access.of(self.fd)
+    def access_for_copy(self, folder: str) -> Access:
+        return Access.of(self.fd).for_copy().as_private_as(self._label, folder)
 
     def plan_cold_check(self, spans: Sequence[Span], wanted: Array | None = None) -> None:
         if self.checks or not (self._uncached or self.is_resident(spans) is False):

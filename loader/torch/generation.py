@@ -43,7 +43,7 @@ def save_generation(model: "PreTrainedModel", target: Place, tokens: Tensor, cac
     parts = {name: _describe(name, part, arrays) for name, part in _parts(cache).items()}
     metadata: dict[str, Any] = {"kind": _KIND, "dtype": str(model.dtype), "caches": parts}
     metadata["settings"] = _settings(model)
-    return save_state(arrays, target, model=_content_id(model), metadata=metadata)
+    return save_state(arrays, target, model=_bindable(model), metadata=metadata)
 
 
 def load_generation(
@@ -54,7 +54,7 @@ def load_generation(
     Unless `restore_rng` is false, torch's random state is set so that sampling goes on as it
     would have. State saved for other weights, settings or compute type raises FormatError.
     """
-    state = load_state(source, model=_content_id(model))
+    state = load_state(source, model=_bindable(model))
     label = state._container.label
     if state.metadata.get("kind") != _KIND:
         raise FormatError(f"{label}: save_generation did not write this; open it with load_state")
@@ -76,10 +76,10 @@ def load_generation(
     return generation
 
 
-def _content_id(model: Any) -> str:
+def _bindable(model: Any) -> Any:
     if not hasattr(model, "content_id"):
         raise TypeError("state is bound to a converted file; give a model from load_model")
-    return str(model.content_id)
+    return model
 
 
 def _settings(model: Any) -> dict[str, Any]:

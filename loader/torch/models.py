@@ -108,7 +108,7 @@ def load_model(
             manage_threads(model)
     experts.install(model, cache)
     model.name_or_path = model.config.name_or_path = label
-    model.content_id = file.content_id
+    model.content_id, model._path = file.content_id, file._path  # what save_state reads of a Model
     model.expert_cache = cache
     return model  # type: ignore[no-any-return]
 

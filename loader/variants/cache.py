@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple, TypeVar
 
+from ...format.access import Access
 from ...format.atomic import remove_debris
 from ...format.checked import cache_folder, prune_records
 from ...format.container import StrPath
@@ -68,7 +69,9 @@ class Cache:
                 opened.callback(file.close)
                 reordered = variant.locate(file.container)
                 system.try_lock(file.fd, shared=True)  # the mapping keeps a duplicate of `fd` open
-                _keep_private(file, variant)
+                allowed = variant.access_in(self.folder)
+                if has_more_readers(file, allowed) and variant.built(file.container):
+                    allowed.apply(file.fd)
                 if verify:
                     file.fill(file.spans())
                     check_data(file.container)
@@ -169,9 +172,6 @@ class Cache:
         return True
 
 
-def _keep_private(file: MappedFile, variant: Variant) -> None:
-    """Follow a model whose permissions were narrowed after its variant was built from it."""
-    allowed = variant.access
-    has_more_readers = file.access.mode & ~allowed.mode & _OTHER_READERS
-    if has_more_readers and file.container.metadata().get("source") == variant.label:
-        allowed.apply(file.fd)
+def has_more_readers(entry: MappedFile, allowed: Access) -> bool:
+    """Return whether an entry's source was made more private after the entry was built."""
+    return bool(os.fstat(entry.fd).st_mode & ~allowed.mode & _OTHER_READERS)

@@ -15,7 +15,7 @@ from ...format.validation import check_attachments
 from ...native import system
 from ..memory.file_bytes import MappedFile
 from ..memory.prefetch import check_whole
-from .cache import Cache
+from .cache import Cache, has_more_readers
 
 _VERSION = 1  # of the conversion; raising it retires every copy
 
@@ -31,12 +31,15 @@ def cached_conversion(source: StrPath, build: Callable[[Path], object]) -> Itera
     identity = os.path.realpath(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns
     digest = xxhash.xxh3_128_hexdigest(ascii(identity).encode())
     key = cache.own_key(f"{digest}-converted-v{_VERSION}")
+    access = Access.of(source).for_copy().as_private_as(source, cache.folder)
 
     def attempt() -> MappedFile | None:
         with suppress(OSError, FormatError), ExitStack() as opened:
             file = MappedFile(cache.path(key), "mmap", writable=False)
             opened.callback(file.close)
             system.try_lock(file.fd, shared=True)
+            if has_more_readers(file, access):
+                access.apply(file.fd)
             check_whole(file, if_cold=True)
             check_attachments(file.container)
             opened.pop_all()
@@ -46,7 +49,6 @@ def cached_conversion(source: StrPath, build: Callable[[Path], object]) -> Itera
     def write(path: str) -> None:
         with scratch_folder(Path(path), private=True) as folder:
             build(folder / "copy.bin")
-            access = Access.of(source).for_copy()
             move_into_place(folder / "copy.bin", Path(path), access=access, record_in=cache.folder)
 
     with closing(attempt() or cache.add(key, status.st_size, write, attempt)):

@@ -56,7 +56,7 @@ class Variant:
             self.key += f"-{scope}{KERNEL_FORM_VERSION}"
         if partial:  # it lacks the experts
             self.key += "-dense"
-        self.access = source.access.for_copy()
+        self.access_in = source.access_for_copy
         self.label = source.container.label
 
     def locate(self, candidate: Container) -> VariantTensors:
@@ -81,6 +81,10 @@ class Variant:
             raise FormatError(f"{candidate.label}: not a variant of {self.label}")
         return VariantTensors(candidate, numbers, matches)
 
+    def built(self, found: Container) -> bool:
+        """Return whether a variant was built from this file, and not from another copy of it."""
+        return found.metadata().get("source") == self.label
+
     def plan(self) -> FilePlan:
         index = self._source.container.index
         specs = {spec: spec_in_variant(spec, self._layout) for spec in index.specs}
@@ -96,7 +100,8 @@ class Variant:
 
     def write(self, plan: FilePlan, path: StrPath) -> None:
         folder = os.path.dirname(path)
-        with publishing(path, plan.size, access=self.access, record_in=folder) as partial:
+        access = self.access_in(folder)
+        with publishing(path, plan.size, access=access, record_in=folder) as partial:
             self._reorder(plan, lambda: job_sink(partial.fd))
             self._source.check_id()  # under a wrong one, it would be served to another model
             plan.finish(FileSink(partial.fd))

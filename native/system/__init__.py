@@ -9,6 +9,7 @@ open_reader        a descriptor on which one more thread can read without waitin
                    the same one, except where the system serialises its reads
 open_write         read-write; `create` is exclusive, and `mode` is then narrowed by the umask
 set_mode, set_owner
+has_access_list    whether a file's group bits are only the mask of a POSIX access list
 identity           a file's device, inode and size, and the times in nanoseconds at which its
                    content, and anything at all about it, last changed
 long_path          the same path, in a form that no limit on its length applies to
@@ -57,6 +58,7 @@ open_reader = _system.open_reader
 open_write = _system.open_write
 set_mode = _system.set_mode
 set_owner = _system.set_owner
+has_access_list = _system.has_access_list
 identity = _system.identity
 long_path = _system.long_path
 free_space = _system.free_space

@@ -69,6 +69,13 @@ _EXTENTS_A_CALL = 512
 _LOCKED_BYTE = 1 << 62  # beyond any data, because SMB mounts enforce locks on reads and writes
 
 
+def has_access_list(path: StrPath) -> bool:
+    try:
+        return bool(os.getxattr(path, "system.posix_acl_access"))
+    except OSError:
+        return False
+
+
 def preallocate(fd: int, size: int) -> None:
     # Not posix_fallocate: where the filesystem has no support, glibc writes to every block.
     while size and posix.libc().fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size)):

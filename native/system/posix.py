@@ -52,6 +52,10 @@ def set_owner(fd: int, owner: int, group: int) -> None:
     os.fchown(fd, owner, group)
 
 
+def has_access_list(path: StrPath) -> bool:
+    return False
+
+
 def identity(fd: int) -> tuple[int, int, int, int, int]:
     status = os.fstat(fd)
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -88,6 +88,10 @@ def set_owner(fd: int, owner: int, group: int) -> None:
     """A file inherits its folder's access list."""
 
 
+def has_access_list(path: StrPath) -> bool:
+    return False
+
+
 def identity(fd: int) -> tuple[int, int, int, int, int]:
     # Python's st_ctime is the time of creation here.
     status, info = os.fstat(fd), ctypes.create_string_buffer(_BASIC_INFO.size)

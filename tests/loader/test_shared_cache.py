@@ -19,6 +19,12 @@ pytestmark = pytest.mark.filterwarnings("error")  # falling back to memory must 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs permission bits")
 
 
+@pytest.fixture(autouse=True)
+def open_folder(tmp_path):
+    """pytest's own folders are private, and so is whatever is made from a file in one."""
+    tmp_path.chmod(0o755)
+
+
 @pytest.fixture
 def shared(path, monkeypatch):
     """A cache folder that anyone may write, with a model in it that anyone may read."""
