@@ -18,7 +18,7 @@ from .provenance import extend_provenance, take_provenance
 from .quantizing.applying import main_type
 from .quantizing.options import TypeOptions
 from .reports.divergence import Closeness
-from .running.destination import check_destination, check_room, write_output
+from .running.destination import check_destination, check_room, recover, write_output
 from .running.pipeline import Pipeline
 from .sources import open_source
 from .sources.gguf.codes import TYPES_ASSET
@@ -83,6 +83,7 @@ def convert(
     as it was.
     """
     started = time.perf_counter()
+    recover(src, dst)
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}")
     path, target = Path(dst), target_name(dst, to)

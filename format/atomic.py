@@ -2,13 +2,16 @@
 
 Work goes into a hidden partial file beside the target, which its writer keeps locked. The lock
 dies with the writer, so the next one can tell debris from work in progress and remove it.
+
+Several files are replaced through a scratch folder, whose subfolders tell how far that got. The
+next writer completes or undoes such an exchange before it removes anything.
 """
 
 import errno
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +23,8 @@ from .container import StrPath
 
 PARTIAL_SUFFIX = ".llama-partial"
 _FOLDER_SUFFIX = ".d"
+# In a scratch folder: the files to move in, those moved out, and the same once they all are.
+STAGED, _SET_ASIDE, _SUPERSEDED = "new", "old", "superseded"
 _NAME_CHARACTERS = 40  # of the target's name; at 4 bytes each, the whole stays under 255
 _UNLOCKABLE_DEBRIS_SECONDS = 24 * 3600  # without locks, only age tells that a writer is gone
 
@@ -94,6 +99,62 @@ def scratch_folder(beside: Path, *, private: bool = False) -> Iterator[Path]:
         yield folder
 
 
+def exchange(scratch: Path, outgoing: Sequence[str], incoming: Sequence[str]) -> None:
+    """Replace files of the folder that holds `scratch` with those in its STAGED subfolder.
+
+    All the old ones leave before a new one arrives, so the two sets never mix. After an error the
+    old ones are put back as the scratch folder is removed.
+    """
+    folder, staged = scratch.parent, scratch / STAGED
+    aside, superseded = scratch / _SET_ASIDE, scratch / _SUPERSEDED
+    aside.mkdir(0o700)  # a file may have been private only by its subfolder
+    _move(outgoing, folder, aside)
+    try:
+        system.replace(aside, superseded)
+        system.flush_folder(scratch)
+        _move(incoming, staged, folder)
+    except BaseException:
+        if superseded.exists():
+            _move([name for name in incoming if not (staged / name).exists()], folder, staged)
+            system.replace(superseded, aside)
+        raise
+
+
+def _move(names: Sequence[str], origin: Path, target: Path) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        system.replace(origin / name, target / name)
+    system.flush_folder(target)
+
+
+def _settle(scratch: Path) -> None:
+    """Undo or complete an exchange. OSError means that `scratch` may hold the only copy."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    folder = scratch.parent.resolve()
+    scratch = folder / scratch.name
+    parts = os.listdir(scratch)
+    if _SUPERSEDED not in parts and _SET_ASIDE not in parts:
+        return
+    hidden = scratch / (STAGED if _SUPERSEDED in parts else _SET_ASIDE)
+    if hidden.name not in parts:  # it was emptied, and its removal had begun
+        return
+    names = [
+        os.path.relpath(os.path.join(parent, name), hidden)
+        for parent, _, files in os.walk(hidden, onerror=fail)
+        for name in files
+    ]
+    for name in names:
+        parents = (hidden / name).parent, (folder / name).parent
+        if os.path.lexists(folder / name) or any(path.resolve() != path for path in parents):
+            raise FileExistsError(
+                errno.EEXIST, "a file or a link is in the way", str(folder / name)
+            )
+    _move(names, hidden, folder)
+
+
 def check_space(target: Path, size: int) -> None:
     free = system.free_space(target.parent)
     if free is not None and size > free:
@@ -106,7 +167,7 @@ def check_space(target: Path, size: int) -> None:
 
 
 def remove_debris(folder: StrPath) -> None:
-    """Remove what killed writers left in `folder`."""
+    """Remove what killed writers left in `folder`, having made whole what they were replacing."""
     folder = system.long_path(folder)
     with suppress(OSError):
         for name in os.listdir(folder):
@@ -128,7 +189,9 @@ def _remove_if_abandoned(path: Path) -> None:
 
 
 def _remove(partial: Path) -> None:
-    shutil.rmtree(f"{partial}{_FOLDER_SUFFIX}", ignore_errors=True)
+    if os.path.lexists(scratch := f"{partial}{_FOLDER_SUFFIX}"):
+        _settle(Path(scratch))
+        shutil.rmtree(scratch, ignore_errors=True)
     partial.unlink(missing_ok=True)
 
 

@@ -10,8 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from ...format.access import Access
-from ...format.atomic import Partial, check_space, publishing, remove_debris, scratch_folder
+from ...format.atomic import (
+    STAGED,
+    Partial,
+    check_space,
+    exchange,
+    publishing,
+    remove_debris,
+    scratch_folder,
+)
 from ...format.checked import cache_folder
+from ...format.container import StrPath
 from ...format.errors import printable
 from ...format.header import MAGIC
 from ...format.sinks import FileSink
@@ -24,6 +33,13 @@ from .pipeline import Pipeline
 _ADD_FORCE = "choose another name, or add --force to replace it"
 
 
+def recover(*paths: StrPath) -> None:
+    """Make whole what a killed run was replacing at these paths, before anything looks at them."""
+    for path in paths:
+        remove_debris(Path(path).parent)
+        remove_debris(path)
+
+
 def check_destination(path: Path, source: Source, *, force: bool) -> None:
     """Refuse to replace what is not ours, so that swapped arguments destroy nothing."""
     if not path.parent.is_dir():
@@ -33,7 +49,6 @@ def check_destination(path: Path, source: Source, *, force: bool) -> None:
     if any(path.samefile(used) for used in (source.path, *(file.path for file in source.files))):
         problem = "the output is the input"
     elif path.is_dir():
-        remove_debris(path)
         if not os.listdir(path):
             return
         problem = "it is a folder that is not empty"
@@ -133,40 +148,20 @@ def _staging(folder: Path, planned: OutputPlan) -> Iterator[Path]:
     is_new = not folder.exists()
     # An existing folder may be a mount point, and a rename cannot cross into one.
     with scratch_folder(folder if is_new else folder / str(planned.files[0].name)) as scratch:
-        staged = scratch / "new"
+        staged = scratch / STAGED
         staged.mkdir()
         try:
             yield staged
             if is_new:
                 system.replace(staged, folder)
             else:
-                _exchange(folder, staged, scratch / "old", planned)
+                exchange(scratch, _earlier_files(folder, planned), _names(planned))
         except OSError as error:
             if error.filename and Path(error.filename).is_relative_to(staged):
                 error.filename = str(folder / Path(error.filename).relative_to(staged))
                 del error.filename2
             raise
     system.flush_folder(folder.parent if is_new else folder)
-
-
-def _exchange(folder: Path, staged: Path, aside: Path, planned: OutputPlan) -> None:
-    """Move the earlier files out and then the new ones in, so that the two sets never mix.
-
-    A failure moves everything back.
-    """
-    moves = [(folder / name, aside / name) for name in _earlier_files(folder, planned)]
-    moves += [(staged / name, folder / name) for name in _names(planned)]
-    begun = []
-    try:
-        for origin, target in moves:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            begun.append((origin, target))
-            system.replace(origin, target)
-    except BaseException:
-        for origin, target in reversed(begun):
-            if not os.path.lexists(origin):
-                system.replace(target, origin)
-        raise
 
 
 def _check_names(folder: Path, names: list[str]) -> None:
