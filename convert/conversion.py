@@ -18,7 +18,13 @@ from .provenance import extend_provenance, take_provenance
 from .quantizing.applying import main_type
 from .quantizing.options import TypeOptions
 from .reports.divergence import Closeness
-from .running.destination import check_destination, check_room, recover, write_output
+from .running.destination import (
+    check_destination,
+    check_output_space,
+    check_room,
+    recover,
+    write_output,
+)
 from .running.pipeline import Pipeline
 from .sources import open_source
 from .sources.gguf.codes import TYPES_ASSET
@@ -147,9 +153,16 @@ def convert(
     removed = check_room(path, planned, force=force)
 
     # Run and publish.
+    needed = 0 if dry_run else check_output_space(path, planned, types.size)
     given = src, *adapters, config, chat_template, alphas, calibrate, imatrix
     pipeline = Pipeline(
-        [model.source], path, threads=threads, executor=executor, progress=progress, given=given
+        [model.source],
+        path,
+        threads=threads,
+        executor=executor,
+        progress=progress,
+        given=given,
+        output_bytes=needed,
     )
     with pipeline if types.size or not dry_run else nullcontext():
         model.prepare(pipeline, lambda draft: plan(draft).size)

@@ -68,6 +68,15 @@ class Calibration:
             _ = self._model
         else:
             self._from_file = read_text(Path(calibrate), self._model)
+        if imatrix is None:
+            self._check_space(_to_blocks(choices.changes))
+
+    def _check_space(self, wanted: Changes) -> None:
+        """The rounded blocks wait beside the output until that has been written."""
+        tensors, output = self._source.tensors, self._pipeline.output_bytes
+        blocks = {quantize(tensors[name], t, transpose=flip) for name, (t, flip) in wanted.items()}
+        # With a size to reach, the types start out larger than they will end.
+        check_space(self._pipeline.near, output + min(output, sum(t.nbytes for t in blocks)))
 
     @cached_property
     def _model(self) -> Layerwise:
@@ -148,10 +157,7 @@ class Calibration:
     def _round_by_text(self, wanted: Changes) -> dict[str, Tensor]:
         source, pipeline = self._source, self._pipeline
         rounded: dict[str, Tensor] = {}
-        blocks = {
-            quantize(source.tensors[name], t, transpose=flip) for name, (t, flip) in wanted.items()
-        }
-        check_space(pipeline.near, 2 * sum(t.nbytes for t in blocks))  # and then the output
+        self._check_space(wanted)
         _ = self._expected
         folder, unsure = pipeline.scratch_folder(), Fallbacks(self._model)
         for stage, guides in enumerate(self._guides(wanted, "calibrating")):

@@ -1,6 +1,7 @@
 """Running a model straight from its source, with one layer in memory at a time."""
 
 import math
+import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -15,6 +16,7 @@ from ...format.specs import TensorSpec
 from ...loader.packed import Floats
 from ...models.errors import UnsupportedModelError
 from ...models.roles import KEPT_IN_F32, Role
+from ...native import system
 from ...runtime import weights
 from ...runtime.network import Network, Rows, Tap, bind_tensors
 from ...runtime.text import Text
@@ -26,6 +28,7 @@ from .packing import pack
 Windows = Sequence[Array]  # token ids; each window is read without the ones before it
 
 _STEP_ROWS = 512  # enough to keep the products at full speed; more only cost page faults
+_STAT_BLOCK_BYTES = 512
 _USE_IMATRIX = "to weight the rounding without running the model, use --imatrix"
 
 
@@ -114,10 +117,23 @@ class Layerwise:
         return Network(self.binding, loaded, self.label, threads=threads, fused=True)
 
     def scratch_array(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
-        """Give zeros that lie in a nameless file beside the output, and not in private memory."""
-        check_space(self.pipeline.near, math.prod(shape) * np.dtype(dtype).itemsize)
-        with tempfile.TemporaryFile(dir=self.pipeline.near.parent) as file:
-            return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+        """Return zeros that lie in a nameless file beside the output, and not in private memory.
+
+        A write to a mapped hole on a full disk kills the process, so where the filesystem cannot
+        reserve the blocks, private memory is used after all.
+        """
+        near, size = self.pipeline.near, math.prod(shape) * np.dtype(dtype).itemsize
+        check_space(near, size)
+        with tempfile.TemporaryFile(dir=near.parent) as file:
+            try:
+                system.preallocate(file.fileno(), size)
+            except OSError as error:
+                error.filename = str(near)
+                raise
+            blocks = getattr(os.fstat(file.fileno()), "st_blocks", None)  # Windows makes no holes
+            if blocks is not None and blocks * _STAT_BLOCK_BYTES < size:
+                return np.zeros(shape, dtype)
+            return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
 
     def embed(self, tensors: Mapping[str, Tensor], windows: Windows) -> Floats:
         network = self.network(self.load(tensors))

@@ -84,6 +84,14 @@ def check_room(path: Path, planned: OutputPlan, *, force: bool) -> list[str]:
     return [f"removed what an earlier model left in {folder}: {printable(listed(removed))}"]
 
 
+def check_output_space(path: Path, planned: OutputPlan, most: int | None) -> int:
+    """Refuse an output that does not fit its disk; return its bytes, or `most` if that is less."""
+    size = min(planned.size, most or planned.size)
+    is_inside = planned.is_folder and path.is_dir()  # which may be a mount point
+    check_space(path / str(planned.files[0].name) if is_inside else path, size)
+    return size
+
+
 def write_output(path: Path, planned: OutputPlan, pipeline: Pipeline) -> None:
     """Run the plan. The output appears at `path` only if all of it, and every input, was sound."""
     folder = _folder_of(path, planned)

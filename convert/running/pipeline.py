@@ -95,6 +95,7 @@ class Pipeline:
 
     Compressed inputs are unpacked beside the path `near` for as long as the `with` block lasts.
     `given` has the paths that the user named, which may be more than the sources' files.
+    `output_bytes` is the room that scratch files must leave for the output.
     """
 
     def __init__(
@@ -106,11 +107,12 @@ class Pipeline:
         executor: Executor | None = None,
         progress: bool = False,
         given: Iterable[StrPath | None] = (),
+        output_bytes: int = 0,
     ) -> None:
         self._sources, self.near, self._executor = sources, near.absolute(), executor
         self._label = " and ".join(str(source.path) for source in sources)
         self._given = [p for p in given if p and (os.path.isfile(p) or os.path.isdir(p))]
-        self._threads = threads
+        self._threads, self.output_bytes = threads, output_bytes
         self._progress = progress
         self._inflated: dict[Region, Region] = {}
         self._ledger = CrcLedger()
