@@ -12,7 +12,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -200,19 +200,41 @@ def _partial(target: Path, *, private: bool = False) -> Iterator[Partial]:
     remove_debris(target.parent)
     while True:
         name = f".{target.name[:_NAME_CHARACTERS]}.{os.urandom(6).hex()}{PARTIAL_SUFFIX}"
-        path, fd = Path(system.long_path(target.with_name(name))), None
-        try:
-            with _naming(target):
-                fd = system.open_write(path, create=True, mode=OWNER_ONLY if private else 0o666)
-            # Another writer may have taken it for debris in the instant before this lock.
-            if system.try_lock(fd) is not False and path.exists():
-                yield Partial(path, fd)
-                return
-        finally:
-            with suppress(OSError):
-                _remove(path)
-            if fd is not None:
-                os.close(fd)
+        path = Path(system.long_path(target.with_name(name)))
+        with ExitStack() as closing:
+            try:
+                with _naming(target):
+                    fd = system.open_write(path, create=True, mode=OWNER_ONLY if private else 0o666)
+                closing.enter_context(kept_from_children(fd))
+                # Another writer may have taken it for debris in the instant before this lock.
+                if system.try_lock(fd) is not False and path.exists():
+                    yield Partial(path, fd)
+                    return
+            finally:
+                with suppress(OSError):
+                    _remove(path)
+
+
+@contextmanager
+def kept_from_children(fd: int) -> Iterator[None]:
+    """Close `fd` after the block, and at once in a forked child, which would share its lock."""
+    _lockable.add(fd)
+    try:
+        yield
+    finally:
+        if fd in _lockable:
+            _lockable.remove(fd)
+            os.close(fd)
+
+
+def _close_lockable() -> None:
+    while _lockable:
+        os.close(_lockable.pop())
+
+
+_lockable: set[int] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_lockable)
 
 
 @contextmanager

@@ -1,16 +1,18 @@
 """From a file's assets to a transformers configuration, running none of their code."""
 
 import json
+import os
 import re
 import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from logging import CRITICAL
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import transformers
 from transformers.utils import logging
 
@@ -34,6 +36,7 @@ _MAX_COUNT = 1_000_000
 
 # Loading changes transformers' logging and torch's default type, which are the whole process's.
 _global_settings = threading.RLock()
+_restorers: list[ExitStack] = []  # for the thread that holds it
 
 
 class Description(NamedTuple):
@@ -82,15 +85,27 @@ def as_format_error(label: str, what: str) -> Iterator[None]:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hold back transformers' progress bar and report, which prints a file's names unescaped."""
-    with _global_settings:
-        verbosity = logging.get_verbosity()
+    with _global_settings, ExitStack() as restorer:
+        _restorers.append(restorer)
+        restorer.callback(_restorers.remove, restorer)
+        restorer.callback(torch.set_default_dtype, torch.get_default_dtype())
+        restorer.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity(CRITICAL)
         hook = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
-        try:
-            yield
-        finally:
-            logging.set_tqdm_hook(hook)
-            logging.set_verbosity(verbosity)
+        restorer.callback(logging.set_tqdm_hook, hook)
+        yield
+
+
+def _after_fork() -> None:
+    """End, in a child, the load that another thread of its parent was in."""
+    global _global_settings
+    _global_settings = threading.RLock()
+    for restorer in _restorers[::-1]:
+        restorer.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def untested_transformers(problem: object) -> ImportError:

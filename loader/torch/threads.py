@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ import torch
 
 from ... import native
 from ...native import system
+
+_OMP_PAUSE_SOFT = 1
 
 
 class _ThisThread(threading.local):
@@ -25,6 +28,16 @@ _this_thread = _ThisThread()
 def _torch_function(name: str) -> Any:
     # A library's handle also searches what it links to, so this finds torch's own OpenMP and MKL.
     return getattr(ctypes.CDLL(torch._C.__file__), name, None)
+
+
+def _end_team() -> None:
+    """End this thread's OpenMP team before it forks, or the child would wait for its members."""
+    if _torch_function("GOMP_parallel") and (pause := _torch_function("omp_pause_resource_all")):
+        pause(_OMP_PAUSE_SOFT)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_team)
 
 
 @functools.cache

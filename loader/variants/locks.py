@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from ...format.access import Access
+from ...format.atomic import kept_from_children
 from ...native import system
 
 _POLL_SECONDS = 0.02
@@ -49,8 +50,8 @@ def turn_to_build(lock: str, entry: str, size: int) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(OSError):  # locks only save work, so go on without
             fd = _open(lock)
-            stack.callback(os.close, fd)
-            # A child forked during the build keeps the lock, so watch for the result too.
+            stack.enter_context(kept_from_children(fd))
+            # A builder may have overtaken one that is stuck, so watch for the result too.
             before, published = _identity(entry), False
             while system.try_lock(fd) is False and not published:
                 published = _identity(entry) != before or time.monotonic() > deadline
