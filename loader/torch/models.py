@@ -153,7 +153,29 @@ def _check_report(model: Any, report: dict[str, Any], label: str) -> None:
             remedy = f"such tensors lie under {_some(keys)}, so convert with --key {key}"
         raise FormatError(f"{label}: {kind} needs {_some(missing)}, which it lacks; {remedy}")
     if unused := report["unexpected_keys"]:
+        if dropped := _in_own_layers(model, unused):
+            raise FormatError(
+                f"{label}: config.json describes a {kind} without {_some(dropped)}, so it would "
+                "run as another model; convert it with its own config.json, or mend that with --set"
+            )
         warnings.warn(printable(f"{label}: {kind} does not use {_some(unused)}"), stacklevel=3)
+
+
+def _in_own_layers(model: Any, unused: Collection[str]) -> list[str]:
+    """Return the unused tensors that belong to what runs, and not to another head or tower."""
+    prefix = f"{model.base_model_prefix}."
+    modules = {name.removeprefix(prefix): module for name, module in model.named_modules()}
+    stacks = tuple(f"{n}." for n, m in modules.items() if isinstance(m, torch.nn.ModuleList))
+    # Such a model keeps the layers that guess further tokens after its own.
+    guesses_ahead = getattr(model.config, "num_nextn_predict_layers", 0)
+
+    def belongs(name: str) -> bool:
+        path, _, leaf = name.removeprefix(prefix).rpartition(".")
+        if leaf == "bias":  # old checkpoints give that name to a mask, which has no weight
+            return hasattr(modules.get(path), "weight")
+        return leaf == "weight" and path.startswith(stacks) and not guesses_ahead
+
+    return list(filter(belongs, unused))
 
 
 def _keys_holding(missing: Collection[str], unused: Collection[str]) -> set[str]:

@@ -180,6 +180,13 @@ _UP = "model.layers.1.mlp.up_proj.weight"
 REFUSALS = {
     f"needs '{_UP}'": {"tensors": {_UP: None}},
     f"'{_UP}' has shape .3, 64.": {"tensors": {_UP: np.zeros((3, 64), np.float32)}},
+    "without 'model.layers.1.input_layernorm.weight'": {"config": {"num_hidden_layers": 1}},
+    "without 'model.layers.1.mlp.up_proj.bias'": {
+        "tensors": {_UP.replace("weight", "bias"): np.ones(128, np.float32)}
+    },
+    "without 'model.layers.1.mlp.up_proj.lora_A.weight'": {
+        "tensors": {_UP.replace("weight", "lora_A.weight"): np.ones((2, 64), np.float32)}
+    },
     "has no config.json": {"assets": {"config.json": None}},
     "config.json is not a JSON object": {"assets": {"config.json": b"[1"}},
     "own code is never run": {"config": {"model_type": "mine", "auto_map": {"AutoModel": "m.M"}}},
@@ -208,6 +215,22 @@ def test_unused_tensors_get_a_notice(llama, converted, tmp_path, capfd):
     with pytest.warns(UserWarning, match=r"does not use 'odd\\x1b'"):
         load_model(path)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("value_head.weight", {}),
+        ("vision.layers.0.up.weight", {}),
+        ("model.layers.0.self_attn.bias", {}),
+        ("model.layers.2.eh_proj.weight", {"num_nextn_predict_layers": 1}),
+    ],
+)
+def test_other_heads_towers_and_masks_are_left_aside(llama, converted, tmp_path, name, config):
+    extra = {name: np.ones((2, 2), np.float32)}
+    path = rewritten(converted(llama), tmp_path / "x.bin", tensors=extra, config=config)
+    with pytest.warns(UserWarning, match="does not use"):
+        assert torch.equal(outputs(load_model(path)), outputs(load_model(converted(llama))))
 
 
 def test_settings_that_name_code_or_files_are_ignored(llama, converted, tmp_path):
