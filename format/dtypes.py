@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -33,51 +34,51 @@ class DType:
     block_elements: int
     block_bytes: int  # scales included
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
         return self.scheme is None
 
-    @property
+    @cached_property
     def is_quantized(self) -> bool:
         return self.scheme is not None
 
-    @property
+    @cached_property
     def in_planes(self) -> bool:
         return bool(self.scheme and self.scheme.in_planes)
 
-    @property
+    @cached_property
     def has_multiplier(self) -> bool:
         return bool(self.scheme and self.scheme.one_multiplier)
 
-    @property
+    @cached_property
     def has_blocks(self) -> bool:
         return bool(self.scheme and not self.scheme.one_multiplier)
 
-    @property
+    @cached_property
     def has_scale_plane(self) -> bool:
         return self.has_blocks and self.in_planes
 
-    @property
+    @cached_property
     def stored_as_gguf(self) -> bool:
         return self.has_blocks and not self.in_planes
 
-    @property
+    @cached_property
     def shifted(self) -> bool:
         return bool(self.scheme and self.scheme.row_sums)
 
-    @property
+    @cached_property
     def has_alpha(self) -> bool:
         return bool(self.scheme and self.scheme.alpha)
 
-    @property
+    @cached_property
     def multipliable(self) -> bool:
         return bool(self.scheme and self.scheme.multipliable)
 
-    @property
+    @cached_property
     def producible(self) -> bool:
         return bool(self.scheme and self.scheme.producible)
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.name in _FLOATS
 

@@ -79,9 +79,9 @@ class Index:
         return FormatError(f"{self._label}: {problem}{remedy}")
 
     def _refuse(self, bad: Array, problem: str, numbers: Array | None = None) -> None:
-        """Raise for the first true flag; `numbers` says which record each flag is about."""
+        """Raise for the first nonzero flag; `numbers` says which record each flag is about."""
         if np.count_nonzero(bad):
-            first = int(bad.argmax())
+            first = int(bad.nonzero()[0][0])
             number = first if numbers is None else int(numbers[first])
             raise self._damaged(f"{self.describe(number)}: {problem}")
 
@@ -102,10 +102,11 @@ class Index:
         return ends
 
     def _decode_names(self, table: bytes) -> list[str]:
-        if table.count(b"\0") != len(self.records) or not table.endswith(b"\0"):
+        is_end = np.frombuffer(table, np.uint8) == 0
+        if np.count_nonzero(is_end) != len(self.records) or not table.endswith(b"\0"):
             raise self._damaged("the name table does not hold one name for each record")
-        ends = (np.frombuffer(table, np.uint8) == 0).nonzero()[0]
-        starts = self.records["name_offset"]
+        ends = is_end.nonzero()[0]
+        starts = self.records["name_offset"].astype(np.intp)  # once, and not for each comparison
         if starts[0] or np.count_nonzero(starts[1:] != ends[:-1] + 1):
             raise self._damaged("a name offset does not point at its name")
         if np.count_nonzero(ends - starts > MAX_NAME_BYTES):
@@ -144,18 +145,19 @@ class Index:
         self._refuse(sizes != expected_sizes, "its size disagrees with its dtype and shape")
         ends = offsets + sizes  # this wraps only where the offset alone is out of bounds
         self._refuse(np.maximum(offsets, ends) > header.file_size, "it lies past the file's end")
-        self._refuse(offsets % ALIGNMENT != 0, f"its offset is not {ALIGNMENT}-byte aligned")
+        self._refuse(offsets & ALIGNMENT - 1, f"its offset is not {ALIGNMENT}-byte aligned")
 
         self.owners = self._check_ties()
         if offsets[0] < HEADER_BYTES + header.index_size:
             raise self._damaged(f"{self.describe(0)}: it overlaps the index")
-        earlier, later = self.owners[:-1], self.owners[1:]
-        self._refuse(offsets[later] < ends[earlier], "it overlaps the tensor before it", later)
+        own = self.owners if len(self.owners) < len(records) else slice(None)  # which is quicker
+        later = self.owners[1:]
+        self._refuse(offsets[own][1:] < ends[own][:-1], "it overlaps the tensor before it", later)
 
         pieces = self._per_record([spec.piece_count for spec in self.specs], np.uint64)
-        piece_ends = pieces[self.owners].cumsum()
-        firsts = records["first_piece"]
-        self._refuse(firsts[later] != piece_ends[:-1], "its checksums are misplaced", later)
+        piece_ends = pieces[own].cumsum()
+        firsts = records["first_piece"][own]
+        self._refuse(firsts[1:] != piece_ends[:-1], "its checksums are misplaced", later)
         if firsts[0] or piece_ends[-1] != header.piece_count:
             raise self._damaged("the number of checksums disagrees with the tensors")
 
@@ -184,7 +186,7 @@ class Index:
             ("activation_multiplier", [dtype.has_alpha for dtype in dtypes]),
         ):
             values = self.records[field]
-            bad = values.view(np.uint32) != 0  # not even -0.0, since the content id takes the bits
+            bad = values.view(np.uint32)  # not even -0.0, since the content id takes the bits
             if any(needed):
                 usable = (values > 0) & np.isfinite(values)
                 bad = np.where(self._per_record(needed, np.bool_), ~usable, bad)
@@ -204,8 +206,9 @@ class Index:
         self._refuse(misaligned, f"an expert's offset is not {PAGE}-byte aligned")
 
     def _check_attachments(self) -> None:
-        for number in range(self._header.tensor_count, len(self.records)):
-            spec = self.spec(number)
+        first = self._header.tensor_count
+        for number, form in enumerate(self._spec_numbers[first:].tolist(), first):
+            spec = self.specs[form]
             if spec.dtype is not U8 or len(spec.shape) != 1:
                 raise self._damaged(f"{self.describe(number)}: it is not a run of bytes")
         if self.spec(-1).size > MAX_METADATA_BYTES:

@@ -5,6 +5,7 @@ matrix of a packed tensor, otherwise just one. A slab is `units` units in a data
 by as many in a side plane. A unit is a row for packed types and an element or block otherwise.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -48,13 +49,13 @@ class TensorSpec:
 
     def in_layout(self, layout: str) -> "TensorSpec":
         tiling = tiling_for(self.dtype, layout)
-        return self if tiling == self.tiling else replace(self, tiling=tiling)
+        return self if tiling == self.tiling else _retiled(self, tiling)
 
     def for_kernels(self, layout: str) -> "TensorSpec":
         """Do as `in_layout`, and also tile GGUF's blocks, which only a cache or memory may hold."""
         if not self.has_kernel_form:
             return self.in_layout(layout)
-        return replace(self, tiling=kernel_form_tiling(layout))
+        return _retiled(self, kernel_form_tiling(layout))
 
     @cached_property
     def has_kernel_form(self) -> bool:
@@ -176,3 +177,8 @@ class TensorSpec:
 
     def pieces(self) -> Iterator[Piece]:
         return map(self.piece, range(self.piece_count))
+
+
+@functools.lru_cache(maxsize=1024)  # a load asks for each form several times
+def _retiled(spec: TensorSpec, tiling: Tiling) -> TensorSpec:
+    return replace(spec, tiling=tiling)

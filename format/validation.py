@@ -104,8 +104,9 @@ class Checks:
         is_wanted = np.ones(len(first), bool) if wanted is None else wanted[self._numbers]
         self._waiting = is_wanted | self._tiled
 
-    def check_tensor(self, number: int) -> None:
+    def check_tensor(self, name: str) -> None:
         index = self._container.index
+        number = index.tensors[name]
         first = int(index.records["first_piece"][number])
         span = slice(first, first + index.spec(number).piece_count)
         self._check(first + self._waiting[span].nonzero()[0])

@@ -69,11 +69,9 @@ class Model(Mapping[str, Array | PackedTensor]):
         raise ValueError(f"{self._label}: the model is closed; load it again")
 
     def __getitem__(self, name: str) -> Array | PackedTensor:
-        checks = self._checks  # first, in case another thread closes the model
-        views = self._views or self._closed()
-        if checks and not checks.is_done:
-            checks.check_tensor(views.source.index.tensors[name])
-        return views.make(name)
+        if (checks := self._checks) and not checks.is_done:
+            checks.check_tensor(name)
+        return (self._views or self._closed()).make(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._container.index.tensors

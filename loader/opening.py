@@ -83,8 +83,10 @@ def load(
     A damaged or foreign file raises FormatError. Weights that have not been checked before are
     checked by the time that they are taken from the model, so that can raise it too.
     """
-    options = Options(layout, reorder, io, prefetch, lock, writable, verify, cache_dir)
-    return open_model(source, options._replace(kernel_forms=not writable))
+    options = Options(
+        layout, reorder, io, prefetch, lock, writable, verify, cache_dir, kernel_forms=not writable
+    )
+    return open_model(source, options)
 
 
 def open_model(

@@ -163,7 +163,7 @@ class MappedFile(FileBytes):
         self._uncached: _Readers | None = None
         self._filled: set[Span] = set()
         self.is_populated = False  # set once it has been read in and waited for
-        self._residency: dict[tuple[Span, ...], bool | None] = {}
+        self._probed: tuple[Sequence[Span], bool | None] = (), None
         try:
             self._size = regular_size(self.fd, self._label)
             buffer = (
@@ -192,10 +192,9 @@ class MappedFile(FileBytes):
 
     def is_resident(self, spans: Sequence[Span]) -> bool | None:
         """Return whether the spans were in the page cache when first asked, or None if unknown."""
-        key = tuple(spans)
-        if key not in self._residency:  # a probe reads its page in, so a second would mislead
-            self._residency[key] = self._probe(spans)
-        return self._residency[key]
+        if self._probed[0] != spans:  # a probe reads its page in, so a second would mislead
+            self._probed = spans, self._probe(spans)
+        return self._probed[1]
 
     def _probe(self, spans: Sequence[Span]) -> bool | None:
         step = total_bytes(spans) // _PROBES + 1

@@ -61,11 +61,11 @@ class Cache:
 
         OSError means that the cache cannot.
         """
-        key = self.own_key(variant.key)
+        path = self.path(key := self.own_key(variant.key))
 
         def attempt() -> Opened | None:
             with suppress(OSError, FormatError), ExitStack() as opened:
-                file = MappedFile(self.path(key), io, writable=writable, cache=self.folder)
+                file = MappedFile(path, io, writable=writable, cache=self.folder)
                 opened.callback(file.close)
                 reordered = variant.locate(file.container)
                 system.try_lock(file.fd, shared=True)  # the mapping keeps a duplicate of `fd` open
@@ -108,7 +108,7 @@ class Cache:
     def own_key(self, key: str) -> str:
         """Give `key`, or one for this user alone if that entry is private to another."""
         path = self.path(key)
-        if os.path.exists(path) and not os.access(path, os.R_OK) and hasattr(os, "getuid"):
+        if not os.access(path, os.R_OK) and os.path.exists(path) and hasattr(os, "getuid"):
             return f"{key}-user{os.getuid()}"
         return key
 

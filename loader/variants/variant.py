@@ -62,8 +62,11 @@ class Variant:
     def locate(self, candidate: Container) -> VariantTensors:
         """Find each reordered tensor in a file; raise FormatError if that is not this variant."""
         header, ours, theirs = candidate.header, self._source.container.index, candidate.index
-        names = compress(ours.names, self.reordered.tolist())
-        matches = np.fromiter(map(theirs.tensors.get, names, repeat(-1)), np.intp)
+        names = list(compress(ours.names, self.reordered.tolist()))
+        if names == theirs.names[: header.tensor_count]:  # as usual, which spares the lookups
+            matches = np.arange(len(names))
+        else:
+            matches = np.fromiter(map(theirs.tensors.get, names, repeat(-1)), np.intp)
         numbers, found = self.reordered.nonzero()[0], theirs.records["spec"][matches]
         pairs = set(zip(ours.records["spec"][numbers].tolist(), found.tolist(), strict=True))
         # Equal tensors may be tied in one copy of a model and apart in another. Apart, a write
