@@ -12,6 +12,7 @@ from typing import Any
 
 from ..format.container import StrPath
 from ..format.errors import printable
+from ..format.gguf.codes import TYPES_ASSET
 from ..format.layouts import resolve_layout
 from ..loader.memory.sizes import parse_size
 from .provenance import extend_provenance, take_provenance
@@ -27,7 +28,6 @@ from .running.destination import (
 )
 from .running.pipeline import Pipeline
 from .sources import open_source
-from .sources.gguf.codes import TYPES_ASSET
 from .steps.adapters import open_adapter
 from .steps.transforming import transform
 from .targets import TARGETS, check_options, check_types, target_name

@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..format.container import map_container
+from ..format.gguf.codes import TYPES_ASSET
 from ..models.jsonfiles import parse_json_object
 from .sources import container
-from .sources.gguf.codes import TYPES_ASSET
 from .tensors import Source
 from .version import VERSION
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..format.dtypes import DType
-from .arrays.inputs import InputFile
+from ..format.inputs import InputFile
 from .arrays.lazy import LazyArray, swap_last_two
 
 

@@ -1,20 +1,23 @@
-"""Doing work on first use, in a way that the child of a fork can go on with."""
+"""Importing and computing on first use, in a way that the child of a fork can go on with."""
 
+import _thread
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import _bootstrap
 from typing import Any, Generic, Self, TypeVar, overload
 
 Value = TypeVar("Value")
 
-# Held while code that threads share imports a module. A fork waits for it, since the child would
-# otherwise inherit that module's import lock from a thread that it does not have.
-IMPORTING = threading.RLock()
+# A fork waits for this lock, so that the child never inherits it held.
+_LOADING = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=IMPORTING.acquire,
-        after_in_parent=IMPORTING.release,
-        after_in_child=IMPORTING.release,
+        before=_LOADING.acquire,
+        after_in_parent=_LOADING.release,
+        after_in_child=_LOADING.release,
     )
 
 
@@ -45,13 +48,47 @@ class cached_property(Generic[Value]):  # noqa: N801 (it stands in for functools
         return self._compute(instance)
 
 
-class importing_property(cached_property[Value]):  # noqa: N801
-    """A cached property that may import modules. It is computed once, and a fork waits for it."""
+class once_property(cached_property[Value]):  # noqa: N801
+    """A cached property that is too costly for each of many threads to compute."""
 
     def _value(self, instance: object) -> Value:
-        with IMPORTING:
+        with _LOADING:
             known = vars(instance)
             if self._name not in known:
                 known[self._name] = self._compute(instance)
             value: Value = known[self._name]
             return value
+
+
+class MissingExtraError(ImportError):
+    """A feature needs packages that are not installed."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import inside the block into the command that mends it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"this needs the {error.name} package: pip install 'llama-convert[{extra}]'",
+            name=error.name,
+        ) from error
+
+
+def _forget_unfinished_imports() -> None:
+    """Let a forked child import afresh what another thread of its parent was importing.
+
+    Python has a lock for each such module, on which the child would otherwise wait for ever.
+    """
+    locks = getattr(_bootstrap, "_module_locks", {})
+    for name, reference in list(locks.items()):
+        if getattr(reference(), "owner", None) not in (None, _thread.get_ident()):
+            del locks[name]
+            if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+                for part in [part for part in sys.modules if f"{part}.".startswith(f"{name}.")]:
+                    del sys.modules[part]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_unfinished_imports)

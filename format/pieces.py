@@ -1,13 +1,14 @@
-"""Checksumming and reordering one piece of a tensor."""
+"""Laying out, checksumming and reordering one piece of a tensor."""
 
 from typing import NamedTuple
 
+import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
 from .. import native
 from .dtypes import Array
 from .layouts import ROW_MAJOR, Tiling
-from .specs import SCALE_BYTES, TensorSpec
+from .specs import SCALE_BYTES, Piece, TensorSpec
 
 
 class Planes(NamedTuple):
@@ -56,3 +57,31 @@ def tile_and_hash(spec: TensorSpec, planes: Planes) -> Digests:
         return Digests(canonical, canonical)
     retile(spec, planes, planes, ROW_MAJOR, spec.tiling)
     return Digests(checksum(planes), canonical)
+
+
+def block_fields(blocks: Array) -> tuple[Array, Array]:
+    """View the scales and the integers of q8_0 or q4_0 blocks."""
+    fields = blocks.view([("scale", "u2"), ("integers", f"V{blocks.itemsize - SCALE_BYTES}")])
+    return fields["scale"], fields["integers"]
+
+
+def as_planes(spec: TensorSpec, piece: Piece, units: Array) -> Planes:
+    """Return a row-major piece, given its units as the rows of an array of elements or blocks."""
+    units = units[: piece.units]
+    if not spec.dtype.in_planes:
+        data = units.reshape(-1).view(np.uint8)
+        return Planes(data, data[:0])
+    rows, row_elements = units.shape
+    data = np.empty((piece.units, spec.unit_bytes), np.uint8)
+    side = np.empty((piece.units, spec.side_unit_bytes), np.uint8)
+    data[rows:] = side[rows:] = 0
+    if spec.dtype.has_scale_plane:
+        scales, integers = block_fields(units)
+        side.view(scales.dtype)[:rows] = scales
+        data.view(integers.dtype)[:rows] = integers
+    else:
+        data.view(units.dtype)[:rows, :row_elements] = units
+        data.view(units.dtype)[:rows, row_elements:] = 0
+        if spec.dtype.shifted:
+            side.view(np.int32)[:rows, 0] = units.sum(axis=1, dtype=np.int32)
+    return Planes(data.reshape(-1), side.reshape(-1))

@@ -11,8 +11,8 @@ import numpy.typing as npt
 from .. import native
 from ..format.dtypes import Array, DType
 from ..format.errors import FormatError
-from ..format.extras import needs_extra
 from ..format.layouts import ROW_MAJOR
+from ..format.lazy import needs_extra
 from ..format.pieces import retile_blocks
 from ..format.specs import TensorSpec
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Decoder:
-    """Runs one of our files where it is mapped. One Decoder serves all threads and forks.
+    """Runs one of our files, or a GGUF file. One Decoder serves all threads and forks.
 
     threads: the most that one call uses; by default, the cores this process may use.
     expert_budget: memory for a mixture's experts, as bytes or text such as "2G". They are then read
@@ -44,10 +44,9 @@ class Decoder:
     ) -> None:
         label, threads = label_of(path), checked_threads(threads)
         with ExitStack() as opened:
-            model, binding = open_bound(
-                path, Options(layout, skip_experts=expert_budget is not None)
-            )
-            self._model = opened.enter_context(model)
+            options = Options(layout, skip_experts=expert_budget is not None)
+            mapped, model, binding = open_bound(path, options, opened)
+            self._model = model
             settings = binding.settings
             if not settings.family.causal:
                 raise UnsupportedModelError(
@@ -56,7 +55,7 @@ class Decoder:
             self.expert_cache: ExpertCache | None = None
             if expert_budget is not None:
                 self._check_pageable(label, settings.experts)
-                cache = ExpertCache(path, budget=expert_budget, layout=layout)
+                cache = ExpertCache(mapped, budget=expert_budget, layout=layout)
                 self.expert_cache = opened.enter_context(cache)
                 if cache.content_id != model.content_id:
                     raise FormatError(f"{label}: it was replaced while being opened; try again")
@@ -64,7 +63,7 @@ class Decoder:
                 binding, model, label, threads=threads, expert_cache=self.expert_cache
             )
             self._network.check()
-            opened.pop_all()
+            self._opened = opened.pop_all()
         self.text = Text(model.assets, model.metadata, label)  # it loads nothing until it is used
         self.vocabulary_size: int = settings.vocabulary
         self.context_length: int = self._network.context_length
@@ -86,9 +85,7 @@ class Decoder:
 
     def close(self) -> None:
         """Stop reading ahead and release the expert cache. Don't use the contexts afterwards."""
-        self._model.close()
-        if self.expert_cache:
-            self.expert_cache.close()
+        self._opened.close()
 
     def __enter__(self) -> Self:
         return self

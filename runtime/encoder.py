@@ -27,8 +27,8 @@ class Encoder:
     def __init__(self, path: StrPath, *, threads: int | None = None, layout: str = "auto") -> None:
         label, threads = label_of(path), checked_threads(threads)
         with ExitStack() as opened:
-            model, binding = open_bound(path, Options(layout))
-            self._model = opened.enter_context(model)
+            _, model, binding = open_bound(path, Options(layout), opened)
+            self._model = model
             if binding.settings.family.causal:
                 raise UnsupportedModelError(
                     f"{label}: Encoder runs BERT models, and this is a {binding.settings.family}; "
@@ -37,7 +37,7 @@ class Encoder:
             self._network = Network(binding, model, label, threads=threads)
             self._network.check()
             self._pipeline = SentencePipeline(model.assets, model.metadata, binding, label)
-            opened.pop_all()
+            self._opened = opened.pop_all()
         self.width: int = self._pipeline.width
         self.max_length: int = self._pipeline.max_length
 
@@ -54,7 +54,7 @@ class Encoder:
 
     def close(self) -> None:
         """Stop reading ahead, and let go of the file once this object is dropped."""
-        self._model.close()
+        self._opened.close()
 
     def __enter__(self) -> Self:
         return self

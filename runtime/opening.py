@@ -2,11 +2,13 @@
 
 import operator
 import os
+from contextlib import ExitStack
 
 from ..format.container import StrPath
 from ..format.errors import printable
 from ..loader.model import Model
 from ..loader.opening import Options, open_model
+from ..loader.variants.copies import as_container
 from ..models.binding import Binding
 from .network import bind_tensors
 
@@ -21,10 +23,10 @@ def checked_threads(threads: int | None) -> int | None:
     return threads
 
 
-def open_bound(path: StrPath, options: Options) -> tuple[Model, Binding]:
-    model = open_model(path, options)
-    try:
-        return model, bind_tensors(model, model.assets, model.metadata, label_of(path))
-    except BaseException:
-        model.close()
-        raise
+def open_bound(
+    path: StrPath, options: Options, opened: ExitStack
+) -> tuple[StrPath, Model, Binding]:
+    """Return the path of the file that is mapped too: for GGUF, that is a copy."""
+    mapped = opened.enter_context(as_container(path))
+    model = opened.enter_context(open_model(mapped, options))
+    return mapped, model, bind_tensors(model, model.assets, model.metadata, label_of(path))

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..format.errors import FormatError
-from ..format.lazy import cached_property, importing_property
+from ..format.lazy import cached_property, once_property
 from ..format.wording import listed
 from ..models.generation import generation_settings
 
@@ -43,7 +43,7 @@ class Text:
         self._lowercases = lowercases
         self._assets, self._metadata, self._label = assets, metadata, label
 
-    @importing_property
+    @once_property
     def _own(self) -> "ModelTokenizer":
         from ..models.tokenizers.loading import ModelTokenizer
 
@@ -112,7 +112,7 @@ class Text:
     def has_chat_template(self) -> bool:
         return bool(self._own.chat_templates)
 
-    @importing_property
+    @once_property
     def _template(self) -> "ChatTemplate":
         from ..models.tokenizers.chat_template import ChatTemplate
 

@@ -3,62 +3,15 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
 from ...format.dtypes import Array
-from ...format.errors import FETCH_AGAIN, FormatError
+from ...format.inputs import InputFile, Region
 from ...native import system
 
 _MOST_OPEN = 4  # files a job; a model may have more shards than a process has descriptors
-
-
-@dataclass(frozen=True)
-class InputFile:
-    """A file as it was when first seen."""
-
-    path: Path  # absolute, since a job may run in another process; symlinks are kept
-    size: int
-    modified_ns: int
-    inode: int
-
-    @classmethod
-    def at(cls, path: Path) -> "InputFile":
-        status = path.stat()
-        return cls(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ino)
-
-    def check_unchanged(self) -> None:
-        if not self.path.exists() or InputFile.at(self.path) != self:
-            raise self.changed()
-
-    def changed(self) -> FormatError:
-        return self.error("it changed while being read; wait for its writer to finish and retry")
-
-    def error(self, problem: str) -> FormatError:
-        return FormatError(f"{self.path}: {problem}")
-
-    def truncated(self, expected: int | str) -> FormatError:
-        return self.error(f"truncated: expected {expected} bytes, found {self.size}; {FETCH_AGAIN}")
-
-    def region(self, offset: int, size: int) -> "Region":
-        if offset + size > self.size:
-            raise self.truncated(f"at least {offset + size}")
-        return Region(self, offset, size)
-
-
-@dataclass(frozen=True)
-class Region:
-    """A run of an input's bytes, such as one member of a zip archive."""
-
-    file: InputFile
-    offset: int
-    size: int  # uncompressed
-    member: str = ""
-    crc32: int | None = None  # the pipeline holds the whole region against it
-    compressed: bool = False  # the pipeline inflates `member` into a scratch file first
 
 
 class CrcSpan(NamedTuple):

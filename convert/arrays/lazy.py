@@ -13,7 +13,8 @@ import numpy as np
 
 from ...format.boxes import Box, box_shape, box_targets
 from ...format.dtypes import Array
-from .inputs import Reader, Region
+from ...format.inputs import Region
+from .inputs import Reader
 
 # Rows of a transposed tensor are gathered from all over its file, so many are read at once.
 GATHER_BYTES = 16 << 20

@@ -10,7 +10,8 @@ import numpy as np
 from ...format.boxes import Box
 from ...format.dtypes import Array
 from ...format.errors import FETCH_AGAIN
-from .inputs import Reader, Region
+from ...format.inputs import Region
+from .inputs import Reader
 from .lazy import GATHER_BYTES, LazyArray, Shaped
 
 _BLOCK_BYTES = 512 << 10  # rearranged at once; it stays in L2, where a transposing copy is fast

@@ -9,18 +9,13 @@ from ... import native
 from ...format.boxes import Box, box_shape
 from ...format.dtypes import Array, DType
 from ...format.layouts import ROW_MAJOR, Tiling
-from ...format.specs import SCALE_BYTES, round_up
+from ...format.pieces import block_fields
+from ...format.specs import round_up
 from ..tensors import element_dtype
 from .inputs import Reader
 from .lazy import Derived, LazyArray, Shaped
 
 _BAND_BYTES = 1 << 20  # untiled at once, however few of the columns are wanted
-
-
-def block_fields(blocks: Array) -> tuple[Array, Array]:
-    """View the scales and the integers of q8_0 or q4_0 blocks."""
-    fields = blocks.view([("scale", "u2"), ("integers", f"V{blocks.itemsize - SCALE_BYTES}")])
-    return fields["scale"], fields["integers"]
 
 
 @dataclass(frozen=True)

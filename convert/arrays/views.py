@@ -7,7 +7,8 @@ import numpy as np
 
 from ...format.boxes import Box
 from ...format.dtypes import Array
-from .inputs import Reader, Region
+from ...format.inputs import Region
+from .inputs import Reader
 from .lazy import Derived, LazyArray
 
 

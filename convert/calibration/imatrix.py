@@ -9,12 +9,13 @@ import numpy as np
 
 from ...format.dtypes import F32, Array
 from ...format.errors import FETCH_AGAIN, FormatError
+from ...format.gguf.codes import MAGIC
+from ...format.inputs import InputFile
 from ...models.binding import naming_of
 from ...models.naming import base_name, plain_name
 from ...models.roles import Role, Slot
-from ..arrays.inputs import InputFile, Reader
+from ..arrays.inputs import Reader
 from ..sources.gguf import reader as gguf_reader
-from ..sources.gguf.codes import MAGIC
 from ..tensors import Source, Tensor
 
 _MAX_BYTES = 8 << 30  # the largest mixtures' take about 1 GB

@@ -5,10 +5,9 @@ import numpy as np
 from ... import native
 from ...format.dtypes import Q8_0, Array
 from ...format.layouts import ROW_MAJOR
-from ...format.pieces import Planes, retile, retile_blocks
+from ...format.pieces import Planes, block_fields, retile, retile_blocks
 from ...format.specs import TensorSpec
 from ...loader.packed import PackedTensor
-from ..arrays.tiled import block_fields
 from ..quantizing.retyping import round_to_nearest
 from ..tensors import element_dtype
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from ...format.atomic import scratch_folder
 from ...format.dtypes import Array, DType
+from ...format.inputs import InputFile
 from ...format.parallel import JOB_BYTES
 from ...format.sinks import Sink
-from ..arrays.inputs import InputFile, Reader
+from ..arrays.inputs import Reader
 from ..arrays.strided import strided
 from ..quantizing.policy import Choice
 from ..quantizing.retyping import for_kernels, quantize, round_to_nearest

@@ -4,20 +4,20 @@ import re
 import sys
 import time
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self, Unpack
 
 import click
 
 from ...format.errors import printable
-from ...format.extras import needs_extra
+from ...format.lazy import needs_extra
 from ...format.wording import counted
-from ..reports.runnable import as_our_file, starts_with, with_fallback
+from ...loader.variants.copies import as_container
+from ..reports.runnable import with_fallback
 from .generating import Engine, Prompt, RuntimeEngine, Sampling, Setup
 from .options import SIZE, GroupedCommand, option_group
 
-_GGUF_MAGIC = b"GGUF"  # importing the reader for this would delay the first token
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]+")  # all but tab and newline
 
 _text, _sampling, _running = map(option_group, ("Text", "Sampling", "Running"))
@@ -97,11 +97,10 @@ def generate(
         given: Prompt = [{"role": "user", "content": prompt}] if is_chat else prompt
         return engine, given, len(engine.tokenize(given))
 
-    is_gguf = starts_with(file, _GGUF_MAGIC)
-    with as_our_file(file, keep=True) if is_gguf else nullcontext(Path(file)) as path:
-        setup = Setup(path, threads, expert_budget)
+    setup = Setup(Path(file), threads, expert_budget)
+    with ExitStack() as opened:
         engine, given, prompt_tokens = with_fallback(
-            lambda: prepared(RuntimeEngine(setup)), lambda: prepared(_torch_engine(setup))
+            lambda: prepared(RuntimeEngine(setup)), lambda: prepared(_torch_engine(setup, opened))
         )
         _check_length(file, prompt_tokens, engine.context_length)
         click.echo(f"kernel: {engine.kernel}, {counted(engine.threads, 'thread')}", err=True)
@@ -114,11 +113,13 @@ def generate(
     click.echo(report, err=True)
 
 
-def _torch_engine(setup: Setup) -> Engine:
+def _torch_engine(setup: Setup, opened: ExitStack) -> Engine:
     with needs_extra("torch"):
         from .generate_in_torch import TorchEngine
 
-        return TorchEngine(setup)
+        return TorchEngine(
+            setup._replace(path=Path(opened.enter_context(as_container(setup.path))))
+        )
 
 
 def _check_length(file: str, prompt_tokens: int, context: int | None) -> None:

@@ -29,7 +29,7 @@ def no_limits_option(
     option: Callable[..., Callable[[Any], Any]] = click.option,
 ) -> Callable[[Any], Any]:
     """Give `--no-limits`, which holds for every input that its command opens."""
-    from ..sources.limits import limits_lifted  # brings in every reader
+    from ...format.inputs import limits_lifted  # brings in every reader
 
     return option(
         "--no-limits",

@@ -12,12 +12,13 @@ import numpy as np
 
 from ...format.dtypes import Array
 from ...format.errors import FormatError
+from ...format.inputs import Region
 from ...format.sinks import Sink
 from ...models.binding import has_gguf_names
 from ...models.gguf_metadata import ROPE_TENSORS
 from ...models.naming import gguf_naming
 from ...models.roles import KEPT_IN_F32
-from ..arrays.inputs import Reader, Region
+from ..arrays.inputs import Reader
 from ..arrays.lazy import LazyArray
 from ..quantizing.retyping import as_floats, unrounded_f32
 from ..running.pipeline import Pipeline

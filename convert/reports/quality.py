@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...format.errors import FormatError
-from ...format.extras import needs_extra
+from ...format.lazy import needs_extra
 from ...loader.packed import Floats
 from ...runtime.decoder import Decoder
 from ...runtime.network import NotFiniteError

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...format.errors import FormatError
+from ...format.gguf.codes import TYPES_ASSET
 from ...models.binding import has_gguf_names
 from ...models.config import CONFIG
 from ...models.differences import differences
@@ -20,7 +21,6 @@ from ...models.tokenizers.reading import read_vocabulary
 from ...models.tokenizers.vocabulary import ADDED_KINDS, UNUSED, Algorithm, Vocabulary
 from ..sources import container
 from ..sources.folders.asset_names import parsed_json
-from ..sources.gguf.codes import TYPES_ASSET
 from ..steps.text_model import text_model
 from ..steps.translating import recognise_source
 from ..tensors import Source

@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from typing import Any
 
-from ...format.extras import needs_extra
+from ...format.lazy import needs_extra
 
 
 @contextmanager

@@ -7,8 +7,9 @@ from zlib_ng import zlib_ng
 
 from ...format.dtypes import U8
 from ...format.errors import FETCH_AGAIN
+from ...format.inputs import Region
 from ...format.sinks import Sink
-from ..arrays.inputs import CrcSpan, CrcSpans, Reader, Region
+from ..arrays.inputs import CrcSpan, CrcSpans, Reader
 from ..arrays.strided import strided
 from .tasks import Task
 

@@ -16,8 +16,8 @@ from zlib_ng import zlib_ng
 
 from ...format.atomic import check_space
 from ...format.errors import FETCH_AGAIN, FormatError
+from ...format.inputs import InputFile, Region
 from ...format.specs import PIECE_BYTES
-from ..arrays.inputs import InputFile, Region
 
 METHODS = (zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _ZLIB_ERROR = cast(type[Exception], zlib_ng.error)  # its stub calls it an instance

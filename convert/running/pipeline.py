@@ -17,11 +17,12 @@ from ...format.atomic import scratch_folder
 from ...format.container import StrPath
 from ...format.dtypes import Array
 from ...format.errors import FormatError
+from ...format.inputs import Region
 from ...format.parallel import JOB_BYTES, batched, run_jobs, workers_for
 from ...format.sinks import FileSink, job_sink
 from ...format.wording import quoted
 from ...native import system
-from ..arrays.inputs import CrcSpans, Reader, Region
+from ..arrays.inputs import CrcSpans, Reader
 from ..arrays.lazy import LazyArray
 from ..quantizing.retyping import UnrepresentableError
 from ..tensors import Source

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from types import ModuleType
 
-from ..arrays.inputs import InputFile
+from ...format.inputs import InputFile, limits_lifted
 from ..tensors import Source
 from . import container, safetensors, zipped
 from .bad_input import read_head, unrecognised
@@ -19,7 +19,7 @@ from .folders.origin import add_hub_origin, add_model_card
 from .gguf import ggml
 from .gguf import reader as gguf
 from .keys import within_key
-from .limits import check_source, limits_lifted
+from .limits import check_source
 from .marian import reader as marian
 from .numpy import npy
 from .pytorch import legacy as torch_legacy

@@ -9,10 +9,8 @@ from typing import Any, BinaryIO, cast
 from zlib_ng import zlib_ng
 
 from ...format.errors import FETCH_AGAIN
-from ..arrays.inputs import InputFile, Region
+from ...format.inputs import LIFT, InputFile, Region, gaps
 from ..running.inflating import METHODS, Compressed
-from .limits import LIFT
-from .unread import gaps
 
 SIGNATURE = b"PK\3\4"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of name and extra field

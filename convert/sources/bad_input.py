@@ -3,7 +3,7 @@
 import re
 
 from ...format.errors import FETCH_AGAIN, FormatError
-from ..arrays.inputs import InputFile
+from ...format.inputs import InputFile
 
 HEAD_BYTES = 4096
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"

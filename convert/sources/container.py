@@ -7,11 +7,12 @@ import numpy as np
 from ...format.container import map_container
 from ...format.dtypes import U8
 from ...format.header import MAGIC
+from ...format.inputs import InputFile, Region
 from ...format.pieces import Planes, scale_tiling
 from ...format.records import Entry
 from ...format.specs import SCALE_BYTES, Piece, TensorSpec
 from ...format.validation import check_records
-from ..arrays.inputs import InputFile, Reader, Region
+from ..arrays.inputs import Reader
 from ..arrays.lazy import LazyArray
 from ..arrays.strided import row_major_strides, strided
 from ..arrays.tiled import JoinedBlocks, Untiled

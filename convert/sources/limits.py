@@ -1,16 +1,13 @@
 """What an input may demand, set well above what real models need."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, TypeGuard
 
 from ...format.errors import FormatError
+from ...format.gguf.codes import TYPES_ASSET
+from ...format.inputs import LIFT, InputFile, allowed
 from ...format.records import MAX_NAME_BYTES
 from ...format.specs import MAX_RANK, TensorSpec
-from ..arrays.inputs import InputFile
 from ..tensors import Source
-from .gguf.codes import TYPES_ASSET
 
 MAX_HEADER_BYTES = 100_000_000  # of safetensors, as in its own library; also of a shard index
 MAX_PICKLE_BYTES = 256 << 20
@@ -23,25 +20,6 @@ _FREE_BYTES = 2 << 30
 _FREE_PICKLE_BYTES = 1 << 20
 _MAX_EXPANSION = 64
 _MAX_NAMES_A_BYTE = 16  # further room for tied tensors, which some outputs store once a name
-
-LIFT = "if the file is sound, add --no-limits"
-_UNLIMITED = 1 << 62
-_lifted = ContextVar("lifted", default=False)
-
-
-@contextmanager
-def limits_lifted(lift: bool) -> Iterator[None]:
-    """Apply `--no-limits` to the readers that run in this block, on this thread."""
-    token = _lifted.set(lift or _lifted.get())
-    try:
-        yield
-    finally:
-        _lifted.reset(token)
-
-
-def allowed(limit: int) -> int:
-    """Give the value in force of a limit that `--no-limits` lifts."""
-    return _UNLIMITED if _lifted.get() else limit
 
 
 def are_sizes(values: Any, count: int | None = None) -> TypeGuard[tuple[int, ...]]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from ...format.dtypes import DTYPES
 from ...format.errors import FETCH_AGAIN, UPGRADE
+from ...format.inputs import LIFT, InputFile, allowed
 from ...models.jsonfiles import parse_json_object
-from ..arrays.inputs import InputFile
 from ..arrays.strided import strided
 from ..tensors import Source, Tensor
-from .limits import LIFT, MAX_HEADER_BYTES, allowed, are_sizes, check_json_size, checked_shape
+from .limits import MAX_HEADER_BYTES, are_sizes, check_json_size, checked_shape
 
 # safetensors' name: our type. An F4 shape counts single values where ours counts pairs.
 SAFETENSORS_DTYPES = {

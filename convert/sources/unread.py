@@ -1,25 +1,14 @@
 """Accounting for the bytes of a file that its format does not explain."""
 
 import re
-from collections.abc import Iterable
 
+from ...format.inputs import InputFile
 from ...format.wording import counted
-from ..arrays.inputs import InputFile
 from ..tensors import Source
 from .bad_input import HEAD_BYTES
 
 # How a zip archive, a GGUF file, an .npy and the first pickle of a legacy checkpoint start.
 _ANOTHER_SAVE = re.compile(rb"PK\x03\x04|GGUF|\x93NUMPY|\x80[\2-\5](\x95.{8})?\x8a\n", re.DOTALL)
-
-
-def gaps(spans: Iterable[range], size: int, *, padding: int = 0) -> list[range]:
-    """Give the runs of more than `padding` bytes, up to `size`, that no span covers."""
-    found, end = [], 0
-    for span in (*sorted(spans, key=lambda span: span.start), range(size, size)):
-        if min(span.start, size) - end > padding:
-            found.append(range(end, min(span.start, size)))
-        end = max(end, span.stop)
-    return found
 
 
 def check_one_save(file: InputFile, unread: list[range]) -> None:

@@ -1,7 +1,7 @@
 """Telling apart the formats that are zip archives."""
 
+from ...format.inputs import InputFile
 from ...format.wording import listed
-from ..arrays.inputs import InputFile
 from ..tensors import Source
 from .archive import SIGNATURE, Archive
 from .keys import within_key

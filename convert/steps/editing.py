@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...format.errors import FormatError
+from ...format.gguf.codes import TYPES_ASSET
 from ...models.config import CONFIG, CONFIG_KEYS, settings_from_config
 from ...models.errors import UnsupportedModelError
 from ...models.families import FAMILIES
@@ -30,7 +31,6 @@ from ...models.tokenizers.vocabulary import Json
 from ...runtime.constraints import Constraints
 from ...runtime.sampling import Sampler
 from ..sources.folders.assets import TEMPLATES_FOLDER
-from ..sources.gguf.codes import TYPES_ASSET
 from ..tensors import Source
 from .gguf_values import check_gguf_edits, check_spelling, gguf_value
 from .text_model import text_model

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 from ...format.errors import printable
+from ...format.gguf.codes import TYPES_ASSET
 from ...format.wording import A_FEW, listed
 from ...models.config import CONFIG
 from ...models.gguf_configs import config_for_gguf, generation_config_for_gguf
@@ -11,7 +12,6 @@ from ...models.naming import hugging_face_naming
 from ...models.sentence import sentence_files
 from ...models.tokenizers.files import has_vocabulary
 from ...models.tokenizers.from_gguf import has_gguf_tokenizer, tokenizer_assets
-from ..sources.gguf.codes import TYPES_ASSET
 from ..tensors import Source
 from .translating import recognise_source, translated
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from ...format.boxes import Box
 from ...format.dtypes import BF16, F32, Array
 from ...format.errors import FormatError
+from ...format.inputs import Region
 from ...format.wording import counted
 from ...models.binding import has_gguf_names
-from ..arrays.inputs import Reader, Region
+from ..arrays.inputs import Reader
 from ..arrays.lazy import Derived, LazyArray
 from ..arrays.views import Stacked
 from ..quantizing.retyping import cast, computed

@@ -8,14 +8,14 @@ from difflib import get_close_matches
 from typing import Any
 
 from ...format.errors import FormatError
-from ...format.extras import needs_extra
+from ...format.gguf.codes import ALIGNMENT_KEY, NUMBERS, ValueType
+from ...format.lazy import needs_extra
 from ...models.binding import recognise
 from ...models.config import CONFIG_KEYS
 from ...models.generation import SUPPRESSED_KEY
 from ...models.gguf_metadata import ARCHITECTURE_KEY, ROPE_TENSORS
 from ...models.sentence import CARRIED, GGUF_PREFIX
 from ...models.tokenizers.gguf_keys import ALL_STOPS, CLEAN_SPACES, PREFIX, TEMPLATE
-from ..sources.gguf.codes import ALIGNMENT_KEY, NUMBERS, ValueType
 from ..tensors import Tensor
 
 _NEARLY_THE_SAME = 0.88  # by difflib: a letter or two of a key are wrong

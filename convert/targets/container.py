@@ -3,17 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
-from ...format.dtypes import Array
 from ...format.experts import mark_experts
-from ...format.pieces import Digests, Planes
+from ...format.pieces import Digests, as_planes
 from ...format.placement import FilePlan
 from ...format.records import PROVENANCE_ASSET, Entry
 from ...format.sinks import Sink, write_piece
-from ...format.specs import Piece, TensorSpec
+from ...format.specs import TensorSpec
 from ..arrays.inputs import Reader
-from ..arrays.tiled import block_fields
 from ..provenance import encode_provenance
 from ..reports.notices import padding_notices
 from ..running.tasks import Task
@@ -88,26 +84,6 @@ class _Store(Task):
         elements = self.array.read_flat((before + start) * width, (before + stop) * width, reader)
         units = elements.reshape(-1, width)
         return [
-            write_piece(sink, spec, self.offset, p, self._planes(p, units[p.first - start :]))
+            write_piece(sink, spec, self.offset, p, as_planes(spec, p, units[p.first - start :]))
             for p in pieces
         ]
-
-    def _planes(self, piece: Piece, units: Array) -> Planes:
-        spec, units = self.spec, units[: piece.units]
-        if not spec.dtype.in_planes:
-            data = units.reshape(-1).view(np.uint8)
-            return Planes(data, data[:0])
-        rows, row_elements = units.shape
-        data = np.empty((piece.units, spec.unit_bytes), np.uint8)
-        side = np.empty((piece.units, spec.side_unit_bytes), np.uint8)
-        data[rows:] = side[rows:] = 0
-        if spec.dtype.has_scale_plane:
-            scales, integers = block_fields(units)
-            side.view(scales.dtype)[:rows] = scales
-            data.view(integers.dtype)[:rows] = integers
-        else:
-            data.view(units.dtype)[:rows, :row_elements] = units
-            data.view(units.dtype)[:rows, row_elements:] = 0
-            if spec.dtype.shifted:
-                side.view(np.int32)[:rows, 0] = units.sum(axis=1, dtype=np.int32)
-        return Planes(data.reshape(-1), side.reshape(-1))

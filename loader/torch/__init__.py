@@ -1,6 +1,6 @@
 """Running converted models in torch and transformers, straight off the mapping."""
 
-from ...format.extras import needs_extra
+from ...format.lazy import needs_extra
 
 with needs_extra("torch"):
     from .generation import Generation, load_generation, save_generation

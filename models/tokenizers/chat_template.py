@@ -15,7 +15,6 @@ from datetime import datetime
 from functools import wraps
 from typing import Any, ClassVar, NoReturn
 
-import jinja2.debug  # noqa: F401 (Jinja2 would import it at the first error, which a fork may meet)
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser

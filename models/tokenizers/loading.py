@@ -1,13 +1,12 @@
 """Any model's tokenizer as the tokenizers library runs it, without transformers."""
 
-import encodings.utf_8_sig  # noqa: F401 (a fork must not meet its import, at the first decoding)
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from ...format.lazy import cached_property, importing_property
+from ...format.lazy import cached_property, once_property
 from . import building, from_gguf, shortcuts
 from .files import DEFAULT_TEMPLATE, GUARDS_CHATS, TokenizerFiles, has_vocabulary, stated_ids
 from .reading import read_vocabulary
@@ -76,7 +75,7 @@ class ModelTokenizer:
     def _added(self) -> dict[int, AddedToken]:
         return dict(self.tokenizer.get_added_tokens_decoder())
 
-    @importing_property
+    @once_property
     def tokenizer(self) -> Tokenizer:
         """It neither pads nor truncates, whatever tokenizer.json was saved with."""
         tokenizer = self._built()
@@ -116,7 +115,7 @@ class ModelTokenizer:
                 rules = {rule: bool(token.get(rule)) for rule in (*MATCHING_RULES, "special")}
                 tokenizer.add_tokens([AddedToken(token["content"], **rules)])
 
-    @importing_property
+    @once_property
     def _implied_ids(self) -> dict[str, Any]:
         """`bos_token_id` and the like, where the vocabulary's own file states them."""
         if self._is_gguf:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...format.extras import needs_extra
+from ...format.lazy import needs_extra
 from .vocabulary import (
     BYTE,
     BYTE_TOKENS,

@@ -4,9 +4,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llama_convert.convert.arrays.inputs import InputFile, Reader
+from llama_convert.convert.arrays.inputs import Reader
 from llama_convert.convert.arrays.lazy import Concatenated, Transposed
 from llama_convert.convert.arrays.strided import strided
+from llama_convert.format.inputs import InputFile
 
 STORAGE = np.arange(1 << 20, dtype="<u4")
 # Zero repeats an element; the largest make reads skip gaps and split into blocks.

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from llama_convert.convert import convert
+from llama_convert.format import FormatError
 from llama_convert.loader import load
 from llama_convert.models.families import FAMILIES
 from llama_convert.runtime import Decoder
@@ -141,3 +142,22 @@ def test_configs_that_were_edited_after_training(tmp_path, family, changes):
     convert(folder, tmp_path / "a.bin")
     found = Decoder(tmp_path / "a.bin").context().feed(range(40), all_logits=True)
     assert oracle.relative_error(found, oracle.transformers_output(folder, list(range(40)))) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", "q4_0"), ("mixtral", "q8_0"), ("gpt2", "q5_1")]
+)
+def test_a_gguf_file_runs_as_its_conversion_does(tmp_path, family, dtype):
+    folder = tiny_family(tmp_path / "m", family)
+    first, *_, last = convert(folder, tmp_path / "a.gguf", dtype=dtype, max_shard_size="30K").files
+    convert(first, tmp_path / "a.bin")
+    wanted = Decoder(tmp_path / "a.bin").context()
+    wanted.feed(range(9))
+    wanted.save(tmp_path / "state")
+    with Decoder(first, expert_budget="1M" if family == "mixtral" else None) as decoder:
+        assert (decoder.context(tmp_path / "state").feed([5]) == wanted.feed([5])).all()
+    with open(last, "r+b") as part:  # only a later part changes
+        part.seek(-100, 2)
+        part.write(bytes(64))
+    with pytest.raises(FormatError, match="another model"):
+        Decoder(first).context(tmp_path / "state")

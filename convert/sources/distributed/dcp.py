@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ....format.dtypes import DType
 from ....format.errors import FormatError
+from ....format.inputs import InputFile, gaps
 from ....format.wording import counted, listed
-from ...arrays.inputs import InputFile
 from ...arrays.lazy import Constant
 from ...tensors import Source, Tensor
 from ..archive import SIGNATURE, Archive
@@ -26,7 +26,7 @@ from ..pytorch.tensors import stand_in_tensor, torch_dtype
 from ..pytorch.tree import Tree
 from ..pytorch.unpickling import Object
 from ..pytorch.zip_checkpoint import open_checkpoint
-from ..unread import gaps, note_unread
+from ..unread import note_unread
 from .assembling import ALL_RANKS, Chunk, from_chunks
 from .fields import Fields
 

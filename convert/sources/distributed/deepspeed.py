@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from ....format.dtypes import F32, DType, dtype_of
 from ....format.errors import FormatError
+from ....format.inputs import InputFile
 from ....format.specs import round_up
 from ....format.wording import A_FEW, counted, listed
-from ...arrays.inputs import InputFile
 from ...arrays.lazy import Concatenated, Constant
 from ...arrays.strided import Strided
 from ...tensors import Source, Tensor

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ....format.errors import FETCH_AGAIN, FormatError
-from ...arrays.inputs import InputFile
+from ....format.inputs import InputFile
 from ..limits import are_sizes
 from ..pytorch.tensors import plain_size
 from ..pytorch.unpickling import Object

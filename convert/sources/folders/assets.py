@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ....format.errors import FETCH_AGAIN, FormatError
 from ....format.filenames import stays_inside
+from ....format.inputs import InputFile
 from ....models.jsonfiles import as_plain_utf8, parse_json_object
-from ...arrays.inputs import InputFile
 from ...tensors import Source
 from ..bad_input import HEAD_BYTES, check_not_stand_in
 from ..limits import MAX_ASSET_BYTES, check_json_size, read_whole

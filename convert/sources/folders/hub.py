@@ -11,9 +11,9 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from ....format.errors import FormatError, printable
-from ....format.extras import needs_extra
+from ....format.inputs import InputFile
+from ....format.lazy import needs_extra
 from ....format.wording import counted, listed
-from ...arrays.inputs import InputFile
 from ..limits import MAX_ASSET_BYTES, read_whole
 from .asset_names import asset_names
 from .assets import Folder, check_inside

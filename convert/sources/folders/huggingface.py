@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ....format.errors import FETCH_AGAIN, FormatError
+from ....format.inputs import InputFile
 from ....format.wording import listed
 from ....models.errors import UnsupportedModelError
 from ....models.jsonfiles import parse_json_object
-from ...arrays.inputs import InputFile
 from ...tensors import Source
 from ..bad_input import HEAD_BYTES, check_not_stand_in
 from ..keys import EVERYTHING

@@ -6,8 +6,8 @@ from pathlib import Path
 from types import ModuleType
 
 from ....format.errors import FormatError
+from ....format.inputs import InputFile
 from ....format.wording import listed
-from ...arrays.inputs import InputFile
 from .. import container
 from ..bad_input import read_head
 from ..gguf.reader import is_imatrix

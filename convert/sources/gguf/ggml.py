@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 from ....format.dtypes import DType
 from ....format.errors import FETCH_AGAIN, FormatError
+from ....format.gguf.codes import tensor_type
+from ....format.gguf.cursor import MAX_TENSORS, Cursor, as_json_numbers
+from ....format.inputs import InputFile
 from ....format.specs import round_up
 from ....models.jsonfiles import parse_json_object
-from ...arrays.inputs import InputFile, Reader
+from ...arrays.inputs import Reader
 from ...arrays.lazy import Concatenated, LazyArray
 from ...arrays.strided import strided
 from ...tensors import Source, Tensor
 from ..folders.assets import Folder, drop_asset, embed
-from .codes import tensor_type
-from .cursor import MAX_TENSORS, Cursor, as_json_numbers
 from .ggml_blocks import has_scales_in_blocks, modernised, stored_element
 
 _KINDS = {b"lmgg": "ggml", b"fmgg": "ggmf", b"tjgg": "ggjt"}

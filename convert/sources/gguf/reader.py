@@ -8,18 +8,16 @@ import numpy as np
 
 from ....format.boxes import Box
 from ....format.dtypes import F32, Array
-from ....format.errors import FETCH_AGAIN
-from ...arrays.inputs import InputFile, Reader
+from ....format.gguf.codes import MAGIC, TYPES_ASSET
+from ....format.gguf.header import SPLIT_KEYS, Header, Placed, all_parts, read_header
+from ....format.inputs import InputFile
+from ...arrays.inputs import Reader
 from ...arrays.lazy import Constant, Derived
 from ...arrays.strided import strided
 from ...tensors import Source, Tensor, element_dtype
 from ..unread import note_unread
-from .codes import MAGIC, TYPES_ASSET
-from .header import Header, Placed, read_header
 
 FORMAT = "GGUF"
-_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
-_PART_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 # The key, the code for a string and the string's length, then the string.
 _IMATRIX_TYPE = re.compile(rb"general\.type.{12}imatrix", re.DOTALL)
 # Where a block has its f16 fields, for the types in which all else is single bytes. The others
@@ -46,15 +44,10 @@ def is_imatrix(head: bytes) -> bool:
 
 
 def read(file: InputFile) -> Source:
-    parts = _all_parts(read_header(file))
-    tensors: dict[str, Tensor] = {}
-    for part in parts:
-        for placed in part.tensors:
-            if placed.name in tensors:
-                raise part.file.error(f"tensor '{placed.name}' appears twice; {FETCH_AGAIN}")
-            tensors[placed.name] = _tensor(part, placed)
+    parts = all_parts(read_header(file))
+    tensors = {placed.name: _tensor(part, placed) for part in parts for placed in part.tensors}
     first = parts[0]  # the only one with the model's metadata
-    metadata = {key: value for key, value in first.metadata.items() if key not in _SPLIT_KEYS}
+    metadata = {key: value for key, value in first.metadata.items() if key not in SPLIT_KEYS}
     types = {
         "metadata": {key: first.types[key] for key in metadata},
         "tensors": {name: tensor.dtype.name for name, tensor in tensors.items()},
@@ -76,49 +69,12 @@ def read(file: InputFile) -> Source:
     return source
 
 
-def _all_parts(given: Header) -> list[Header]:
-    file = given.file
-    number, count, total = map(given.metadata.get, _SPLIT_KEYS)
-    if count in (None, 0, 1):  # merging leaves a count of 0 behind
-        return [given]
-    if type(number) is not int or type(count) is not int or not 0 <= number < count:
-        raise file.error(f"it claims to be part {number!r:.20} of {count!r:.20}; {FETCH_AGAIN}")
-    name = _PART_NAME.fullmatch(file.path.name)
-    if not name or (int(name[2]), int(name[3])) != (number + 1, count):
-        raise file.error(
-            f"it is part {number + 1} of {count} of a split model, whose parts are found by name; "
-            f"call it NAME-{number + 1:05}-of-{count:05}.gguf and put the others beside it"
-        )
-    paths = [
-        file.path.with_name(f"{name[1]}-{n + 1:05}-of-{name[3]}{name[4]}") for n in range(count)
-    ]
-    if missing := [path.name for path in paths if not path.is_file()]:
-        raise file.error(
-            f"{len(missing)} of its {count} parts are missing, starting with {missing[0]}; "
-            "download them into the same folder"
-        )
-    parts = [given if n == number else read_header(InputFile.at(p)) for n, p in enumerate(paths)]
-    for n, part in enumerate(parts):
-        if tuple(map(part.metadata.get, _SPLIT_KEYS)) != (n, count, total):
-            raise part.file.error(
-                f"it is not part {n + 1} of the same model as {file.path.name}; {FETCH_AGAIN}"
-            )
-    found = sum(len(part.tensors) for part in parts)
-    if total not in (None, found):
-        raise file.error(
-            f"its parts should hold {total!r:.20} tensors but hold {found}; "
-            "download all of them again from one release"
-        )
-    return parts
-
-
 def _tensor(part: Header, placed: Placed) -> Tensor:
     name, dtype, blocks, offset = placed
     element, is_plain = element_dtype(dtype), dtype.is_plain
     if not placed.size:
-        shape = (*blocks[:-1], blocks[-1] * dtype.block_elements)
         dtype = dtype if is_plain else F32  # block types cannot be empty in our files
-        return Tensor(dtype, Constant(b"", dtype.array_dtype, shape))
+        return Tensor(dtype, Constant(b"", dtype.array_dtype, placed.shape))
     region = part.file.region(part.data_start + offset, placed.size)
     swap_width = element.itemsize if part.big_endian and is_plain else 0
     array = strided(name, region, element, blocks, swap_width=swap_width)

@@ -6,9 +6,9 @@ from typing import BinaryIO, NamedTuple
 
 from ....format.dtypes import U8
 from ....format.errors import FETCH_AGAIN, UPGRADE, FormatError
+from ....format.inputs import InputFile, Region
 from ....format.records import MAX_NAME_BYTES
 from ....format.specs import MAX_RANK, TensorSpec
-from ...arrays.inputs import InputFile, Region
 from ...marian import layout as marian
 from ...marian.layout import ITEM_ALIGNMENT, ITEM_HEADER, PADDING_LENGTH, PREAMBLE, ItemType
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from ....format.boxes import Box
 from ....format.dtypes import U8, Array
+from ....format.inputs import InputFile
 from ....format.layouts import ROW_MAJOR, tiling_for
-from ...arrays.inputs import InputFile, Reader
+from ...arrays.inputs import Reader
 from ...arrays.lazy import Derived, LazyArray
 from ...arrays.strided import strided
 from ...arrays.tiled import Untiled

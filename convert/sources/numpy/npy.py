@@ -10,7 +10,7 @@ import numpy as np
 
 from ....format.dtypes import DType, dtype_named, dtype_of
 from ....format.errors import FETCH_AGAIN
-from ...arrays.inputs import InputFile, Region
+from ....format.inputs import InputFile, Region
 from ...arrays.strided import row_major_strides, strided
 from ...tensors import Source, Tensor
 from ..limits import checked_shape

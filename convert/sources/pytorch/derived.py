@@ -8,7 +8,8 @@ import numpy as np
 
 from ....format.boxes import Box
 from ....format.dtypes import Array
-from ...arrays.inputs import Reader, Region
+from ....format.inputs import Region
+from ...arrays.inputs import Reader
 from ...arrays.lazy import Derived, LazyArray
 
 

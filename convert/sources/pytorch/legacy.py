@@ -4,9 +4,9 @@ import re
 from typing import BinaryIO
 
 from ....format.errors import FETCH_AGAIN, UPGRADE
-from ...arrays.inputs import InputFile, Region
+from ....format.inputs import InputFile, Region, gaps
 from ...tensors import Source
-from ..unread import check_one_save, gaps, note_unread
+from ..unread import check_one_save, note_unread
 from . import unpickling
 from .tensors import Rebuilder, storage_id
 from .zip_checkpoint import source_of

@@ -9,10 +9,11 @@ from pathlib import Path
 from ....format.boxes import Box
 from ....format.dtypes import Array
 from ....format.errors import FormatError
+from ....format.inputs import Region
 from ....format.wording import listed
 from ....models.jsonfiles import parse_json_object
 from ....models.meta import FIRST_QUERY
-from ...arrays.inputs import Reader, Region
+from ...arrays.inputs import Reader
 from ...arrays.lazy import Concatenated, Derived, LazyArray
 from ...tensors import Source, Tensor
 from ..folders.assets import Folder, add_assets, embed

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ....format.errors import FETCH_AGAIN
+from ....format.inputs import LIFT, InputFile
 from ....format.specs import TensorSpec
-from ...arrays.inputs import InputFile
 from ...arrays.lazy import Constant
 from ...tensors import Tensor
-from ..limits import LIFT, are_sizes, checked_shape, pickle_limit
+from ..limits import are_sizes, checked_shape, pickle_limit
 from ..numpy.npy import described_dtype
 from .unpickling import Object
 

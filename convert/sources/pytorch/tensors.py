@@ -10,7 +10,7 @@ import numpy as np
 
 from ....format.dtypes import DTYPES, F32, DType
 from ....format.errors import FETCH_AGAIN, FormatError
-from ...arrays.inputs import InputFile, Region
+from ....format.inputs import InputFile, Region
 from ...arrays.lazy import Constant, LazyArray
 from ...arrays.strided import strided
 from ...tensors import Tensor

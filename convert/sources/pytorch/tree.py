@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from ....format.inputs import LIFT, InputFile, allowed
 from ....format.records import MAX_NAME_BYTES
-from ...arrays.inputs import InputFile
-from ..limits import LIFT, MAX_NESTING, allowed
+from ..limits import MAX_NESTING
 from .tensors import is_tensor, makes_tensor
 from .unpickling import APPENDED, Loaded, Object, Reference
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from ....format.errors import FETCH_AGAIN, FormatError
-from ...arrays.inputs import InputFile
-from ..limits import LIFT, MAX_PICKLE_BYTES, allowed
+from ....format.inputs import LIFT, InputFile, allowed
+from ..limits import MAX_PICKLE_BYTES
 
 # A tensor takes about 35 steps and 3 objects, so both limits allow about 240,000.
 _MAX_STEPS = 1 << 23

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ....format.errors import FETCH_AGAIN, FormatError
+from ....format.inputs import InputFile, Region
 from ....format.wording import A_FEW, listed
-from ...arrays.inputs import InputFile, Reader, Region
+from ...arrays.inputs import Reader
 from ...tensors import Source
 from ..archive import Archive
 from ..keys import with_key_advice

@@ -9,7 +9,8 @@ import numpy as np
 from .... import native
 from ....format.boxes import Box
 from ....format.dtypes import Array
-from ...arrays.inputs import Reader, Region
+from ....format.inputs import Region
+from ...arrays.inputs import Reader
 from ...arrays.lazy import Derived, LazyArray
 
 _SLAB_ELEMENTS = 1 << 19  # summed at once, however large the box

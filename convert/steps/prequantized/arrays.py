@@ -10,7 +10,8 @@ import numpy as np
 
 from ....format.boxes import Box
 from ....format.dtypes import F32, Array
-from ...arrays.inputs import Reader, Region
+from ....format.inputs import Region
+from ...arrays.inputs import Reader
 from ...arrays.lazy import Derived, LazyArray
 
 _GROUP = 8  # codes of any width fill this many times a whole number of bytes

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ....format.errors import FormatError
-from ....format.extras import needs_extra
-from ...sources.gguf.codes import TYPES_ASSET
+from ....format.gguf.codes import TYPES_ASSET
+from ....format.lazy import needs_extra
 from ...tensors import Source
 from ..output_plan import OutputPlan, Request
 from .content import RefusalError

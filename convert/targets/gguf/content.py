@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from ....format.dtypes import F32, DType
+from ....format.gguf.codes import ValueType
 from ....models.jsonfiles import parse_json_object
 from ....models.malformed import raising_if_malformed
 from ...quantizing.retyping import as_floats
-from ...sources.gguf.codes import ValueType
 from ...tensors import Source, Tensor
 
 FILE_TYPE_KEY = "general.file_type"

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ....format.specs import round_up
-from ...running.tasks import Copy
-from ...sources.gguf.codes import (
+from ....format.gguf.codes import (
     ALIGNMENT_KEY,
     ARRAY,
     DEFAULT_ALIGNMENT,
@@ -19,6 +17,8 @@ from ...sources.gguf.codes import (
     TENSOR_TYPES,
     ValueType,
 )
+from ....format.specs import round_up
+from ...running.tasks import Copy
 from ...tensors import Tensor
 from ..output_plan import OutputPlan, PlannedFile, Request
 from ..shards import shard_name, shard_pattern, split_by_size

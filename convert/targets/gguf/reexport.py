@@ -3,8 +3,8 @@
 import re
 
 from ....format.dtypes import F32
+from ....format.gguf.codes import ALIGNMENT_KEY, TYPES_ASSET
 from ...quantizing.retyping import unrounded_f32
-from ...sources.gguf.codes import ALIGNMENT_KEY, TYPES_ASSET
 from ...tensors import Source, Tensor
 from .content import (
     Content,

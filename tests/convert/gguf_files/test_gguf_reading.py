@@ -11,9 +11,9 @@ from gguf.scripts.gguf_convert_endian import byteswap_tensors
 
 from llama_convert.convert import convert
 from llama_convert.convert.sources import open_source
-from llama_convert.convert.sources.gguf import cursor as gguf_cursor
-from llama_convert.convert.sources.gguf.codes import TENSOR_TYPES
 from llama_convert.format import FormatError
+from llama_convert.format.gguf import cursor as gguf_cursor
+from llama_convert.format.gguf.codes import TENSOR_TYPES
 from support.gguf_bytes import (
     ARRAY,
     BOOL,

@@ -76,6 +76,9 @@ def test_the_scales_of_fp8_and_nvfp4_files_are_applied(tmp_path):
     folder = tiny_family(tmp_path / "m", "mixtral")
     path = rewrite_gguf(exported(folder), tensors=with_scales)
     assert_same_model(folder, imported(path, dtype="f32"))
+    convert(path, tmp_path / "bf16.bin", dtype="bf16")
+    found, wanted = (Decoder(p).context().feed(range(9)) for p in (path, tmp_path / "bf16.bin"))
+    assert found == pytest.approx(wanted, abs=0.02)
     convert(path, tmp_path / "copy.bin")
     with pytest.raises(FormatError, match="--dtype"):
         Decoder(tmp_path / "copy.bin")

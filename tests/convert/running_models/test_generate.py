@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from llama_convert import native
-from llama_convert.convert import conversion
 from llama_convert.convert.cli.generate import _Output
 from llama_convert.loader import load
+from llama_convert.loader.variants import copies
 from support.commands import RUN_MAIN
 from support.running import pretrained, rewritten
 from support.tiny_models import SHAPE, save_tiny, tiny_mixtral, tiny_tokenizer
@@ -132,8 +132,8 @@ def test_a_model_without_a_head_is_refused(cli, tmp_path, converted):
 
 def test_a_gguf_file_is_converted_once(cli, llama, converted, tmp_path, monkeypatch):
     path = shutil.copy(converted(llama, "q8_0", "model.gguf"), tmp_path)
-    calls, convert = [], conversion.convert
-    monkeypatch.setattr(conversion, "convert", lambda *a, **k: calls.append(convert(*a, **k)))
+    calls, write = [], copies._write_copy
+    monkeypatch.setattr(copies, "_write_copy", lambda *paths: calls.append(write(*paths)))
     expected = cli("generate", converted(llama, "q8_0"), "The ferry", "-n", 6).stdout
     assert [cli("generate", path, "The ferry", "-n", 6).stdout for _ in "12"] == [expected] * 2
     assert len(calls) == 1

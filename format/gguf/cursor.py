@@ -4,12 +4,11 @@ import math
 import struct
 from typing import Any, BinaryIO
 
-from ....format.dtypes import DType
-from ....format.errors import FETCH_AGAIN, FormatError
-from ....format.records import MAX_METADATA_BYTES, MAX_NAME_BYTES
-from ....format.specs import MAX_ELEMENTS, MAX_RANK
-from ...arrays.inputs import InputFile
-from ..limits import LIFT, allowed
+from ..dtypes import DType
+from ..errors import FETCH_AGAIN, FormatError
+from ..inputs import LIFT, InputFile, allowed
+from ..records import MAX_METADATA_BYTES, MAX_NAME_BYTES
+from ..specs import MAX_ELEMENTS, MAX_RANK
 
 # Real models have a few thousand tensors, and about a million values with their vocabulary.
 MAX_TENSORS = 1 << 18

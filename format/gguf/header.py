@@ -1,16 +1,15 @@
 """Parsing one GGUF file's metadata and table of tensors."""
 
 import math
+import re
 import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ....format.dtypes import DType
-from ....format.errors import UPGRADE
-from ....format.specs import round_up
-from ...arrays.inputs import InputFile
-from ..limits import LIFT, allowed
-from ..unread import gaps
+from ..dtypes import DType
+from ..errors import FETCH_AGAIN, UPGRADE
+from ..inputs import LIFT, InputFile, allowed, gaps
+from ..specs import round_up
 from .codes import (
     ALIGNMENT_KEY,
     ARRAY,
@@ -27,6 +26,8 @@ MAX_NESTING = 16
 MAX_KEYS = 1 << 16
 MAX_ARRAYS = 1 << 20
 _VERSIONS = (1, 2, 3)
+SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+PART_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
 class Placed(NamedTuple):
@@ -34,6 +35,12 @@ class Placed(NamedTuple):
     dtype: DType
     blocks: tuple[int, ...]  # the shape, with its last axis counting blocks
     offset: int  # from the start of the data
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (
+            (*self.blocks[:-1], self.blocks[-1] * self.dtype.block_elements) if self.blocks else ()
+        )
 
     @property
     def size(self) -> int:
@@ -159,3 +166,50 @@ class _Parser:
             previous = tensor
         if previous and (end := start + previous.offset + previous.size) > cursor.file.size:
             raise cursor.file.truncated(end)
+
+
+def all_parts(given: Header) -> list[Header]:
+    """Return every part of a split model, in order, given any of them."""
+    parts, names = _parts(given), set()
+    for part in parts:
+        for name, *_ in part.tensors:
+            if name in names:
+                raise part.file.error(f"tensor '{name}' appears twice; {FETCH_AGAIN}")
+            names.add(name)
+    return parts
+
+
+def _parts(given: Header) -> list[Header]:
+    file = given.file
+    number, count, total = map(given.metadata.get, SPLIT_KEYS)
+    if count in (None, 0, 1):  # merging leaves a count of 0 behind
+        return [given]
+    if type(number) is not int or type(count) is not int or not 0 <= number < count:
+        raise file.error(f"it claims to be part {number!r:.20} of {count!r:.20}; {FETCH_AGAIN}")
+    name = PART_NAME.fullmatch(file.path.name)
+    if not name or (int(name[2]), int(name[3])) != (number + 1, count):
+        raise file.error(
+            f"it is part {number + 1} of {count} of a split model, whose parts are found by name; "
+            f"call it NAME-{number + 1:05}-of-{count:05}.gguf and put the others beside it"
+        )
+    paths = [
+        file.path.with_name(f"{name[1]}-{n + 1:05}-of-{name[3]}{name[4]}") for n in range(count)
+    ]
+    if missing := [path.name for path in paths if not path.is_file()]:
+        raise file.error(
+            f"{len(missing)} of its {count} parts are missing, starting with {missing[0]}; "
+            "download them into the same folder"
+        )
+    parts = [given if n == number else read_header(InputFile.at(p)) for n, p in enumerate(paths)]
+    for n, part in enumerate(parts):
+        if tuple(map(part.metadata.get, SPLIT_KEYS)) != (n, count, total):
+            raise part.file.error(
+                f"it is not part {n + 1} of the same model as {file.path.name}; {FETCH_AGAIN}"
+            )
+    found = sum(len(part.tensors) for part in parts)
+    if total not in (None, found):
+        raise file.error(
+            f"its parts should hold {total!r:.20} tensors but hold {found}; "
+            "download all of them again from one release"
+        )
+    return parts

@@ -1,8 +1,8 @@
 """The numbers by which GGUF and its forerunners name types. Reading needs no gguf package."""
 
-from ....format.dtypes import DTYPES, DType
-from ....format.errors import UPGRADE
-from ...arrays.inputs import InputFile
+from ..dtypes import DTYPES, DType
+from ..errors import UPGRADE
+from ..inputs import InputFile
 
 MAGIC = b"GGUF"
 ALIGNMENT_KEY = "general.alignment"

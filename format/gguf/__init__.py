@@ -1,0 +1,1 @@
+"""Parsing GGUF: its codes, its fields and its headers. No tensor is read here."""
