@@ -251,7 +251,7 @@ def test_a_large_file_that_was_just_written_is_recorded(tmp_path, cache_folder, 
     path, waits = write_model(tmp_path / "model.bin", tensors=LARGE), []
     if not path.stat().st_ctime_ns % 10**9:
         pytest.skip("this filesystem keeps whole seconds")
-    monkeypatch.setattr(time, "time_ns", lambda: path.stat().st_mtime_ns)
+    monkeypatch.setattr(time, "time_ns", lambda: path.stat().st_ctime_ns)
     monkeypatch.setattr(time, "sleep", waits.append)
     load(path, "portable", prefetch="wait").close()
     assert (len(waits), len(records(cache_folder))) == (1, 1)
