@@ -22,7 +22,6 @@ from ..memory.writable import writable_tensors
 from ..model import Model
 from ..opening import Options, open_model
 from .linear import adopt_linears
-from .norms import adopt_norms
 from .tensors import tensors_of, warn_of_opaque_types
 from .threads import manage_threads, without_team
 
@@ -104,7 +103,6 @@ def load_model(
         model.requires_grad_(False)
         adopt_linears(model)
         if is_packed:
-            adopt_norms(model)
             manage_threads(model)
     experts.install(model, cache)
     model.name_or_path = model.config.name_or_path = label

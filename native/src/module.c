@@ -159,21 +159,6 @@ BINDING(copy_uncached) {
     return finish(&call, Py_NewRef(Py_None));
 }
 
-BINDING(rms_norm) {
-    BEGIN(5);
-    Bytes x = read_bytes(&call, PyBUF_SIMPLE), weight = read_bytes(&call, PyBUF_SIMPLE);
-    float epsilon = read_float(&call);
-    Bytes out = read_bytes(&call, PyBUF_WRITABLE);
-    size_t threads = max_size(1, read_size(&call));
-    require(&call, weight.size && weight.size % sizeof(float) == 0 && x.size % weight.size == 0,
-            "x does not hold whole rows");
-    require(&call, x.size == out.size, "the input and the output differ in length");
-    if (!require(&call, apart(out, x) && apart(out, weight), OVERLAP)) return finish(&call, NULL);
-    WITHOUT_GIL(rms_norm(x.bytes, x.size / weight.size, weight.bytes, weight.size / sizeof(float),
-                         epsilon, out.bytes, threads));
-    return finish(&call, Py_NewRef(Py_None));
-}
-
 static PyMethodDef methods[] = {
     READ_RUNS_METHOD,
     METHOD(supported_isas),
@@ -190,7 +175,6 @@ static PyMethodDef methods[] = {
     METHOD(quantize_integers),
     METHOD(reorder),
     METHOD(copy_uncached),
-    METHOD(rms_norm),
     {NULL, NULL, 0, NULL},
 };
 

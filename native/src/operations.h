@@ -36,8 +36,4 @@ bool retile_in_place(FormId, BlockRows, size_t rows, size_t row_bytes, size_t wa
 /* copy.c */
 void copy_uncached(const uint8_t *from, uint8_t *to, size_t size);
 
-/* normalize.c; `width` and `threads` are at least 1. */
-void rms_norm(const uint8_t *x, size_t rows, const uint8_t *weight, size_t width, float epsilon,
-              uint8_t *out, size_t threads);
-
 #endif
