@@ -9,7 +9,7 @@ static const Rounders *selected_rounders(void) {
     if (kernels == &avx512bw_kernels || kernels == &avx512vnni_kernels) return &avx512_rounders;
     if (kernels != &portable_kernels && kernels != &ssse3_kernels) return &avx2_rounders;
 #endif
-    return &portable_rounders;
+    return &baseline_rounders;
 }
 
 static const BlockType *read_block_type(Arguments *call) {

@@ -101,6 +101,6 @@ typedef struct {
     QuantizeStatus (*round_with_feedback)(const Elementwise *, const Feedback *);
 } Rounders;
 
-extern const Rounders portable_rounders, avx2_rounders, avx512_rounders;
+extern const Rounders baseline_rounders, avx2_rounders, avx512_rounders;
 
 #endif
