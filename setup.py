@@ -1,6 +1,8 @@
 """The packages and the C extension. Everything else about the package is in pyproject.toml."""
 
+import os
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 
 from setuptools import Extension, find_packages, setup
@@ -18,13 +20,42 @@ GNU_FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fvi
 # One wheel serves Python 3.11 and every later one, but free-threaded builds have no limited API.
 LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
+MAX_COMPILERS = 8  # at once; each takes up to 300 MB
+
+
+def usable_cores():
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(compile_files, workers):
+    """Give each file its own call, since setuptools compiles an extension's files one by one."""
+
+    def compile_all(sources, **options):
+        def compile_one(source):
+            return compile_files([source], **options)
+
+        # The first call runs alone, because it is the one that finds and sets up MSVC.
+        objects = compile_one(sources[0])
+        with ThreadPoolExecutor(workers) as pool:
+            return objects + [name for [name] in pool.map(compile_one, sources[1:])]
+
+    return compile_all
+
 
 class BuildExtension(build_ext):
     def build_extension(self, extension):
         compiler = self.compiler.compiler_type
-        extension.extra_compile_args = MSVC_FLAGS if compiler == "msvc" else GNU_FLAGS
+        flags = MSVC_FLAGS if compiler == "msvc" else GNU_FLAGS
+        # Python's own flags ask for debug information, which nearly doubles the kernels' compile
+        # time. It is kept with --debug, or with -g in CFLAGS.
+        debug = self.debug or any(flag[:2] == "-g" for flag in os.environ.get("CFLAGS", "").split())
+        if compiler != "msvc" and not debug:
+            flags = [*flags, "-g0"]
+        extension.extra_compile_args = flags
         if compiler == "unix":
             extension.extra_link_args = ["-pthread", "-lm"]
+        workers = self.parallel or min(usable_cores(), MAX_COMPILERS)
+        self.compiler.compile = in_parallel(self.compiler.compile, workers)
         super().build_extension(extension)
 
 
