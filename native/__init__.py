@@ -12,6 +12,7 @@ from ._core import (
 )
 from .cpu import ISAS, isa, native_layout, supported_isas, using_isa
 from .kernels import (
+    BLOCK_TYPES,
     NOT_FINITE,
     OK,
     SCALE_OVERFLOW,
@@ -30,6 +31,7 @@ from .kernels import (
 )
 
 __all__ = [
+    "BLOCK_TYPES",
     "ISAS",
     "NOT_FINITE",
     "OK",

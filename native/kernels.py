@@ -4,7 +4,7 @@ Arrays are C-contiguous and need no alignment. "Floats" are float32, float16 or 
 call releases the GIL, and raises ValueError if sizes disagree or an output overlaps an input.
 """
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -30,12 +30,27 @@ _INTEGER_TYPES: dict[np.dtype[Any], int] = {
     np.dtype(np.int8): _core.I8,
     np.dtype(np.int16): _core.I16,
 }
-_BLOCK_TYPES = {"q8_0": _core.Q8_0, "q4_0": _core.Q4_0}
-_GGUF_FORMS = _core.gguf_forms()
-_WEIGHT_TYPES = _BLOCK_TYPES | {
+_INTGEMM_TYPES = {
     "intgemm16": _core.I16,
     **dict.fromkeys(("intgemm8", "intgemm8shifted", "intgemm8shiftedAlpha"), _core.I8),
 }
+
+
+class BlockType(NamedTuple):
+    """What Python needs of an entry in the table of src/block_types.h."""
+
+    id: int
+    weights: int
+    size: int  # bytes of GGUF's block
+    group: int  # weights that share a scale: the block, or one of its sub-blocks
+    scale_plane: bool
+    f16_offsets: tuple[int, ...]  # where GGUF's block has its f16 scale and offset, in bytes
+
+
+BLOCK_TYPES = {name: BlockType(*entry) for name, entry in _core.block_types().items()}
+_BLOCK_IDS = {name: entry.id for name, entry in BLOCK_TYPES.items()}
+_SCALE_PLANE_IDS = {name: entry.id for name, entry in BLOCK_TYPES.items() if entry.scale_plane}
+_GGUF_IDS = {name: entry.id for name, entry in BLOCK_TYPES.items() if not entry.scale_plane}
 
 
 def _code(codes: dict[Any, int], dtype: object) -> int:
@@ -62,15 +77,12 @@ def max_abs(src: _Array) -> float:
 
 def quantize_blocks(dtype_name: str, src: _Array, blocks: _Array) -> int:
     """Turn floats into GGUF's q8_0 or q4_0 blocks. Unless it gives OK, they are incomplete."""
-    return _core.quantize_blocks(_code(_BLOCK_TYPES, dtype_name), *_floats(src), blocks)
+    return _core.quantize_blocks(_code(_SCALE_PLANE_IDS, dtype_name), *_floats(src), blocks)
 
 
 def dequantize_blocks(dtype_name: str, blocks: _Array, out: _Array) -> None:
     """Turn GGUF's blocks of any type that `matmul` takes into float32."""
-    if dtype_name in _GGUF_FORMS:
-        _core.dequantize_gguf_blocks(_GGUF_FORMS[dtype_name], blocks, *_floats(out))
-    else:
-        _core.dequantize_blocks(_code(_BLOCK_TYPES, dtype_name), blocks, *_floats(out))
+    _core.dequantize_blocks(_code(_BLOCK_IDS, dtype_name), blocks, *_floats(out))
 
 
 def quantize_integers(src: _Array, multiplier: float, out: _Array) -> None:
@@ -94,21 +106,22 @@ def matrix(
     activation_multiplier: float,
 ) -> Matrix:
     """Check one slab of a packed tensor once, for `matmul` and `dequantize_rows` to use often."""
-    weight_type = _code(_WEIGHT_TYPES, dtype_name)
-    return _core.matrix(weight_type, slab, *shape, *tiling, multiplier, activation_multiplier)
+    code = _code(_SCALE_PLANE_IDS | _INTGEMM_TYPES, dtype_name)
+    if dtype_name in _SCALE_PLANE_IDS:
+        return _core.scale_plane_matrix(code, slab, *shape, *tiling)
+    return _core.intgemm_matrix(code, slab, *shape, *tiling, multiplier, activation_multiplier)
 
 
 def retile_gguf_blocks(
     dtype_name: str, rows: _Array, row_bytes: int, from_height: int, to_height: int
 ) -> None:
     """Change the height of the tiles of GGUF's blocks in place, in each whole group of 16 rows."""
-    form = _code(_GGUF_FORMS, dtype_name)
-    _core.retile_gguf_blocks(form, rows, row_bytes, from_height, to_height)
+    _core.retile_gguf_blocks(_code(_GGUF_IDS, dtype_name), rows, row_bytes, from_height, to_height)
 
 
 def gguf_matrix(dtype_name: str, blocks: _Array, shape: tuple[int, int], height: int) -> Matrix:
     """Do as `matrix` does for GGUF's blocks, in tiles of `height` rows."""
-    return _core.gguf_matrix(_code(_GGUF_FORMS, dtype_name), blocks, *shape, height)
+    return _core.gguf_matrix(_code(_GGUF_IDS, dtype_name), blocks, *shape, height)
 
 
 def is_float_matrix(array: _Array) -> bool:

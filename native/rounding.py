@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _core
-from .kernels import _floats
+from .kernels import _BLOCK_IDS, BLOCK_TYPES, _code, _floats
 
 _Array = npt.NDArray[Any]
 
@@ -21,12 +21,12 @@ def round_blocks(
 
     `importance` weights each column's squared error. It is float32, positive and near 1.
     """
-    return _core.round_blocks(dtype_name, *_floats(src), importance, blocks)
+    return _core.round_blocks(_code(_BLOCK_IDS, dtype_name), *_floats(src), importance, blocks)
 
 
 def group_size(dtype_name: str) -> int:
     """Give the number of weights that share a scale: a block, or one of its sub-blocks."""
-    return _core.group_size(dtype_name)
+    return BLOCK_TYPES[dtype_name].group
 
 
 def round_with_feedback(
@@ -40,4 +40,4 @@ def round_with_feedback(
     """
     parts = (order.astype(np.uint8), costs.astype(np.float32), feedback.astype(np.float32))
     plan = b"".join(part.tobytes() for part in parts)
-    return _core.round_with_feedback(dtype_name, columns, plan, blocks)
+    return _core.round_with_feedback(_code(_BLOCK_IDS, dtype_name), columns, plan, blocks)

@@ -64,6 +64,10 @@ static inline int read_choice(Arguments *call, size_t choices) {
     return require(call, value < choices, "no such choice") ? (int)value : 0;
 }
 
+static inline BlockTypeId read_block_type(Arguments *call) {
+    return (BlockTypeId)read_choice(call, BLOCK_TYPES);
+}
+
 static inline float read_float(Arguments *call) {
     if (call->failed) return 0;
     double value = PyFloat_AsDouble(read_object(call));

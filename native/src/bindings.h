@@ -33,7 +33,7 @@ typedef struct {
     Py_buffer view;
 } HeldMatrix;
 
-/* One argument: what `native.matrix` or `native.float_matrix` gave. */
+/* One argument: a matrix that one of the bindings in matrix_bindings.c returned. */
 static inline const HeldMatrix *read_matrix(Arguments *call) {
     if (call->failed) return NULL;
     const HeldMatrix *held = PyCapsule_GetPointer(read_object(call), MATRIX_CAPSULE);

@@ -83,23 +83,24 @@ INLINE void round_q8_0(const uint8_t *restrict floats, float inverse, uint8_t *r
 INLINE void round_q4_0(const uint8_t *restrict floats, float inverse, uint8_t *restrict to) {
     uint8_t nibbles[BLOCK];
     for (size_t i = 0; i < BLOCK; i++) {
-        float shifted = float_at(floats, i) * inverse + (Q4_ZERO + 0.5f);
+        float shifted = float_at(floats, i) * inverse + (BLOCK_TYPE(q4_0)->codes.zero + 0.5f);
         nibbles[i] = (uint8_t)(int32_t)(shifted < 15 ? shifted : 15);
     }
     NO_UNROLL for (size_t i = 0; i < BLOCK / 2; i++)
         to[i] = (uint8_t)(nibbles[i] | nibbles[i + BLOCK / 2] << 4);
 }
 
-INLINE QuantizeStatus quantize_stage(WeightType type, const uint8_t *floats, size_t blocks,
+INLINE QuantizeStatus quantize_stage(BlockTypeId id, const uint8_t *floats, size_t blocks,
                                      uint8_t *to) {
+    const BlockType *type = &block_types[id];
     float scales[STAGE_BLOCKS] = {0}, inverses[STAGE_BLOCKS];
     uint8_t halves[STAGE_BLOCKS * SCALE_BYTES];
     for (size_t b = 0; b < blocks; b++) {
         const uint8_t *block = floats + b * BLOCK * sizeof(float);
-        scales[b] = type == Q8_0 ? largest_magnitude(block, BLOCK) : signed_peak(block);
+        scales[b] = id == TYPE_q8_0 ? largest_magnitude(block, BLOCK) : signed_peak(block);
     }
     for (size_t b = 0; b < STAGE_BLOCKS; b++) {
-        scales[b] /= type == Q8_0 ? 127.0f : -(float)Q4_ZERO;
+        scales[b] /= id == TYPE_q8_0 ? 127.0f : -(float)type->codes.zero;
         float inverse = 1.0f / scales[b];
         inverses[b] = scales[b] == 0 ? 0 : inverse;
     }
@@ -107,27 +108,27 @@ INLINE QuantizeStatus quantize_stage(WeightType type, const uint8_t *floats, siz
     if (largest >= F16_OVERFLOW) return largest >= F32_INFINITY ? NOT_FINITE : SCALE_OVERFLOW;
     narrow(F16, (const uint8_t *)scales, STAGE_BLOCKS, halves);
 
-    for (size_t b = 0; b < blocks; b++, to += SCALE_BYTES + block_bytes(type)) {
+    for (size_t b = 0; b < blocks; b++, to += type->bytes) {
         const uint8_t *block = floats + b * BLOCK * sizeof(float);
-        memcpy(to, halves + b * SCALE_BYTES, SCALE_BYTES);
+        uint8_t *codes = to + type->codes.low.at;
+        memcpy(to + type->scale_at, halves + b * SCALE_BYTES, SCALE_BYTES);
         /* A scale too small to invert is zero as an f16. GGUF's quantiser then writes zeros. */
-        if (magnitude_bits(inverses[b]) == F32_INFINITY)
-            memset(to + SCALE_BYTES, 0, block_bytes(type));
-        else if (type == Q8_0) round_q8_0(block, inverses[b], to + SCALE_BYTES);
-        else round_q4_0(block, inverses[b], to + SCALE_BYTES);
+        if (magnitude_bits(inverses[b]) == F32_INFINITY) memset(codes, 0, tiled_bytes(type));
+        else if (id == TYPE_q8_0) round_q8_0(block, inverses[b], codes);
+        else round_q4_0(block, inverses[b], codes);
     }
     return QUANTIZED;
 }
 
-static QuantizeStatus quantize_blocks(WeightType type, const uint8_t *floats, size_t blocks,
+static QuantizeStatus quantize_blocks(BlockTypeId id, const uint8_t *floats, size_t blocks,
                                       uint8_t *to) {
     QuantizeStatus status = QUANTIZED;
     for (size_t b = 0; b < blocks && status == QUANTIZED; b += STAGE_BLOCKS) {
         const uint8_t *from = floats + b * BLOCK * sizeof(float);
-        uint8_t *stage = to + b * (SCALE_BYTES + block_bytes(type));
+        uint8_t *stage = to + b * block_types[id].bytes;
         size_t count = min_size(STAGE_BLOCKS, blocks - b);
-        status = type == Q8_0 ? quantize_stage(Q8_0, from, count, stage)
-                              : quantize_stage(Q4_0, from, count, stage);
+        status = id == TYPE_q8_0 ? quantize_stage(TYPE_q8_0, from, count, stage)
+                                 : quantize_stage(TYPE_q4_0, from, count, stage);
     }
     return status;
 }
@@ -152,8 +153,8 @@ static void quantize_integers(WeightType type, const uint8_t *restrict floats, s
 }
 
 /* By how much this ISA's kernels take each value of a type for more than it is. */
-INLINE int32_t zero_of(const Form *form) {
-    return !form->wide ? form->zero : UNSIGNED_WEIGHTS ? I8_ZERO : 0;
+INLINE int32_t zero_of(const BlockType *type) {
+    return !type->codes.is_signed ? level_bias(type) : UNSIGNED_WEIGHTS ? I8_ZERO : 0;
 }
 
 /* Between these, a sum times any offset of weights is exact. Beyond, it is taken as 0 or infinite. */
@@ -167,7 +168,7 @@ INLINE float bounded_sum(float sum) {
 }
 
 /* Fill in what a kernel needs to know of the sum of each `group` of a block's values. */
-INLINE void sum_groups(const Form *form, size_t group, const int32_t *values,
+INLINE void sum_groups(const BlockType *type, size_t group, const int32_t *values,
                        ActivationBlock *block) {
     UNROLL for (size_t g = 0; g < BLOCK / group; g++) {
         uint32_t columns[BLOCK_RUN] = {0}; /* unsigned, because NaN rounds to any integer at all */
@@ -175,16 +176,16 @@ INLINE void sum_groups(const Form *form, size_t group, const int32_t *values,
             NO_UNROLL for (size_t i = 0; i < BLOCK_RUN; i++)
                 columns[i] += (uint32_t)values[g * group + run + i];
         uint32_t low = columns[0] + columns[1], high = columns[2] + columns[3];
-        uint32_t factor = (uint32_t)-zero_of(form);
+        uint32_t factor = (uint32_t)-zero_of(type);
         block->starts[g] = (int32_t)(PAIRED_SUMS ? (factor * low & 0xffff) | factor * high << 16
                                                  : factor * (low + high));
-        if (has_offsets(form)) block->sums[g] = bounded_sum(block->scale * (int16_t)(low + high));
+        if (has_offsets(type)) block->sums[g] = bounded_sum(block->scale * (int16_t)(low + high));
     }
 }
 
-static void quantize_activations(const uint8_t *restrict floats, size_t blocks, FormId id,
+static void quantize_activations(const uint8_t *restrict floats, size_t blocks, BlockTypeId id,
                                  ActivationBlock *restrict to) {
-    const Form form = forms[id];
+    const BlockType type = block_types[id];
     for (size_t first = 0; first < blocks; first += STAGE_BLOCKS) {
         size_t count = min_size(STAGE_BLOCKS, blocks - first);
         float scales[STAGE_BLOCKS] = {0}, multipliers[STAGE_BLOCKS];
@@ -203,8 +204,8 @@ static void quantize_activations(const uint8_t *restrict floats, size_t blocks, 
                 block->values[i] = (int8_t)values[i];
             }
             block->scale = scales[b];
-            if (form.group < BLOCK) sum_groups(&form, LEAST_GROUP, values, block);
-            else if (zero_of(&form) || has_offsets(&form)) sum_groups(&form, BLOCK, values, block);
+            if (type.group < BLOCK) sum_groups(&type, MIN_GROUP, values, block);
+            else if (zero_of(&type) || has_offsets(&type)) sum_groups(&type, BLOCK, values, block);
         }
     }
 }

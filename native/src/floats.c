@@ -59,13 +59,13 @@ float largest_float(const Kernels *kernels, Floats from) {
     return largest;
 }
 
-QuantizeStatus floats_to_blocks(const Kernels *kernels, WeightType type, Floats from,
+QuantizeStatus floats_to_blocks(const Kernels *kernels, BlockTypeId id, Floats from,
                                 uint8_t *blocks) {
     Chunks chunks;
     for (begin_chunks(&chunks, kernels, from); next_chunk(&chunks);) {
-        uint8_t *to = blocks + chunks.first / BLOCK * (SCALE_BYTES + block_bytes(type));
+        uint8_t *to = blocks + chunks.first / BLOCK * block_types[id].bytes;
         QuantizeStatus status =
-            chunks.kernels->quantize_blocks(type, chunks.floats, chunks.count / BLOCK, to);
+            chunks.kernels->quantize_blocks(id, chunks.floats, chunks.count / BLOCK, to);
         if (status != QUANTIZED) return status;
     }
     return QUANTIZED;
@@ -76,5 +76,5 @@ void floats_to_integers(const Kernels *kernels, WeightType type, Floats from, fl
     Chunks chunks;
     for (begin_chunks(&chunks, kernels, from); next_chunk(&chunks);)
         chunks.kernels->quantize_integers(type, chunks.floats, chunks.count, multiplier,
-                                          integers + chunks.first * (block_bytes(type) / BLOCK));
+                                          integers + chunks.first * integer_bytes(type));
 }

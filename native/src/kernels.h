@@ -2,18 +2,18 @@
 #ifndef LC_KERNELS_H
 #define LC_KERNELS_H
 
-#include "forms.h"
+#include "block_types.h"
 
 #define ROW_GROUP 16         /* matrices are padded to a multiple of this many rows */
 #define INTGEMM_ROWS 8       /* rows of a tile in every tiling of the intgemm types */
 #define MAX_INPUTS (1 << 17) /* the longest row whose int8 sum fits in 32 bits */
 #define SUM_LANES 16         /* partial sums of a float product, whatever the vectors' width */
-#define Q4_ZERO 8            /* the nibble that means 0 */
-#define I8_ZERO 128 /* the same for an int8 that is made unsigned by flipping its top bit */
+#define I8_ZERO 128          /* what flipping its top bit adds to an int8, to make it unsigned */
+#define ACTIVATION_GROUPS (BLOCK / MIN_GROUP) /* the most groups that a BLOCK of activations meets */
 
 typedef enum { F32, F16, BF16, FLOAT_TYPES } FloatType;
-typedef enum { Q8_0, Q4_0, I8, I16, FLOATS, GGUF_BLOCKS, WEIGHT_TYPES } WeightType;
-#define PLANE_TYPES (I16 + 1) /* those that a layout tiles come first */
+typedef enum { I8, I16, FLOATS, BLOCKS } WeightType;
+#define INTGEMM_TYPES (I16 + 1)
 typedef enum { QUANTIZED, NOT_FINITE, SCALE_OVERFLOW } QuantizeStatus;
 
 INLINE size_t float_bytes(FloatType type) { return type == F32 ? 4 : 2; }
@@ -21,11 +21,7 @@ INLINE float load_float(FloatType type, const uint8_t *from) {
     if (type == F32) return load_f32(from);
     return type == F16 ? f16_to_f32(load_u16(from)) : bf16_to_f32(load_u16(from));
 }
-INLINE bool has_blocks(WeightType type) { return type == Q8_0 || type == Q4_0; }
-/* Bytes of the integers of BLOCK weights. */
-INLINE size_t block_bytes(WeightType type) {
-    return type == Q4_0 ? BLOCK / 2 : type == I16 ? BLOCK * 2 : BLOCK;
-}
+INLINE size_t integer_bytes(WeightType type) { return type == I8 ? 1 : 2; }
 
 typedef struct {
     size_t rows, run; /* row-major is {1, 0} */
@@ -39,8 +35,10 @@ typedef struct {
     size_t outputs, inputs;
     const uint8_t *data, *scales;
     size_t row_bytes, scale_row_bytes;
-    Tiling tiling; /* GGUF_BLOCKS: of the whole ROW_GROUPs; any rows after them are row-major */
-    FormId form;   /* block types */
+    /* Blocks that hold their own scales are tiled only in whole ROW_GROUPs. Any rows after those
+     * are row-major. */
+    Tiling tiling;
+    BlockTypeId block_type;      /* BLOCKS */
     float multiplier;            /* intgemm types */
     float activation_multiplier; /* Alpha types; 0 where each row gets its own */
     FloatType float_type;        /* this and the rest are for FLOATS */
@@ -48,13 +46,31 @@ typedef struct {
     bool fused;                  /* may use FMA, so that the bits depend on the ISA */
 } Matrix;
 
+INLINE bool has_scale_plane(const Matrix *matrix) { return matrix->scale_row_bytes != 0; }
+
+/* Products multiply by unsigned levels where they can, and take this off each of them afterwards.
+ * Five-bit types with an offset take off 16 and add 16 scales to the offset, which keeps a group's
+ * sum within 16 bits. */
+INLINE int32_t level_bias(const BlockType *type) {
+    return has_offsets(type) && type->codes.high.bits ? 16 : type->codes.zero;
+}
+
+/* Products round an offset, and the sum of activations that it multiplies, to 12 significant bits
+ * each. Their product is then exact, so FMA gives the same result as a multiply and an add. */
+#define SHORT_FLOAT_HALF 0x800
+#define SHORT_FLOAT_MASK (-2 * SHORT_FLOAT_HALF)
+
+INLINE float short_float(float value) {
+    return float_of((bits_of(value) + SHORT_FLOAT_HALF) & (uint32_t)SHORT_FLOAT_MASK);
+}
+
 /* A prepared row of activations for a block type is an array of these. The arrays have an entry
  * for each of the type's groups. */
 typedef struct {
     int8_t values[BLOCK];
     float scale;
-    int32_t starts[BLOCK / LEAST_GROUP]; /* of a kernel's sums: -(the weights' zero) * their sum */
-    float sums[BLOCK / LEAST_GROUP];     /* scale * their sum, for the weights' offsets */
+    int32_t starts[ACTIVATION_GROUPS]; /* of a kernel's sums: -(the weights' zero) * their sum */
+    float sums[ACTIVATION_GROUPS];     /* scale * their sum, for the weights' offsets */
 } ActivationBlock;
 
 /* For the intgemm types it is `row_bytes` of integers, zeros in the padding, and then this. A
@@ -85,11 +101,11 @@ typedef struct {
     void (*widen)(FloatType, const uint8_t *from, size_t count, uint8_t *floats);
     bool (*narrow)(FloatType, const uint8_t *floats, size_t count, uint8_t *to);
     float (*max_abs)(const uint8_t *floats, size_t count);
-    QuantizeStatus (*quantize_blocks)(WeightType, const uint8_t *floats, size_t blocks,
+    QuantizeStatus (*quantize_blocks)(BlockTypeId, const uint8_t *floats, size_t blocks,
                                       uint8_t *to);
     void (*quantize_integers)(WeightType, const uint8_t *floats, size_t count, float multiplier,
                               uint8_t *to);
-    void (*quantize_activations)(const uint8_t *floats, size_t blocks, FormId,
+    void (*quantize_activations)(const uint8_t *floats, size_t blocks, BlockTypeId,
                                  ActivationBlock *to);
 } Elementwise;
 

@@ -18,33 +18,48 @@ static PyObject *hold_matrix(Arguments *call, Matrix matrix, Bytes slab) {
     return finish(call, NULL);
 }
 
-BINDING(matrix) {
+/* Finish a matrix of an intgemm type, or of blocks with a scale plane. */
+static PyObject *hold_planes(Arguments *call, Matrix m, Bytes slab) {
+    bool blocks = m.type == BLOCKS;
+    require(call,
+            m.tiling.rows == 1 || (blocks ? m.tiling.run == BLOCK_RUN : m.tiling.run > BLOCK_RUN),
+            "the tiling belongs to another type");
+    if (!require(call,
+                 m.outputs && m.inputs && m.inputs <= MAX_INPUTS && !(blocks && m.inputs % BLOCK),
+                 "the type cannot hold this shape"))
+        return finish(call, NULL);
+    m.row_bytes = blocks ? m.inputs / BLOCK * tiled_bytes(&block_types[m.block_type])
+                         : round_up(m.inputs * integer_bytes(m.type), CACHE_LINE);
+    m.scale_row_bytes = blocks ? m.inputs / BLOCK * SCALE_BYTES : 0;
+    size_t rows_held = slab.size / (m.row_bytes + m.scale_row_bytes) / ROW_GROUP * ROW_GROUP;
+    if (!require(call, m.outputs <= rows_held, "the buffer is too short for the matrix"))
+        return finish(call, NULL);
+    m.data = slab.bytes;
+    m.scales = slab.bytes + round_up(m.outputs, ROW_GROUP) * m.row_bytes;
+    return hold_matrix(call, m, slab);
+}
+
+BINDING(intgemm_matrix) {
     BEGIN(8);
-    Matrix m = {0};
-    m.type = (WeightType)read_choice(&call, PLANE_TYPES);
+    Matrix m = {.type = (WeightType)read_choice(&call, INTGEMM_TYPES)};
     Bytes slab = read_bytes(&call, PyBUF_SIMPLE);
     m.outputs = read_size(&call);
     m.inputs = read_size(&call);
     m.tiling = read_tiling(&call);
     m.multiplier = read_float(&call);
     m.activation_multiplier = read_float(&call);
-    bool blocks = has_blocks(m.type);
-    require(&call,
-            m.tiling.rows == 1 || (blocks ? m.tiling.run == BLOCK_RUN : m.tiling.run > BLOCK_RUN),
-            "the tiling belongs to another type");
-    if (!require(&call,
-                 m.outputs && m.inputs && m.inputs <= MAX_INPUTS && !(blocks && m.inputs % BLOCK),
-                 "the type cannot hold this shape"))
-        return finish(&call, NULL);
-    m.row_bytes = round_up(m.inputs * block_bytes(m.type) / BLOCK, blocks ? 1 : CACHE_LINE);
-    m.scale_row_bytes = blocks ? m.inputs / BLOCK * SCALE_BYTES : 0;
-    size_t rows_held = slab.size / (m.row_bytes + m.scale_row_bytes) / ROW_GROUP * ROW_GROUP;
-    if (!require(&call, m.outputs <= rows_held, "the buffer is too short for the matrix"))
-        return finish(&call, NULL);
-    m.form = m.type == Q4_0 ? FORM_q4_0 : FORM_q8_0;
-    m.data = slab.bytes;
-    m.scales = slab.bytes + round_up(m.outputs, ROW_GROUP) * m.row_bytes;
-    return hold_matrix(&call, m, slab);
+    return hold_planes(&call, m, slab);
+}
+
+BINDING(scale_plane_matrix) {
+    BEGIN(6);
+    Matrix m = {.type = BLOCKS, .block_type = read_block_type(&call)};
+    require(&call, block_types[m.block_type].scale_plane, "the type has no scale plane");
+    Bytes slab = read_bytes(&call, PyBUF_SIMPLE);
+    m.outputs = read_size(&call);
+    m.inputs = read_size(&call);
+    m.tiling = read_tiling(&call);
+    return hold_planes(&call, m, slab);
 }
 
 BINDING(float_matrix) {
@@ -63,9 +78,9 @@ BINDING(float_matrix) {
     return hold_matrix(&call, m, bytes_of(floats));
 }
 
-static FormId read_gguf_form(Arguments *call) {
-    FormId id = (FormId)read_choice(call, FORMS);
-    require(call, !forms[id].scale_plane, "the type is not stored as GGUF's blocks");
+static BlockTypeId read_gguf_type(Arguments *call) {
+    BlockTypeId id = read_block_type(call);
+    require(call, !block_types[id].scale_plane, "the type is not stored as GGUF's blocks");
     return id;
 }
 
@@ -77,15 +92,16 @@ static size_t read_height(Arguments *call) {
 
 BINDING(gguf_matrix) {
     BEGIN(5);
-    Matrix m = {.type = GGUF_BLOCKS, .form = read_gguf_form(&call)};
+    Matrix m = {.type = BLOCKS, .block_type = read_gguf_type(&call)};
+    const BlockType *type = &block_types[m.block_type];
     Bytes blocks = read_bytes(&call, PyBUF_SIMPLE);
     m.outputs = read_size(&call);
     m.inputs = read_size(&call);
     m.tiling.rows = read_height(&call);
     m.data = m.scales = blocks.bytes;
-    m.row_bytes = m.inputs / forms[m.form].weights * forms[m.form].bytes;
+    m.row_bytes = m.inputs / type->weights * type->bytes;
     if (!require(&call,
-                 m.outputs && m.inputs && m.inputs % forms[m.form].weights == 0 &&
+                 m.outputs && m.inputs && m.inputs % type->weights == 0 &&
                      holds(blocks.size, m.outputs, m.row_bytes),
                  "the buffer does not hold a matrix of this shape"))
         return finish(&call, NULL);
@@ -94,11 +110,11 @@ BINDING(gguf_matrix) {
 
 BINDING(retile_gguf_blocks) {
     BEGIN(5);
-    FormId id = read_gguf_form(&call);
+    BlockTypeId id = read_gguf_type(&call);
     Bytes blocks = read_bytes(&call, PyBUF_WRITABLE);
     size_t row_bytes = read_size(&call), old = read_height(&call), wanted = read_height(&call);
-    if (!require(&call,
-                 row_bytes && row_bytes % forms[id].bytes == 0 && blocks.size % row_bytes == 0,
+    size_t block_bytes = block_types[id].bytes;
+    if (!require(&call, row_bytes && row_bytes % block_bytes == 0 && blocks.size % row_bytes == 0,
                  "the buffer does not hold whole rows of blocks"))
         return finish(&call, NULL);
     size_t rows = blocks.size / row_bytes / ROW_GROUP * ROW_GROUP;
@@ -106,32 +122,6 @@ BINDING(retile_gguf_blocks) {
     bool done = true;
     if (rows) WITHOUT_GIL(done = retile_in_place(id, stored, rows, row_bytes, wanted));
     return finish(&call, done ? Py_NewRef(Py_None) : PyErr_NoMemory());
-}
-
-BINDING(dequantize_gguf_blocks) {
-    BEGIN(4);
-    FormId id = read_gguf_form(&call);
-    Bytes blocks = read_bytes(&call, PyBUF_SIMPLE);
-    Floats to = read_floats(&call, PyBUF_WRITABLE);
-    size_t whole = blocks.size / forms[id].bytes;
-    require(&call, to.type == F32, "the output must be float32");
-    require(&call, blocks.size % forms[id].bytes == 0 && holds(to.count, whole, forms[id].weights),
-            "the blocks and the floats differ in length");
-    if (!require(&call, apart(bytes_of(to), blocks), OVERLAP)) return finish(&call, NULL);
-    WITHOUT_GIL(gguf_blocks_to_floats(id, blocks.bytes, whole, to.bytes));
-    return finish(&call, Py_NewRef(Py_None));
-}
-
-BINDING(gguf_forms) {
-    BEGIN(0);
-    PyObject *result = call.failed ? NULL : PyDict_New();
-    for (size_t id = 0; result && id < FORMS; id++) {
-        if (forms[id].scale_plane) continue;
-        PyObject *number = PyLong_FromSize_t(id);
-        if (!number || PyDict_SetItemString(result, forms[id].name, number) < 0) Py_CLEAR(result);
-        Py_XDECREF(number);
-    }
-    return result;
 }
 
 /* False at the first id that is out of range. Checking each as it is used is safe even if
@@ -189,12 +179,11 @@ BINDING(matmul) {
 }
 
 PyMethodDef matrix_methods[] = {
-    METHOD(matrix),
+    METHOD(intgemm_matrix),
+    METHOD(scale_plane_matrix),
     METHOD(float_matrix),
     METHOD(gguf_matrix),
     METHOD(retile_gguf_blocks),
-    METHOD(dequantize_gguf_blocks),
-    METHOD(gguf_forms),
     METHOD(dequantize_rows),
     METHOD(matmul),
     {NULL, NULL, 0, NULL},

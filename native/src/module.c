@@ -79,45 +79,61 @@ BINDING(max_abs) {
     return finish(&call, PyFloat_FromDouble(largest));
 }
 
-static bool require_blocks(Arguments *call, WeightType type, Floats floats, Bytes blocks) {
-    require(call, has_blocks(type), "the type has no blocks");
-    require(call, floats.count % BLOCK == 0, "the floats do not fill whole blocks");
-    require(call, holds(blocks.size, floats.count / BLOCK, SCALE_BYTES + block_bytes(type)),
+/* Give each type's id, weights, bytes, group, whether it has a scale plane, and where its scale and
+ * its offset lie if they are f16. */
+BINDING(block_types) {
+    BEGIN(0);
+    PyObject *result = call.failed ? NULL : PyDict_New();
+    for (int id = 0; result && id < BLOCK_TYPES; id++) {
+        const BlockType *type = &block_types[id];
+        const char *halves = type->exponent_scale ? "()" : has_offsets(type) ? "(ii)" : "(i)";
+        PyObject *entry = Py_BuildValue("iiiiNN", id, type->weights, type->bytes, type->group,
+                                        PyBool_FromLong(type->scale_plane),
+                                        Py_BuildValue(halves, type->scale_at, type->offset_at));
+        if (!entry || PyDict_SetItemString(result, type->name, entry) < 0) Py_CLEAR(result);
+        Py_XDECREF(entry);
+    }
+    return result;
+}
+
+static bool require_blocks(Arguments *call, const BlockType *type, Floats floats, Bytes blocks) {
+    require(call, floats.count % type->weights == 0, "the floats do not fill whole blocks");
+    require(call, holds(blocks.size, floats.count / type->weights, type->bytes),
             "the blocks and the floats differ in length");
     return require(call, apart(bytes_of(floats), blocks), OVERLAP);
 }
 
 BINDING(quantize_blocks) {
     BEGIN(4);
-    WeightType type = (WeightType)read_choice(&call, PLANE_TYPES);
+    BlockTypeId id = read_block_type(&call);
     Floats from = read_floats(&call, PyBUF_SIMPLE);
     Bytes blocks = read_bytes(&call, PyBUF_WRITABLE);
-    if (!require_blocks(&call, type, from, blocks)) return finish(&call, NULL);
+    require(&call, id == TYPE_q8_0 || id == TYPE_q4_0, "the type needs round_blocks");
+    if (!require_blocks(&call, &block_types[id], from, blocks)) return finish(&call, NULL);
     const Kernels *kernels = selected;
     QuantizeStatus status;
-    WITHOUT_GIL(status = floats_to_blocks(kernels, type, from, blocks.bytes));
+    WITHOUT_GIL(status = floats_to_blocks(kernels, id, from, blocks.bytes));
     return finish(&call, PyLong_FromLong(status));
 }
 
 BINDING(dequantize_blocks) {
     BEGIN(4);
-    WeightType type = (WeightType)read_choice(&call, PLANE_TYPES);
+    BlockTypeId id = read_block_type(&call);
     Bytes blocks = read_bytes(&call, PyBUF_SIMPLE);
     Floats to = read_floats(&call, PyBUF_WRITABLE);
     require(&call, to.type == F32, "the output must be float32");
-    if (!require_blocks(&call, type, to, blocks)) return finish(&call, NULL);
-    WITHOUT_GIL(blocks_to_floats(type, blocks.bytes, to.count / BLOCK, to.bytes));
+    if (!require_blocks(&call, &block_types[id], to, blocks)) return finish(&call, NULL);
+    WITHOUT_GIL(blocks_to_floats(id, blocks.bytes, to.count / block_types[id].weights, to.bytes));
     return finish(&call, Py_NewRef(Py_None));
 }
 
 BINDING(quantize_integers) {
     BEGIN(5);
-    WeightType type = (WeightType)read_choice(&call, PLANE_TYPES);
+    WeightType type = (WeightType)read_choice(&call, INTGEMM_TYPES);
     Floats from = read_floats(&call, PyBUF_SIMPLE);
     float multiplier = read_float(&call);
     Bytes to = read_bytes(&call, PyBUF_WRITABLE);
-    require(&call, !has_blocks(type), "the type has blocks");
-    require(&call, holds(to.size, from.count, type == I8 ? 1 : 2),
+    require(&call, holds(to.size, from.count, integer_bytes(type)),
             "the input and the output differ in length");
     if (!require(&call, apart(bytes_of(from), to), OVERLAP)) return finish(&call, NULL);
     const Kernels *kernels = selected;
@@ -170,6 +186,7 @@ static PyMethodDef methods[] = {
     METHOD(share_threads),
     METHOD(cast),
     METHOD(max_abs),
+    METHOD(block_types),
     METHOD(quantize_blocks),
     METHOD(dequantize_blocks),
     METHOD(quantize_integers),
@@ -193,8 +210,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     }
     PyObject *module = PyModule_Create(&definition);
 #define ADD(constant) (PyModule_AddIntMacro(module, constant) == 0)
-    if (module && !(ADD(F32) && ADD(F16) && ADD(BF16) && ADD(Q8_0) && ADD(Q4_0) && ADD(I8) &&
-                    ADD(I16) && ADD(QUANTIZED) && ADD(NOT_FINITE) && ADD(SCALE_OVERFLOW) &&
+    if (module && !(ADD(F32) && ADD(F16) && ADD(BF16) && ADD(I8) && ADD(I16) &&
+                    ADD(QUANTIZED) && ADD(NOT_FINITE) && ADD(SCALE_OVERFLOW) &&
                     PyModule_AddFunctions(module, matrix_methods) == 0 &&
                     PyModule_AddFunctions(module, rounding_methods) == 0 &&
                     PyModule_AddFunctions(module, runtime_methods) == 0))

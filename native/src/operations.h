@@ -19,19 +19,18 @@ INLINE Tiling scale_tiling(Tiling data) {
 /* floats.c */
 bool cast_floats(const Kernels *, Floats from, Floats to); /* false if a finite value overflowed */
 float largest_float(const Kernels *, Floats);
-QuantizeStatus floats_to_blocks(const Kernels *, WeightType, Floats, uint8_t *blocks);
+QuantizeStatus floats_to_blocks(const Kernels *, BlockTypeId, Floats, uint8_t *blocks);
 void floats_to_integers(const Kernels *, WeightType, Floats, float multiplier, uint8_t *integers);
 
 /* dequantize.c */
-void blocks_to_floats(WeightType, const uint8_t *blocks, size_t count, uint8_t *floats);
-void gguf_blocks_to_floats(FormId, const uint8_t *blocks, size_t count, uint8_t *floats);
+void blocks_to_floats(BlockTypeId, const uint8_t *blocks, size_t count, uint8_t *floats);
 
 /* reorder.c; `rows` is a multiple of both tile heights, and `row_bytes` of both runs. */
 void reorder_rows(const uint8_t *from, uint8_t *to, size_t rows, size_t row_bytes, Tiling old,
                   Tiling wanted);
 bool reorder_in_place(uint8_t *plane, size_t rows, size_t row_bytes, Tiling old, Tiling wanted);
 /* The same for whole ROW_GROUPs of GGUF's blocks, between tiles of two heights. */
-bool retile_in_place(FormId, BlockRows, size_t rows, size_t row_bytes, size_t wanted_height);
+bool retile_in_place(BlockTypeId, BlockRows, size_t rows, size_t row_bytes, size_t wanted_height);
 
 /* copy.c */
 void copy_uncached(const uint8_t *from, uint8_t *to, size_t size);

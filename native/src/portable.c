@@ -29,16 +29,7 @@ INLINE int32_t dot_int8(const int8_t *weights, const int8_t *activations, size_t
     return sum;
 }
 
-INLINE int32_t dot_q4_0(const uint8_t *nibbles, const ActivationBlock *block) {
-    int8_t weights[BLOCK];
-    NO_UNROLL for (size_t i = 0; i < BLOCK / 2; i++) {
-        weights[i] = nibbles[i] & 15;
-        weights[i + BLOCK / 2] = nibbles[i] >> 4;
-    }
-    return dot_int8(weights, block->values, BLOCK) + block->starts[0];
-}
-
-INLINE void multiply_planes(WeightType type, const Panel *panel) {
+INLINE void multiply_planes(const BlockType *type, const Panel *panel) {
     size_t blocks = panel->scale_row_bytes / SCALE_BYTES;
     for (size_t output = 0; output < panel->outputs; output++) {
         const uint8_t *data = panel->data + output * panel->row_bytes;
@@ -48,9 +39,9 @@ INLINE void multiply_planes(WeightType type, const Panel *panel) {
                 (const ActivationBlock *)(panel->activations + row * panel->activation_stride);
             float total = 0;
             for (size_t b = 0; b < blocks; b++) {
-                const uint8_t *weights = data + b * block_bytes(type);
-                int32_t sum = type == Q8_0 ? dot_int8((const int8_t *)weights, x[b].values, BLOCK)
-                                           : dot_q4_0(weights, &x[b]);
+                int8_t room[BLOCK];
+                const int8_t *levels = plane_levels(type, data + b * tiled_bytes(type), room);
+                int32_t sum = dot_int8(levels, x[b].values, BLOCK);
                 float scale = f16_to_f32(load_u16(scales + b * SCALE_BYTES)) * x[b].scale;
                 total += (float)sum * scale;
             }
@@ -61,34 +52,35 @@ INLINE void multiply_planes(WeightType type, const Panel *panel) {
 
 #define PASS_ROWS 32 /* of activations, that share one decoding of a block */
 
-INLINE float add_terms(const Form *form, size_t size, const DecodedBlock *weights,
+INLINE float add_terms(const BlockType *type, size_t size, const DecodedBlock *weights,
                        const ActivationBlock *blocks, float total) {
-    for (size_t first = 0, group = 0; first < form->weights; first += size, group++) {
+    for (size_t first = 0, group = 0; first < type->weights; first += size, group++) {
         const ActivationBlock *x = &blocks[first / BLOCK];
         size_t within = first % BLOCK / size;
-        int32_t sum = dot_int8(weights->values + first, x->values + first % BLOCK, size);
-        float scale = weights->scales[group], offset = has_offsets(form) ? weights->offsets[group] : 0;
-        total += (float)(has_offsets(form) ? sum + x->starts[within] : sum) * (scale * x->scale);
-        if (has_offsets(form))
-            total += short_float(form->zero ? scale * form->zero + offset : offset) * x->sums[within];
+        int32_t sum = dot_int8(weights->levels + first, x->values + first % BLOCK, size);
+        float scale = weights->scales[group], offset = has_offsets(type) ? weights->offsets[group] : 0;
+        total += (float)(has_offsets(type) ? sum + x->starts[within] : sum) * (scale * x->scale);
+        if (!has_offsets(type)) continue;
+        if (level_bias(type)) offset = scale * (float)level_bias(type) + offset;
+        total += short_float(offset) * x->sums[within];
     }
     return total;
 }
 
 /* One row of GGUF's blocks by up to PASS_ROWS of activations, from `row`. */
 static void multiply_gguf_row(const Panel *panel, size_t output, size_t row) {
-    const Form *form = &forms[panel->matrix->form];
+    const BlockType *type = &block_types[panel->matrix->block_type];
     size_t rows = min_size(PASS_ROWS, panel->batch - row);
     const uint8_t *block = panel->data + output * panel->row_bytes;
     float totals[PASS_ROWS] = {0};
-    for (size_t k = 0; k < panel->matrix->inputs; k += form->weights, block += form->bytes) {
+    for (size_t k = 0; k < panel->matrix->inputs; k += type->weights, block += type->bytes) {
         DecodedBlock weights;
-        decode_block(panel->matrix->form, block, &weights);
+        decode_block(panel->matrix->block_type, block, &weights);
         for (size_t r = 0; r < rows; r++) {
             const uint8_t *prepared = panel->activations + (row + r) * panel->activation_stride;
             const ActivationBlock *x = (const ActivationBlock *)prepared + k / BLOCK;
-            totals[r] = form->group == BLOCK ? add_terms(form, BLOCK, &weights, x, totals[r])
-                                             : add_terms(form, LEAST_GROUP, &weights, x, totals[r]);
+            totals[r] = type->group == BLOCK ? add_terms(type, BLOCK, &weights, x, totals[r])
+                                             : add_terms(type, MIN_GROUP, &weights, x, totals[r]);
         }
     }
     for (size_t r = 0; r < rows; r++) store_output(panel, row + r, output, totals[r]);
@@ -116,8 +108,9 @@ INLINE void multiply_integers(WeightType type, const Panel *panel) {
 }
 
 static void multiply_blocks(const Panel *panel) {
-    if (panel->matrix->type == Q8_0) multiply_planes(Q8_0, panel);
-    else if (panel->matrix->type == Q4_0) multiply_planes(Q4_0, panel);
+    BlockTypeId id = panel->matrix->block_type;
+    if (id == TYPE_q8_0) multiply_planes(BLOCK_TYPE(q8_0), panel);
+    else if (id == TYPE_q4_0) multiply_planes(BLOCK_TYPE(q4_0), panel);
     else
         for (size_t output = 0; output < panel->outputs; output++)
             for (size_t row = 0; row < panel->batch; row += PASS_ROWS)

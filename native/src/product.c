@@ -6,22 +6,19 @@
 #define MULTIPLIER_BITS 6        /* significant bits of an int8 row's multiplier */
 #define MAX_MULTIPLIER 0x1p120f  /* for rows of zeros, or nearly */
 
-static bool has_form(const Matrix *matrix) {
-    return has_blocks(matrix->type) || matrix->type == GGUF_BLOCKS;
-}
-
 bool same_preparation(const Matrix *a, const Matrix *b) {
     if (a->inputs != b->inputs) return false;
-    if (!has_form(a) || !has_form(b))
+    if (a->type != BLOCKS || b->type != BLOCKS)
         return a->type == b->type && a->activation_multiplier == b->activation_multiplier;
-    const Form *first = &forms[a->form], *second = &forms[b->form];
-    return first->group == second->group && first->zero == second->zero &&
-           first->wide == second->wide && has_offsets(first) == has_offsets(second);
+    const BlockType *first = &block_types[a->block_type], *second = &block_types[b->block_type];
+    return first->group == second->group && level_bias(first) == level_bias(second) &&
+           first->codes.is_signed == second->codes.is_signed &&
+           has_offsets(first) == has_offsets(second);
 }
 
 size_t prepared_bytes(const Matrix *matrix) {
     size_t size = matrix->row_bytes + sizeof(ActivationScale);
-    if (has_form(matrix)) size = matrix->inputs / BLOCK * sizeof(ActivationBlock);
+    if (matrix->type == BLOCKS) size = matrix->inputs / BLOCK * sizeof(ActivationBlock);
     if (matrix->type == FLOATS) size = (matrix->inputs + SUM_LANES) * sizeof(float);
     /* An odd number of lines spreads the same place of many rows over all of a cache's sets. */
     return (divide_up(size, CACHE_LINE) | 1) * CACHE_LINE;
@@ -53,8 +50,8 @@ static void prepare_integers(const Elementwise *kernels, const Matrix *matrix, c
 
 void prepare_row(const Kernels *kernels, const Matrix *matrix, const uint8_t *x,
                  uint8_t *prepared) {
-    if (has_form(matrix)) {
-        kernels->elementwise->quantize_activations(x, matrix->inputs / BLOCK, matrix->form,
+    if (matrix->type == BLOCKS) {
+        kernels->elementwise->quantize_activations(x, matrix->inputs / BLOCK, matrix->block_type,
                                                    (ActivationBlock *)prepared);
     } else if (matrix->type == FLOATS) {
         size_t size = matrix->inputs * sizeof(float);
@@ -95,7 +92,7 @@ static bool multiply_reordering(const Kernels *kernels, const Panel *whole, Tili
         Panel panel = part_of(whole, first, OUTPUT_STEP);
         size_t rows = round_up(panel.outputs, ROW_GROUP);
         reorder_rows(panel.data, data, rows, panel.row_bytes, matrix->tiling, own);
-        if (has_blocks(matrix->type))
+        if (has_scale_plane(matrix))
             reorder_rows(panel.scales, scales, rows, panel.scale_row_bytes,
                          scale_tiling(matrix->tiling), scale_tiling(own));
         panel.data = data;
@@ -120,7 +117,7 @@ static bool multiply_gguf_blocks(const Kernels *kernels, const Panel *whole, siz
         BlockRows to = {thread_scratch(WEIGHT_SCRATCH, room), own};
         if (!to.bytes) return false;
         if (panel.outputs < ROW_GROUP) memset(to.bytes, 0, room);
-        retile_blocks(matrix->form, from, to, panel.outputs, matrix->row_bytes);
+        retile_blocks(matrix->block_type, from, to, panel.outputs, matrix->row_bytes);
         panel.data = to.bytes;
         run_kernel(kernels, &panel);
     }
@@ -146,10 +143,11 @@ bool multiply_outputs(const Kernels *kernels, const Matrix *matrix, size_t first
         .out = operands.out,
         .out_stride = operands.out_stride,
     };
-    if (matrix->type == GGUF_BLOCKS) return multiply_gguf_blocks(kernels, &panel, first);
+    bool blocks = matrix->type == BLOCKS;
+    if (blocks && !has_scale_plane(matrix)) return multiply_gguf_blocks(kernels, &panel, first);
     if (matrix->type != FLOATS) {
-        panel.weight_scale = has_blocks(matrix->type) ? 0 : 1 / matrix->multiplier;
-        Tiling own = has_blocks(matrix->type) ? kernels->block_tiling : kernels->intgemm_tiling;
+        panel.weight_scale = blocks ? 0 : 1 / matrix->multiplier;
+        Tiling own = blocks ? kernels->block_tiling : kernels->intgemm_tiling;
         if (!same_tiling(matrix->tiling, own)) return multiply_reordering(kernels, &panel, own);
     }
     run_kernel(kernels, &panel);

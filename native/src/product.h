@@ -11,7 +11,7 @@
 #define OUTPUT_STEP 32 /* ranges of outputs are fastest in multiples of this */
 #define BATCH_STEP 12  /* and ranges of rows in multiples of this */
 
-/* Of a matrix of GGUF_BLOCKS. */
+/* Of a matrix of blocks that hold their own scales. */
 INLINE size_t tiled_rows(const Matrix *matrix) { return matrix->outputs / ROW_GROUP * ROW_GROUP; }
 INLINE size_t tile_height(const Matrix *matrix, size_t row) {
     return row < tiled_rows(matrix) ? matrix->tiling.rows : 1;

@@ -163,7 +163,7 @@ bool reorder_in_place(uint8_t *plane, size_t rows, size_t row_bytes, Tiling old,
     return true;
 }
 
-bool retile_in_place(FormId form, BlockRows stored, size_t rows, size_t row_bytes,
+bool retile_in_place(BlockTypeId id, BlockRows stored, size_t rows, size_t row_bytes,
                      size_t wanted_height) {
     size_t group_bytes = ROW_GROUP * row_bytes;
     BlockRows copy = {thread_scratch(WEIGHT_SCRATCH, group_bytes), stored.height};
@@ -171,7 +171,7 @@ bool retile_in_place(FormId form, BlockRows stored, size_t rows, size_t row_byte
     for (size_t row = 0; row < rows; row += ROW_GROUP) {
         BlockRows group = {stored.bytes + row * row_bytes, wanted_height};
         memcpy(copy.bytes, group.bytes, group_bytes);
-        retile_blocks(form, copy, group, ROW_GROUP, row_bytes);
+        retile_blocks(id, copy, group, ROW_GROUP, row_bytes);
     }
     return true;
 }

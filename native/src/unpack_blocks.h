@@ -1,10 +1,9 @@
 /* Reading a block type's tiles, for any ISA that defines the vector operations which ssse3.c lists.
  *
- * A tile is LANES rows of weights, and each lane of a vector belongs to one of them. `form` is
+ * A tile is LANES rows of weights, and each lane of a vector belongs to one of them. `type` is
  * always a constant, so that only its own type's steps are compiled. */
 
 #define RUNS (BLOCK / BLOCK_RUN)
-#define MAX_GROUPS (BLOCK / LEAST_GROUP)
 #define EVERY_BYTE 0x01010101
 #define TOP_BYTE 0x01000000
 
@@ -21,28 +20,30 @@ INLINE Ints read_codes(const uint8_t *block, CodeField field, unsigned weight, u
     return move_bits(load_ints(block + range.at * LANES), range.shift, range.count, position);
 }
 
-/* The values of BLOCK_RUN weights from `weight`, a byte each. */
-INLINE Ints read_values(const Form *form, const uint8_t *block, unsigned weight) {
-    Ints codes = read_codes(block, form->low, weight, 0);
-    if (form->high.bits)
-        codes = or_ints(codes, read_codes(block, tiled_high_field(form), weight, form->low.bits));
-    return form->table ? look_up(form->table, codes) : codes;
+/* The levels of BLOCK_RUN weights from `weight`, a byte each, with the codes' zero still added. */
+INLINE Ints read_levels(const BlockType *type, const uint8_t *block, unsigned weight) {
+    const ScalarCodes codes = tiled_codes(type);
+    Ints merged = read_codes(block, codes.low, weight, 0);
+    if (codes.high.bits)
+        merged = or_ints(merged, read_codes(block, codes.high, weight, codes.low.bits));
+    return codes.table ? look_up(codes.table, merged) : merged;
 }
 
 /* The run that holds a range, with that range's bits of every byte moved to `position`. */
-INLINE Ints read_run(const Form *form, const uint8_t *block, BitRange range, unsigned position) {
-    Ints run = range.at >= form->body ? load_ints(block + range.at / BLOCK_RUN * VECTOR_BYTES)
-                                      : shift_left(load_shorts(block + SCALE_BYTES * LANES), 16);
+INLINE Ints read_run(const BlockType *type, const uint8_t *block, BitRange range, unsigned position) {
+    Ints run = range.at >= body_start(type)
+                   ? load_ints(block + range.at / BLOCK_RUN * VECTOR_BYTES)
+                   : shift_left(load_shorts(block + SCALE_BYTES * LANES), 16);
     return move_bits(run, range.shift, range.count, position);
 }
 
 /* A group's integer times TOP_BYTE: left in the top byte, it needs no step to extend its sign.
  * Four groups usually share all but the last steps, which the compiler then takes once. */
-INLINE Reals read_integers(const Form *form, const uint8_t *block, IntegerField field) {
+INLINE Reals read_multiples(const BlockType *type, const uint8_t *block, MultipleField field) {
     unsigned low_byte = field.low.at % BLOCK_RUN, high_byte = field.high.at % BLOCK_RUN;
-    Ints run = read_run(form, block, field.low, 0);
+    Ints run = read_run(type, block, field.low, 0);
     if (field.high.count) {
-        Ints high = read_run(form, block, field.high, field.low.count);
+        Ints high = read_run(type, block, field.high, field.low.count);
         if (high_byte > low_byte) high = shift_right(high, 8 * (high_byte - low_byte));
         if (high_byte < low_byte) high = shift_left(high, 8 * (low_byte - high_byte));
         run = or_ints(run, high);
@@ -52,7 +53,7 @@ INLINE Reals read_integers(const Form *form, const uint8_t *block, IntegerField 
     return to_reals(field.zero ? add_ints(run, splat_int(-field.zero * TOP_BYTE)) : run);
 }
 
-/* As power_of_two in forms.c. */
+/* As power_of_two in block_types.c. */
 INLINE Reals read_powers_of_two(const uint8_t *from) {
     Ints doubled = add_ints(load_bytes(from), splat_int(2 * HALF_EXPONENT_REBIAS));
     Ints lesser = shift_right(doubled, 1), greater = shift_right(add_ints(doubled, splat_int(1)), 1);
@@ -70,25 +71,26 @@ typedef struct {
     Reals scale, offset;
 } Scales;
 
-INLINE Scales read_block_scales(const Form *form, const uint8_t *block, const uint8_t *plane) {
-    const uint8_t *scale = form->scale_plane ? plane : block + form->scale_at * LANES;
-    Scales by = {form->packing == EXPONENT ? read_powers_of_two(scale) : load_halves(scale),
-                 has_offsets(form) ? load_halves(block + form->offset_at * LANES) : splat_real(0)};
-    if (has_integers(form)) {
+INLINE Scales read_block_scales(const BlockType *type, const uint8_t *block, const uint8_t *plane) {
+    const uint8_t *scale = type->scale_plane ? plane : block + type->scale_at * LANES;
+    Scales by = {type->exponent_scale ? read_powers_of_two(scale) : load_halves(scale),
+                 has_offsets(type) ? load_halves(block + type->offset_at * LANES) : splat_real(0)};
+    if (has_multiples(type)) {
         by.scale = multiply_reals(by.scale, splat_real(1.0f / TOP_BYTE));
         by.offset = multiply_reals(by.offset, splat_real(-1.0f / TOP_BYTE));
     }
     return by;
 }
 
-INLINE Scales read_group_scales(const Form *form, const uint8_t *block, Scales by, unsigned group) {
-    if (has_integers(form))
-        by.scale = multiply_reals(by.scale, read_integers(form, block, scale_field(form, group)));
-    if (!has_offsets(form)) return by;
-    if (has_integers(form))
-        by.offset = multiply_reals(by.offset, read_integers(form, block, offset_field(form, group)));
+INLINE Scales read_group_scales(const BlockType *type, const uint8_t *block, Scales by, unsigned group) {
+    if (has_multiples(type))
+        by.scale = multiply_reals(by.scale, read_multiples(type, block, scale_multiple_field(type, group)));
+    if (!has_offsets(type)) return by;
+    if (has_multiples(type))
+        by.offset = multiply_reals(by.offset, read_multiples(type, block, offset_multiple_field(type, group)));
     /* The zero is a power of two, so FMA changes nothing. */
-    if (form->zero) by.offset = multiply_add(by.scale, splat_real(form->zero), by.offset);
+    if (level_bias(type))
+        by.offset = multiply_add(by.scale, splat_real((float)level_bias(type)), by.offset);
     by.offset = short_reals(by.offset);
     return by;
 }

@@ -12,17 +12,17 @@ static const Rounders *selected_rounders(void) {
     return &baseline_rounders;
 }
 
-static const BlockType *read_block_type(Arguments *call) {
-    PyObject *name = read_object(call);
-    for (size_t i = 0; name && PyUnicode_Check(name) && i < block_type_count; i++)
-        if (!PyUnicode_CompareWithASCIIString(name, block_types[i].name)) return &block_types[i];
-    require(call, false, "no such block type");
-    return block_types;
+/* One argument: the id of a block type. */
+static Search read_search(Arguments *call) {
+    Search search;
+    require(call, init_search(read_block_type(call), &search), "the type cannot be produced");
+    return search;
 }
 
 BINDING(round_blocks) {
     BEGIN(5);
-    const BlockType *type = read_block_type(&call);
+    const Search search = read_search(&call);
+    const BlockType *type = search.type;
     Floats weights = read_floats(&call, PyBUF_SIMPLE);
     bool weighted = !skip_none(&call);
     Bytes importance = weighted ? read_bytes(&call, PyBUF_SIMPLE) : (Bytes){NULL, 0};
@@ -39,7 +39,7 @@ BINDING(round_blocks) {
     require(&call, apart(bytes_of(weights), blocks) && apart(importance, blocks),
             "the output overlaps an input");
     if (call.failed) return finish(&call, NULL);
-    Rounding job = {type, weights, importance.bytes, columns, blocks.bytes};
+    Rounding job = {&search, weights, importance.bytes, columns, blocks.bytes};
     const Rounders *rounders = selected_rounders();
     const Elementwise *kernels = selected_kernels()->elementwise;
     QuantizeStatus status;
@@ -49,7 +49,7 @@ BINDING(round_blocks) {
 
 /* Whether `order` lists each place in a block once, a group at a time. */
 static bool is_order(const BlockType *type, const uint8_t *order) {
-    bool seen[MAX_BLOCK] = {false};
+    bool seen[SUPER_BLOCK] = {false};
     for (int i = 0; i < type->weights; i++) {
         int place = order[i], leader = order[i - i % type->group];
         if (place >= type->weights || seen[place] || place / type->group != leader / type->group)
@@ -61,7 +61,8 @@ static bool is_order(const BlockType *type, const uint8_t *order) {
 
 BINDING(round_with_feedback) {
     BEGIN(4);
-    const BlockType *type = read_block_type(&call);
+    const Search search = read_search(&call);
+    const BlockType *type = search.type;
     Bytes columns = read_bytes(&call, PyBUF_WRITABLE), plan = read_bytes(&call, PyBUF_SIMPLE);
     Bytes blocks = read_bytes(&call, PyBUF_WRITABLE);
     size_t width = (size_t)type->weights, row_bytes = width * sizeof(float);
@@ -74,7 +75,7 @@ BINDING(round_with_feedback) {
             "the output overlaps an input");
     if (call.failed) return finish(&call, NULL);
     const uint8_t *costs = plan.bytes + width;
-    Feedback job = {type, rows, columns.bytes, plan.bytes, costs, costs + row_bytes, blocks.bytes};
+    Feedback job = {&search, rows, columns.bytes, plan.bytes, costs, costs + row_bytes, blocks.bytes};
     const Rounders *rounders = selected_rounders();
     const Elementwise *kernels = selected_kernels()->elementwise;
     QuantizeStatus status;
@@ -82,14 +83,7 @@ BINDING(round_with_feedback) {
     return finish(&call, PyLong_FromLong(status));
 }
 
-BINDING(group_size) {
-    BEGIN(1);
-    const BlockType *type = read_block_type(&call);
-    return finish(&call, call.failed ? NULL : PyLong_FromLong(type->group));
-}
-
 PyMethodDef rounding_methods[] = {
-    METHOD(group_size),
     METHOD(round_with_feedback),
     METHOD(round_blocks),
     {NULL, NULL, 0, NULL},

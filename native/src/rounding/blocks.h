@@ -25,66 +25,84 @@ INLINE bool all_finite(Reals reals) {
     return finite;
 }
 
-INLINE void store_multiples(const BlockType *type, Blocks *blocks, int group, Grid multiples) {
-    blocks->integers[MULTIPLES + group] = multiples.step;
-    blocks->integers[MULTIPLES + type->weights / type->group + group] = multiples.base;
+/* One byte of LANES blocks, each widened to the size of a lane. */
+typedef uint32_t LaneBytes[LANES];
+
+/* Add `zero` to whole numbers, and put their bits from `position` up into a range of the blocks. */
+INLINE void write_bits(LaneBytes *bytes, BitRange range, Reals numbers, int zero,
+                       unsigned position) {
+    Lanes lanes = lanes_of(numbers);
+    uint32_t mask = (1u << range.count) - 1;
+    NO_UNROLL for (int lane = 0; lane < LANES; lane++) {
+        uint32_t stored = (uint32_t)((int32_t)lanes.lane[lane] + zero);
+        bytes[range.at][lane] |= (stored >> position & mask) << range.shift;
+    }
 }
 
-/* Write the first `count` lanes as blocks that start `stride` bytes apart. */
-static void pack(const BlockType *type, const Blocks *blocks, size_t count, uint8_t *to,
-                 size_t stride) {
-    uint32_t bytes[MAX_BLOCK_BYTES][LANES];
-    memset(bytes, 0, (size_t)type->bytes * sizeof *bytes);
-    for (const Field *field = type->fields; field < type->fields + MAX_FIELDS; field++) {
-        int32_t bias = field->first < MULTIPLES ? type->codes.bias : type->multiples.bias;
-        uint32_t mask = (1u << field->bits) - 1;
-        int byte = field->byte, bit = field->bit, shift = field->shift;
-        for (int done = 0; done < field->count; done += field->run) {
-            for (int i = 0; i < field->run; i++) {
-                Lanes integers = lanes_of(blocks->integers[field->first + done + i]);
-                NO_UNROLL for (int lane = 0; lane < LANES; lane++) {
-                    uint32_t stored = (uint32_t)((int32_t)integers.lane[lane] + bias);
-                    bytes[byte + i][lane] |= (stored >> shift & mask) << bit;
-                }
-            }
-            bit = (bit + field->bits) % 8;
-            if (!bit) byte += field->run;
-        }
+INLINE void write_codes(LaneBytes *bytes, const BlockType *type, CodeField field, unsigned position,
+                        const Reals *codes) {
+    const Reals *end = codes + type->weights;
+    int zero = type->codes.zero;
+    for (unsigned index = 0; codes < end; index++) {
+        BitRange range = span_bits(field, index);
+        for (size_t i = 0; i < field.span; i++)
+            write_bits(bytes + i, range, *codes++, zero, position);
+    }
+}
+
+INLINE void write_multiples(LaneBytes *bytes, MultipleField field, Reals multiples) {
+    write_bits(bytes, field.low, multiples, field.zero, 0);
+    if (field.high.count) write_bits(bytes, field.high, multiples, field.zero, field.low.count);
+}
+
+/* Write the first `count` lanes as GGUF's blocks, one after another. */
+static void pack(const BlockType *type, const Blocks *blocks, size_t count, uint8_t *to) {
+    const ScalarCodes codes = type->codes;
+    const size_t size = type->bytes;
+    LaneBytes bytes[MAX_BLOCK_BYTES];
+    memset(bytes, 0, size * sizeof *bytes);
+    write_codes(bytes, type, codes.low, 0, blocks->codes);
+    if (codes.high.bits) write_codes(bytes, type, codes.high, codes.low.bits, blocks->codes);
+    for (unsigned group = 0; has_multiples(type) && group * type->group < type->weights; group++) {
+        const Grid *multiples = &blocks->multiples[group];
+        write_multiples(bytes, scale_multiple_field(type, group), multiples->step);
+        if (has_offsets(type))
+            write_multiples(bytes, offset_multiple_field(type, group), multiples->base);
     }
     Lanes scales = lanes_of(blocks->scale);
-    Lanes offsets = lanes_of(has_groups(type) ? magnitude(blocks->offset) : blocks->offset);
-    for (size_t lane = 0; lane < count; lane++, to += stride) {
-        for (int i = 0, size = type->bytes; i < size; i++) to[i] = (uint8_t)bytes[i][lane];
+    Lanes offsets = lanes_of(has_multiples(type) ? magnitude(blocks->offset) : blocks->offset);
+    for (size_t lane = 0; lane < count; lane++, to += size) {
+        for (size_t i = 0; i < size; i++) to[i] = (uint8_t)bytes[i][lane];
         store_u16(to + type->scale_at, f32_to_f16(scales.lane[lane]));
-        if (type->levels == SHIFTED) store_u16(to + type->offset_at, f32_to_f16(offsets.lane[lane]));
+        if (has_offsets(type)) store_u16(to + type->offset_at, f32_to_f16(offsets.lane[lane]));
     }
 }
 
 /* A weight's cost grows by `emphasis` for each mean magnitude of its block that it measures. That
  * brings models closer with IQ4's levels, which are sparse at the ends, and not with even ones. */
-INLINE void weigh(const BlockType *type, Blocks *blocks) {
+INLINE void weigh(const Search *search, Blocks *blocks) {
     Reals total = splat(0);
-    for (int i = 0; i < type->weights; i++) total = add(total, magnitude(blocks->values[i]));
-    Reals growth = ratio(splat(type->emphasis * (float)type->weights), total);
-    for (int i = 0; i < type->weights; i++) {
+    for (int i = 0; i < search->weights; i++) total = add(total, magnitude(blocks->values[i]));
+    Reals growth = ratio(splat(search->settings.emphasis * (float)search->weights), total);
+    for (int i = 0; i < search->weights; i++) {
         Reals factor = add(splat(1), multiply(growth, magnitude(blocks->values[i])));
         blocks->costs[i] = multiply(blocks->costs[i], factor);
     }
 }
 
 /* Give false if the scale or offset overflows. */
-INLINE bool round_to_nearest(Levels levels, const BlockType *type, Blocks *blocks) {
+INLINE bool round_to_nearest(Levels levels, const Search *search, Blocks *blocks) {
     Grid grids[MAX_GROUPS];
-    search_block(levels, type, blocks, grids);
+    search_block(levels, search, blocks, grids);
     if (!all_finite(blocks->scale) || !all_finite(blocks->offset)) return false;
-    for (int group = 0, first = 0; first < type->weights; group++, first += type->group) {
-        Grid multiples = search_multiples(levels, type, blocks, first, grids[group]);
-        store_multiples(type, blocks, group, multiples);
+    for (int group = 0, first = 0; first < search->weights; group++, first += search->group) {
+        Grid multiples = search_multiples(levels, search, blocks, first, grids[group]);
+        blocks->multiples[group] = multiples;
         Grid grid = stored_grid(blocks, multiples);
         Reals inverse = ratio(splat(1), grid.step);
-        for (int i = first; i < first + type->group; i++) {
+        for (int i = first; i < first + search->group; i++) {
             Reals position = multiply(above_base(levels, blocks->values[i], grid), inverse);
-            blocks->integers[i] = nearest_level(levels, type->codes, position).code;
+            blocks->codes[i] = nearest_level(levels, search->codes, position).code;
         }
     }
     return true;
@@ -102,12 +120,12 @@ INLINE void fill_lane(Reals *to, size_t lane, const uint8_t *floats, size_t widt
 }
 
 static QuantizeStatus round_blocks(const Elementwise *kernels, const Rounding *job) {
-    const BlockType *type = job->type;
-    size_t width = (size_t)type->weights, bytes = (size_t)type->bytes;
+    const Search *search = job->search;
+    size_t width = (size_t)search->weights, bytes = (size_t)search->type->bytes;
     size_t total = job->weights.count / width;
-    uint8_t widened[LANES * MAX_BLOCK * sizeof(float)];
+    uint8_t widened[LANES * SUPER_BLOCK * sizeof(float)];
     Blocks blocks;
-    blocks.tries = job->importance ? &type->calibrated : &type->plain;
+    blocks.tries = job->importance ? &search->settings.calibrated : &search->settings.plain;
     for (size_t first = 0; first < total; first += LANES) {
         size_t count = min_size(LANES, total - first);
         const uint8_t *floats = job->weights.bytes + first * width * float_bytes(job->weights.type);
@@ -126,12 +144,12 @@ static QuantizeStatus round_blocks(const Elementwise *kernels, const Rounding *j
             size_t column = (first * width + start) % job->columns;
             fill_lane(blocks.costs, lane, job->importance + column * sizeof(float), width);
         }
-        weigh(type, &blocks);
-        bool fits = type->levels == EVEN      ? round_to_nearest(EVEN, type, &blocks)
-                    : type->levels == SHIFTED ? round_to_nearest(SHIFTED, type, &blocks)
-                                              : round_to_nearest(TABLE, type, &blocks);
+        weigh(search, &blocks);
+        bool fits = search->levels == SYMMETRIC      ? round_to_nearest(SYMMETRIC, search, &blocks)
+                    : search->levels == WITH_OFFSET ? round_to_nearest(WITH_OFFSET, search, &blocks)
+                                              : round_to_nearest(IQ4_TABLE, search, &blocks);
         if (!fits) return SCALE_OVERFLOW;
-        pack(type, &blocks, count, job->blocks + first * bytes, bytes);
+        pack(search->type, &blocks, count, job->blocks + first * bytes);
     }
     return QUANTIZED;
 }

@@ -7,19 +7,20 @@
 #define NEGLIGIBLE 1e-30f /* divisors below this count as zero */
 #define WORST 3e38f
 
-/* LANES blocks. */
-typedef struct {
-    Reals values[MAX_BLOCK];
-    Reals costs[MAX_BLOCK]; /* what each value's squared error is multiplied by */
-    Reals integers[MAX_INTEGERS];
-    Reals scale, offset;
-    const Candidates *tries;
-} Blocks;
-
 /* What a group can hold: step * level + base. */
 typedef struct {
     Reals step, base;
 } Grid;
+
+/* LANES blocks. */
+typedef struct {
+    Reals values[SUPER_BLOCK];
+    Reals costs[SUPER_BLOCK]; /* what each value's squared error is multiplied by */
+    Reals codes[SUPER_BLOCK];
+    Grid multiples[MAX_GROUPS];
+    Reals scale, offset;
+    const Candidates *tries;
+} Blocks;
 
 typedef struct {
     Grid grid;
@@ -45,7 +46,7 @@ typedef struct {
 } Rounded;
 
 INLINE Rounded nearest_level(Levels levels, Range codes, Reals position) {
-    if (levels != TABLE) {
+    if (levels != IQ4_TABLE) {
         Reals code = nearest_whole(position, codes.low, codes.high);
         return (Rounded){code, code};
     }
@@ -60,7 +61,7 @@ INLINE Rounded nearest_level(Levels levels, Range codes, Reals position) {
 }
 
 INLINE Reals above_base(Levels levels, Reals value, Grid grid) {
-    return levels == SHIFTED ? subtract(value, grid.base) : value;
+    return levels == WITH_OFFSET ? subtract(value, grid.base) : value;
 }
 
 INLINE void keep_better(Fit *best, Fit other) {
@@ -89,13 +90,13 @@ INLINE Moments no_moments(void) {
 }
 
 /* Round the group that starts at `first` to the grid. Sums that go unused are optimised away. */
-INLINE Moments try_grid(Levels levels, const BlockType *type, const Blocks *blocks, int first,
+INLINE Moments try_grid(Levels levels, const Search *search, const Blocks *blocks, int first,
                         Grid grid) {
     Reals inverse = ratio(splat(1), grid.step);
     Moments sums = no_moments();
-    for (int i = first; i < first + type->group; i++) {
+    for (int i = first; i < first + search->group; i++) {
         Reals value = above_base(levels, blocks->values[i], grid);
-        Reals level = nearest_level(levels, type->codes, multiply(value, inverse)).level;
+        Reals level = nearest_level(levels, search->codes, multiply(value, inverse)).level;
         Reals residual = subtract(value, multiply(level, grid.step));
         add_moments(&sums, blocks->costs[i], residual, level, splat(1));
     }
@@ -103,16 +104,16 @@ INLINE Moments try_grid(Levels levels, const BlockType *type, const Blocks *bloc
 }
 
 /* Move the grid to where it fits the levels that were chosen best, by least squares. */
-INLINE Fit refit(Levels levels, const BlockType *type, Grid grid, Moments sums) {
+INLINE Fit refit(Levels levels, const Search *search, Grid grid, Moments sums) {
     Reals error = sums.residual_residual;
-    if (levels == SHIFTED) {
+    if (levels == WITH_OFFSET) {
         Reals mean_level = ratio(sums.level, sums.level_level);
         Reals pull = subtract(sums.residual, multiply(mean_level, sums.residual_level));
         Reals stiffness = subtract(sums.one, multiply(mean_level, sums.level));
         /* If all levels are equal, step and base can't be told apart, and the base stays. */
         Reals shift = if_less(stiffness, multiply(sums.one, splat(1e-4f)), splat(0),
                               ratio(pull, stiffness));
-        if (has_groups(type)) shift = lesser(shift, subtract(splat(0), grid.base));
+        if (has_multiples(search->type)) shift = lesser(shift, subtract(splat(0), grid.base));
         Reals gain = subtract(add(sums.residual, sums.residual), multiply(shift, sums.one));
         error = subtract(error, multiply(shift, gain));
         sums.residual_level = subtract(sums.residual_level, multiply(shift, sums.level));
@@ -129,16 +130,16 @@ INLINE float candidate(Sweep sweep, int index) {
 
 INLINE int count_grids(Levels levels, const Candidates *tries) {
     int low = tries->low_end.count, high = tries->high_end.count;
-    return levels == SHIFTED ? low * high : low + high;
+    return levels == WITH_OFFSET ? low * high : low + high;
 }
 
 typedef struct {
     Reals lowest, highest;
 } Span;
 
-INLINE Span span_of(const BlockType *type, const Reals *group) {
-    Span span = {has_groups(type) ? splat(0) : group[0], group[0]};
-    for (int i = 0; i < type->group; i++) {
+INLINE Span span_of(const Search *search, const Reals *group) {
+    Span span = {has_multiples(search->type) ? splat(0) : group[0], group[0]};
+    for (int i = 0; i < search->group; i++) {
         span.lowest = lesser(span.lowest, group[i]);
         span.highest = greater(span.highest, group[i]);
     }
@@ -146,10 +147,10 @@ INLINE Span span_of(const BlockType *type, const Reals *group) {
 }
 
 /* One of the `count_grids` candidates for a group. */
-INLINE Grid grid_for(Levels levels, const BlockType *type, const Candidates *tries, Span span,
+INLINE Grid grid_for(Levels levels, const Search *search, const Candidates *tries, Span span,
                      int index) {
     int lows = tries->low_end.count;
-    if (levels != SHIFTED) {
+    if (levels != WITH_OFFSET) {
         float level = index < lows ? candidate(tries->low_end, index)
                                    : candidate(tries->high_end, index - lows);
         return (Grid){divide(larger_in_magnitude(span.lowest, span.highest), splat(level)),
@@ -157,32 +158,32 @@ INLINE Grid grid_for(Levels levels, const BlockType *type, const Candidates *tri
     }
     float under = candidate(tries->low_end, index % lows);
     float over = candidate(tries->high_end, index / lows);
-    Reals steps = splat((float)type->codes.high + under + over);
+    Reals steps = splat((float)search->codes.high + under + over);
     Reals step = divide(subtract(span.highest, span.lowest), steps);
     return (Grid){step, add(span.lowest, multiply(step, splat(under)))};
 }
 
 /* The best grid for a group, as if any step and base could be stored. */
-INLINE Grid search_grid(Levels levels, const BlockType *type, const Blocks *blocks, int first) {
-    Span span = span_of(type, blocks->values + first);
+INLINE Grid search_grid(Levels levels, const Search *search, const Blocks *blocks, int first) {
+    Span span = span_of(search, blocks->values + first);
     Fit best = {{splat(0), splat(0)}, splat(WORST)};
     int count = count_grids(levels, blocks->tries);
     for (int index = 0; index <= count; index++) { /* the last try polishes the best */
-        Grid grid = index < count ? grid_for(levels, type, blocks->tries, span, index) : best.grid;
-        keep_better(&best, refit(levels, type, grid, try_grid(levels, type, blocks, first, grid)));
+        Grid grid = index < count ? grid_for(levels, search, blocks->tries, span, index) : best.grid;
+        keep_better(&best, refit(levels, search, grid, try_grid(levels, search, blocks, first, grid)));
     }
     return best.grid;
 }
 
 /* Find each group's grid, and from those the block's scale and offset. */
-INLINE void search_block(Levels levels, const BlockType *type, Blocks *blocks, Grid *grids) {
+INLINE void search_block(Levels levels, const Search *search, Blocks *blocks, Grid *grids) {
     Reals step = splat(0), base = splat(0);
-    for (int group = 0; group * type->group < type->weights; group++) {
-        grids[group] = search_grid(levels, type, blocks, group * type->group);
+    for (int group = 0; group * search->group < search->weights; group++) {
+        grids[group] = search_grid(levels, search, blocks, group * search->group);
         step = larger_in_magnitude(step, grids[group].step);
         base = larger_in_magnitude(base, grids[group].base);
     }
-    Range multiples = type->multiples;
+    Range multiples = search->multiples;
     Reals largest = splat((float)(multiples.low < 0 ? multiples.low : multiples.high));
     blocks->scale = as_f16(divide(step, largest));
     blocks->offset = as_f16(divide(base, largest));
@@ -194,9 +195,9 @@ INLINE Grid stored_grid(const Blocks *blocks, Grid multiples) {
                   multiply(multiples.base, blocks->offset)};
 }
 
-INLINE Grid multiples_near(const BlockType *type, const Blocks *blocks, Grid grid, int steps,
+INLINE Grid multiples_near(const Search *search, const Blocks *blocks, Grid grid, int steps,
                            int bases) {
-    Range range = type->multiples;
+    Range range = search->multiples;
     Reals step = add(ratio(grid.step, blocks->scale), splat((float)steps));
     Reals base = add(ratio(grid.base, blocks->offset), splat((float)bases));
     return (Grid){nearest_whole(step, range.low, range.high),
@@ -204,14 +205,14 @@ INLINE Grid multiples_near(const BlockType *type, const Blocks *blocks, Grid gri
 }
 
 /* The best whole multiples for a group whose best grid is `wanted`. */
-INLINE Grid search_multiples(Levels levels, const BlockType *type, const Blocks *blocks, int first,
+INLINE Grid search_multiples(Levels levels, const Search *search, const Blocks *blocks, int first,
                              Grid wanted) {
-    Fit best = {multiples_near(type, blocks, wanted, 0, 0), splat(WORST)};
-    int reach = type->neighbours, base_reach = levels == SHIFTED ? reach : 0;
+    Fit best = {multiples_near(search, blocks, wanted, 0, 0), splat(WORST)};
+    int reach = search->settings.radius, base_reach = levels == WITH_OFFSET ? reach : 0;
     for (int steps = -reach; reach && steps <= reach; steps++)
         for (int bases = -base_reach; bases <= base_reach; bases++) {
-            Grid multiples = multiples_near(type, blocks, wanted, steps, bases);
-            Moments sums = try_grid(levels, type, blocks, first, stored_grid(blocks, multiples));
+            Grid multiples = multiples_near(search, blocks, wanted, steps, bases);
+            Moments sums = try_grid(levels, search, blocks, first, stored_grid(blocks, multiples));
             keep_better(&best, (Fit){multiples, sums.residual_residual});
         }
     return best.grid;

@@ -11,6 +11,7 @@ from llama_convert import native
 from llama_convert.native import _core
 
 PLAIN = (1, 0)
+Q8_0, Q4_K = native.BLOCK_TYPES["q8_0"].id, native.BLOCK_TYPES["q4_K"].id
 
 
 def floats(count):
@@ -61,6 +62,10 @@ REFUSED = [
     (lambda: native.matmul(floats(32), object(), None, floats(3), 1), "PyCapsule"),
     (lambda: native.matmul(floats(32)), "expected 5 arguments"),
     (lambda: native.dequantize_rows(matrix(), np.zeros(2, np.int64), floats(32)), "differ"),
+    (lambda: _core.quantize_blocks(Q4_K, _core.F32, floats(256), octets(144)), "round_blocks"),
+    (lambda: _core.scale_plane_matrix(Q4_K, octets(16 * 144), 3, 256, *PLAIN), "no scale plane"),
+    (lambda: _core.gguf_matrix(Q8_0, octets(34), 1, 32, 1), "not stored as GGUF"),
+    (lambda: _core.round_blocks(len(native.BLOCK_TYPES), 0, floats(0), None, octets(0)), "choice"),
     (lambda: _core.max_abs(3, floats(1)), "no such choice"),
     (lambda: _core.max_abs(_core.F32, octets(5)), "whole floats"),
     (lambda: _core.select_isa(len(native.supported_isas())), "no such choice"),

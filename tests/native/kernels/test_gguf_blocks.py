@@ -33,9 +33,20 @@ def any_bytes(dtype, rows):
     return Blocks(dtype, np.random.default_rng(2).integers(256, size=shape, dtype=np.uint8))
 
 
-def test_the_table_of_types_and_the_kernels_agree():
-    assert set(GGUF_DTYPES) == set(native._core.gguf_forms())
-    assert len(GGUF_DTYPES) == 11
+def test_the_formats_types_and_the_kernels_table_agree():
+    listed = {
+        name: (dtype.block_elements, dtype.block_bytes, dtype.has_scale_plane)
+        for name, dtype in DTYPES.items()
+        if dtype.has_blocks and dtype.multipliable
+    }
+    known = {name: (t.weights, t.size, t.scale_plane) for name, t in native.BLOCK_TYPES.items()}
+    assert known == listed
+    assert set(GGUF_DTYPES) == set(known) - {"q8_0", "q4_0"}
+
+
+@each_type
+def test_the_table_has_the_f16_fields_where_the_reference_reads_them(dtype):
+    assert list(native.BLOCK_TYPES[dtype].f16_offsets) == HALVES_AT.get(dtype, [0])
 
 
 @each_type

@@ -137,7 +137,7 @@ def test_what_no_block_can_hold_is_reported(isa, dtype, value, status):
 
 def test_buffers_that_do_not_match_are_refused():
     weights, blocks = bell(2, 256), empty_blocks("q4_K", 2, 256)
-    with pytest.raises(ValueError, match="no such block type"):
+    with pytest.raises(ValueError, match="cannot be produced"):
         round_blocks("mxfp4", weights, blocks)
     with pytest.raises(ValueError, match="differ in number"):
         round_blocks("q4_K", weights, blocks[:1])

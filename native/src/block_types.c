@@ -1,0 +1,121 @@
+/* GGUF's blocks to plain numbers, and to tiles and back.
+ *
+ * A tile interleaves the blocks of `height` rows, a run at a time, and so has their size.
+ * A run is BLOCK_RUN bytes of a block's body, or one f16 or byte outside it. For q4_1 in twos:
+ *
+ *     row 0: d m a b c e        d D m M a A b B c C e E
+ *     row 1: D M A B C E   ->
+ *
+ * So the run that starts at byte n of a block starts at byte n * height of the tile's. */
+#include "block_types.h"
+
+INLINE float read_multiple(const uint8_t *block, MultipleField field) {
+    unsigned bits = read_bits(block, field.low) | read_bits(block, field.high) << field.low.count;
+    return (float)((int8_t)bits - field.zero);
+}
+
+INLINE float power_of_two(uint32_t exponent) {
+    return float_of((exponent / 2 + HALF_EXPONENT_REBIAS) << F32_FRACTION_BITS) *
+           float_of(((exponent + 1) / 2 + HALF_EXPONENT_REBIAS) << F32_FRACTION_BITS);
+}
+
+INLINE void decode(const BlockType *type, const uint8_t *block, DecodedBlock *to) {
+    decode_levels(type->codes, type->weights, block, to->levels);
+    float scale = type->exponent_scale ? power_of_two(block[type->scale_at])
+                                       : f16_to_f32(load_u16(block + type->scale_at));
+    float offset = has_offsets(type) ? f16_to_f32(load_u16(block + type->offset_at)) : 0;
+    to->scales[0] = scale;
+    to->offsets[0] = offset;
+    if (!has_multiples(type)) return;
+    UNROLL for (unsigned group = 0; group < type->weights / type->group; group++) {
+        to->scales[group] = scale * read_multiple(block, scale_multiple_field(type, group));
+        if (has_offsets(type))
+            to->offsets[group] = -offset * read_multiple(block, offset_multiple_field(type, group));
+    }
+}
+
+#define DEFINE_DECODER(name, ...)                                                                  \
+    static void decode_##name(const uint8_t *block, DecodedBlock *to) {                            \
+        decode(BLOCK_TYPE(name), block, to);                                                       \
+    }
+EACH_BLOCK_TYPE(DEFINE_DECODER)
+
+void decode_block(BlockTypeId id, const uint8_t *block, DecodedBlock *to) {
+#define DECODER(name, ...) decode_##name,
+    static void (*const decoders[])(const uint8_t *, DecodedBlock *) = {EACH_BLOCK_TYPE(DECODER)};
+    decoders[id](block, to);
+}
+
+/* Move bit 4 * j + i to 8 * i + j, or back. Each round of swaps sends the even bits to the low half
+ * and the odd bits to the high one. */
+INLINE uint32_t spread_bits(uint32_t bits, bool back) {
+    static const uint32_t masks[] = {0x22222222, 0x0c0c0c0c, 0x00f000f0, 0x0000ff00};
+    UNROLL for (unsigned i = 0; i < 8; i++) {
+        unsigned step = back ? 3 - i % 4 : i % 4, distance = 1u << step;
+        uint32_t differing = (bits ^ bits >> distance) & masks[step];
+        bits ^= differing | differing << distance;
+    }
+    return bits;
+}
+
+/* How a type's block is cut into runs, worked out once for many blocks. */
+typedef struct {
+    size_t body_start, body_end, bytes;
+    bool exponent_scale;
+    size_t spread_at; /* where the high bits that tiling spreads lie, or 0 */
+} Runs;
+
+INLINE Runs runs_of(const BlockType *type) {
+    return (Runs){body_start(type), body_end(type), type->bytes, type->exponent_scale,
+                  spreads_high_bits(type) ? type->codes.high.at : 0};
+}
+
+/* One row's part of a tile's block. */
+typedef struct {
+    uint8_t *block;
+    size_t height, lane;
+} Lane;
+
+INLINE Lane lane_of(Runs runs, BlockRows rows, size_t row_bytes, size_t row, size_t block) {
+    size_t lane = row & (rows.height - 1);
+    uint8_t *tile = rows.bytes + (row - lane) * row_bytes;
+    return (Lane){tile + block * runs.bytes * rows.height, rows.height, lane};
+}
+
+INLINE uint8_t *run_at(Lane lane, size_t at, size_t run) {
+    return lane.block + at * lane.height + lane.lane * run;
+}
+
+INLINE void move_runs(Lane from, Lane to, size_t start, size_t end, size_t run) {
+    for (size_t at = start; at < end; at += run)
+        memcpy(run_at(to, at, run), run_at(from, at, run), run);
+}
+
+INLINE void move_block(Runs runs, Lane from, Lane to) {
+    if (runs.exponent_scale) move_runs(from, to, 0, runs.body_start, 1);
+    else move_runs(from, to, 0, runs.body_start, SCALE_BYTES);
+    move_runs(from, to, runs.body_start, runs.body_end, BLOCK_RUN);
+    move_runs(from, to, runs.body_end, runs.bytes, SCALE_BYTES);
+    if (runs.spread_at && (from.height == 1) != (to.height == 1)) {
+        uint8_t *high = run_at(to, runs.spread_at, BLOCK_RUN);
+        uint32_t bits = load_u32(high);
+        bits = to.height == 1 ? spread_bits(bits, true) : spread_bits(bits, false);
+        memcpy(high, &bits, sizeof bits);
+    }
+}
+
+void retile_blocks(BlockTypeId id, BlockRows from, BlockRows to, size_t rows, size_t row_bytes) {
+    const Runs runs = runs_of(&block_types[id]);
+    size_t band = max_size(from.height, to.height), blocks = row_bytes / runs.bytes;
+    for (size_t first = 0; first < rows; first += band)
+        for (size_t block = 0; block < blocks; block++)
+            for (size_t row = first; row < min_size(first + band, rows); row++)
+                move_block(runs, lane_of(runs, from, row_bytes, row, block),
+                           lane_of(runs, to, row_bytes, row, block));
+}
+
+void untile_block(BlockTypeId id, BlockRows from, size_t row_bytes, size_t row, size_t block,
+                  uint8_t *to) {
+    const Runs runs = runs_of(&block_types[id]);
+    move_block(runs, lane_of(runs, from, row_bytes, row, block), (Lane){to, 1, 0});
+}

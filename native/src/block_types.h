@@ -1,0 +1,252 @@
+/* The layouts of GGUF's block types. Products, dequantising and rounding all read this one table.
+ *
+ * A block is one or more groups of 16 or 32 weights, which GGUF calls sub-blocks. Each weight is
+ * stored as a code, which stands for a small integer, its level:
+ *
+ *     weight = the group's scale * level + the group's offset
+ *
+ * A block has one scale and perhaps one offset. If it has several groups, each group's scale and
+ * offset are whole multiples of those. */
+#ifndef LC_BLOCK_TYPES_H
+#define LC_BLOCK_TYPES_H
+
+#include "scalar.h"
+
+#define BLOCK 32        /* weights of the smallest blocks, and activations that share a scale */
+#define SUPER_BLOCK 256 /* weights of the largest blocks */
+#define MIN_GROUP 16
+#define MAX_GROUP 32
+#define MAX_GROUPS (SUPER_BLOCK / MIN_GROUP) /* in a block */
+#define SCALE_BYTES 2                        /* f16 */
+#define BLOCK_RUN 4                          /* bytes of a run in every tiling of a block type */
+
+/* `bits` of every code, from byte `at` of the block. The lowest bits of `span` bytes belong to the
+ * first `span` weights, a byte each. The next bits of the same bytes belong to the next `span`
+ * weights, and when those bytes are full, the field goes on in the next `span` bytes. */
+typedef struct {
+    uint8_t at, bits, span;
+} CodeField;
+
+/* One code for each weight. Another kind of code, such as one index for several weights, would be a
+ * second member of BlockType beside this one. It would need a branch of its own in decode_block,
+ * in the kernels' read_levels and in the rounding; everything else works on levels. */
+typedef struct {
+    CodeField low, high; /* the low bits of a code, and any others */
+    const int8_t *table; /* if there is one, a code is an index into it */
+    uint8_t zero;        /* subtracted from the code, or from the table's entry, to give the level */
+    bool is_signed;      /* codes or entries span all of int8; otherwise they are from 0 to 63 */
+} ScalarCodes;
+
+/* How the groups' multiples are packed. scale_multiple_field and offset_multiple_field decode it. */
+typedef enum {
+    ONE_GROUP, /* so there are no multiples */
+    NIBBLE_PAIRS,
+    SIX_BIT_PAIRS,
+    EIGHT_SIX_BITS,
+    SIXTEEN_SIX_BITS,
+    SIGNED_BYTES,
+} MultiplePacking;
+
+/* Members that end in `_at` count bytes from the start of GGUF's block. */
+typedef struct {
+    const char *name;
+    uint16_t weights, bytes, group;
+    ScalarCodes codes;
+    uint8_t scale_at, offset_at; /* f16; offset_at is 0 if there is no offset */
+    bool exponent_scale;         /* the scale is not an f16, but a byte x that means 2^(x - 128) */
+    MultiplePacking packing;
+    uint8_t multiples_at;
+    bool scale_plane; /* our files move the scales out of the blocks, to a plane of their own */
+} BlockType;
+
+#define IQ4_LEVELS -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+static const int8_t iq4_table[16] = {IQ4_LEVELS};
+/* Twice the values of E2M1, plus 12. */
+static const int8_t fp4_table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+/* X(name, weights, bytes, group, the other members) */
+#define EACH_BLOCK_TYPE(X)                                                                         \
+    X(q8_0, 32, 34, 32, .codes = {.low = {2, 8, 32}, .is_signed = true}, .scale_plane = true)      \
+    X(q4_0, 32, 18, 32, .codes = {.low = {2, 4, 16}, .zero = 8}, .scale_plane = true)              \
+    X(q4_1, 32, 20, 32, .codes = {.low = {4, 4, 16}}, .offset_at = 2)                              \
+    X(q5_0, 32, 22, 32, .codes = {.low = {6, 4, 16}, .high = {2, 1, 1}, .zero = 16})               \
+    X(q5_1, 32, 24, 32, .codes = {.low = {8, 4, 16}, .high = {4, 1, 1}}, .offset_at = 2)           \
+    X(iq4_nl, 32, 18, 32, .codes = {.low = {2, 4, 16}, .table = iq4_table, .is_signed = true})     \
+    X(mxfp4, 32, 17, 32, .codes = {.low = {1, 4, 16}, .table = fp4_table, .zero = 12},             \
+      .exponent_scale = true)                                                                      \
+    X(q2_K, 256, 84, 16, .codes = {.low = {16, 2, 32}},                                            \
+      .scale_at = 80, .offset_at = 82, .packing = NIBBLE_PAIRS, .multiples_at = 0)                 \
+    X(q3_K, 256, 110, 16, .codes = {.low = {32, 2, 32}, .high = {0, 1, 32}, .zero = 4},            \
+      .scale_at = 108, .packing = SIXTEEN_SIX_BITS, .multiples_at = 96)                            \
+    X(q4_K, 256, 144, 32, .codes = {.low = {16, 4, 32}},                                           \
+      .offset_at = 2, .packing = SIX_BIT_PAIRS, .multiples_at = 4)                                 \
+    X(q5_K, 256, 176, 32, .codes = {.low = {48, 4, 32}, .high = {16, 1, 32}},                      \
+      .offset_at = 2, .packing = SIX_BIT_PAIRS, .multiples_at = 4)                                 \
+    X(q6_K, 256, 210, 16, .codes = {.low = {0, 4, 64}, .high = {128, 2, 32}, .zero = 32},          \
+      .scale_at = 208, .packing = SIGNED_BYTES, .multiples_at = 192)                               \
+    X(iq4_xs, 256, 136, 32, .codes = {.low = {8, 4, 16}, .table = iq4_table, .is_signed = true},   \
+      .packing = EIGHT_SIX_BITS, .multiples_at = 2)
+
+#define TYPE_ID(name, ...) TYPE_##name,
+typedef enum { EACH_BLOCK_TYPE(TYPE_ID) BLOCK_TYPES } BlockTypeId;
+
+/* Each file has its own copy, so that the compiler makes constants of the entry that it inlines. */
+#define TYPE_ENTRY(name, ...) {#name, __VA_ARGS__},
+static const BlockType block_types[BLOCK_TYPES] = {EACH_BLOCK_TYPE(TYPE_ENTRY)};
+#define BLOCK_TYPE(name) (&block_types[TYPE_##name])
+
+#define TYPE_BYTES(name, weights, bytes, ...) uint8_t name[bytes];
+typedef union {
+    EACH_BLOCK_TYPE(TYPE_BYTES)
+} AnyBlock;
+#define MAX_BLOCK_BYTES sizeof(AnyBlock)
+
+INLINE bool has_offsets(const BlockType *type) { return type->offset_at != 0; }
+INLINE bool has_multiples(const BlockType *type) { return type->packing != ONE_GROUP; }
+/* Whether the stored bytes need no decoding. */
+INLINE bool codes_are_levels(const BlockType *type) { return type->codes.low.bits == 8; }
+
+/* Where the bits of a block lie. */
+
+/* `count` bits of a block, from bit `shift` of its byte `at`. */
+typedef struct {
+    unsigned at, shift, count;
+} BitRange;
+
+INLINE unsigned read_bits(const uint8_t *block, BitRange range) {
+    return block[range.at] >> range.shift & ((1u << range.count) - 1);
+}
+
+/* A field's bits for weight `index * span`. The rest of that span have the same bits of the bytes
+ * that follow. */
+INLINE BitRange span_bits(CodeField field, unsigned index) {
+    unsigned bit = index * field.bits;
+    return (BitRange){field.at + bit / 8 * field.span, bit % 8, field.bits};
+}
+
+INLINE BitRange code_bits(CodeField field, unsigned weight) {
+    BitRange range = span_bits(field, weight / field.span);
+    range.at += weight % field.span;
+    return range;
+}
+
+/* A multiple is its `low` bits with its `high` ones above them, read as an int8, less `zero`. */
+typedef struct {
+    BitRange low, high;
+    int zero;
+} MultipleField;
+
+/* Twelve bytes hold 8 scales and 8 offsets. The first four of each fill the low 6 bits of a byte.
+ * The others have a nibble of the last four bytes, and the 2 bits left over in the first eight. */
+INLINE MultipleField six_bit_pair_field(unsigned at, unsigned group, unsigned is_offset) {
+    unsigned own = at + 4 * is_offset + group % 4;
+    if (group < 4) return (MultipleField){.low = {own, 0, 6}};
+    return (MultipleField){{at + 4 + group, 4 * is_offset, 4}, {own, 6, 2}, 0};
+}
+
+INLINE MultipleField scale_multiple_field(const BlockType *type, unsigned group) {
+    unsigned at = type->multiples_at;
+    switch (type->packing) {
+    case NIBBLE_PAIRS: return (MultipleField){.low = {at + group, 0, 4}};
+    case SIX_BIT_PAIRS: return six_bit_pair_field(at, group, 0);
+    case EIGHT_SIX_BITS:
+        return (MultipleField){
+            {at + 2 + group / 2, group % 2 * 4, 4}, {at + group / 4, group % 4 * 2, 2}, 32};
+    case SIXTEEN_SIX_BITS:
+        return (MultipleField){
+            {at + group % 8, group / 8 * 4, 4}, {at + 8 + group % 4, group / 4 * 2, 2}, 32};
+    default: return (MultipleField){.low = {at + group, 0, 8}};
+    }
+}
+
+/* A block that has these multiples stores its offset negated. */
+INLINE MultipleField offset_multiple_field(const BlockType *type, unsigned group) {
+    if (type->packing == SIX_BIT_PAIRS) return six_bit_pair_field(type->multiples_at, group, 1);
+    return (MultipleField){.low = {type->multiples_at + group, 4, 4}};
+}
+
+/* What tiling does to a block; block_types.c draws it. */
+
+/* The bytes at the start of a block that go to the scale plane, and those that stay. */
+INLINE unsigned plane_bytes(const BlockType *type) { return type->scale_plane ? SCALE_BYTES : 0; }
+INLINE unsigned tiled_bytes(const BlockType *type) { return type->bytes - plane_bytes(type); }
+
+/* The body of a block is tiled in runs of BLOCK_RUN. It is all that lies before the scale, or else
+ * as many whole runs as fit after the scale and the offset. */
+INLINE unsigned body_start(const BlockType *type) {
+    return type->scale_at ? 0 : (type->bytes - 1u) % BLOCK_RUN + 1;
+}
+INLINE unsigned body_end(const BlockType *type) {
+    return type->scale_at ? type->scale_at : type->bytes;
+}
+
+/* GGUF gives neighbouring weights of q5_0 and q5_1 neighbouring fifth bits. Tiling moves those
+ * into neighbouring bytes, where all other bits of codes already are. */
+INLINE bool spreads_high_bits(const BlockType *type) { return type->codes.high.span == 1; }
+
+INLINE ScalarCodes tiled_codes(const BlockType *type) {
+    ScalarCodes codes = type->codes;
+    codes.low.at = (uint8_t)(codes.low.at - plane_bytes(type));
+    if (spreads_high_bits(type)) codes.high.span = BLOCK_RUN;
+    return codes;
+}
+
+/* Decoding without an ISA's vector operations. */
+
+/* Put a field's bits into each of `weights` codes, from bit `position` up. */
+INLINE void merge_field(CodeField field, unsigned position, unsigned weights,
+                        const uint8_t *restrict block, uint8_t *restrict codes) {
+    UNROLL for (unsigned first = 0; first < weights; first += field.span) {
+        BitRange range = code_bits(field, first);
+        NO_UNROLL for (size_t i = 0; i < field.span; i++) {
+            unsigned lower = position ? codes[first + i] : 0;
+            codes[first + i] = (uint8_t)(lower | read_bits(block + i, range) << position);
+        }
+    }
+}
+
+/* With `restrict` here, gcc would gather a table's entries into vectors, which is slower. */
+INLINE void decode_levels(ScalarCodes codes, unsigned weights, const uint8_t *block,
+                          int8_t *levels) {
+    uint8_t merged[SUPER_BLOCK];
+    merge_field(codes.low, 0, weights, block, merged);
+    if (codes.high.bits) merge_field(codes.high, codes.low.bits, weights, block, merged);
+    NO_UNROLL for (size_t i = 0; i < weights; i++)
+        levels[i] = (int8_t)((codes.table ? codes.table[merged[i]] : merged[i]) - codes.zero);
+}
+
+/* The levels of a block of a type with a scale plane: its own bytes, or else `room`, filled in. */
+INLINE const int8_t *plane_levels(const BlockType *type, const uint8_t *block, int8_t room[BLOCK]) {
+    if (codes_are_levels(type)) return (const int8_t *)block;
+    decode_levels(tiled_codes(type), BLOCK, block, room);
+    return room;
+}
+
+/* An exponent scale is made as the product of two floats that each take half of the exponent,
+ * because the least is subnormal. This turns such a half into an f32's exponent field. */
+#define HALF_EXPONENT_REBIAS (127 - 128 / 2)
+
+/* block_types.c */
+
+/* One block as plain numbers: a weight is scale * level + offset. */
+typedef struct {
+    int8_t levels[SUPER_BLOCK];
+    float scales[MAX_GROUPS], offsets[MAX_GROUPS];
+} DecodedBlock;
+
+void decode_block(BlockTypeId, const uint8_t *block, DecodedBlock *);
+
+/* Some rows of blocks that hold their own scales, in tiles of `height` rows. A height of 1 is
+ * GGUF's own order. */
+typedef struct {
+    uint8_t *bytes;
+    size_t height;
+} BlockRows;
+
+/* Copy `rows` of `row_bytes` each into another tiling. The two must not overlap. */
+void retile_blocks(BlockTypeId, BlockRows from, BlockRows to, size_t rows, size_t row_bytes);
+/* Copy one block of one row out in GGUF's order. */
+void untile_block(BlockTypeId, BlockRows from, size_t row_bytes, size_t row, size_t block,
+                  uint8_t *to);
+
+#endif
