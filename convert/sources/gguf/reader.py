@@ -11,6 +11,7 @@ from ....format.dtypes import F32, Array
 from ....format.gguf.codes import MAGIC, TYPES_ASSET
 from ....format.gguf.header import SPLIT_KEYS, Header, Placed, all_parts, read_header
 from ....format.inputs import InputFile
+from ....native import BLOCK_TYPES
 from ...arrays.inputs import Reader
 from ...arrays.lazy import Constant, Derived
 from ...arrays.strided import strided
@@ -23,15 +24,11 @@ _IMATRIX_TYPE = re.compile(rb"general\.type.{12}imatrix", re.DOTALL)
 # Where a block has its f16 fields, for the types in which all else is single bytes. The others
 # hold wider bit fields, whose big-endian form nothing defines.
 _HALF_OFFSETS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(["q1_0", "q2_0", "q4_0", "q8_0", "iq4_nl"], (0,)),
-    **dict.fromkeys(["q4_1", "q4_K", "q5_K"], (0, 2)),
-    **dict.fromkeys(["mxfp4", "nvfp4"], ()),
-    "q2_K": (80, 82),
-    "q3_K": (108,),
-    "q6_K": (208,),
-    "tq1_0": (52,),
-    "tq2_0": (64,),
+    name: BLOCK_TYPES[name].f16_offsets
+    for name in ("q8_0", "q4_0", "q4_1", "iq4_nl", "mxfp4", "q2_K", "q3_K", "q4_K", "q5_K", "q6_K")
 }
+# The kernels do not know these types.
+_HALF_OFFSETS |= {"q1_0": (0,), "q2_0": (0,), "nvfp4": (), "tq1_0": (52,), "tq2_0": (64,)}
 
 
 def recognises(file: InputFile, head: bytes) -> bool:
