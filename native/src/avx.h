@@ -4,11 +4,6 @@
 
 #include <immintrin.h>
 
-/* gcc surrounds VNNI's intrinsic with needless register copies. */
-#if defined(__GNUC__) && !defined(__clang__)
-#define INLINE_ASSEMBLY
-#endif
-
 /* gcc for Windows spills wide vectors with aligned moves to a stack that it aligns to only 16
  * bytes (gcc bug 54412). These assembler macros turn each into the unaligned move. */
 #if defined(_WIN32) && defined(__GNUC__) && !defined(__clang__)

@@ -4,7 +4,7 @@
 #define CHUNK 1024 /* floats: whole blocks, and few enough to stay in L1 */
 
 typedef struct {
-    const Elementwise *kernels;
+    const CommonKernels *kernels;
     Floats source;
     size_t first, count;
     const uint8_t *floats; /* elements first to first + count, as f32 */
@@ -12,7 +12,7 @@ typedef struct {
 } Chunks;
 
 static void begin_chunks(Chunks *chunks, const Kernels *kernels, Floats source) {
-    chunks->kernels = kernels->elementwise;
+    chunks->kernels = kernels->common;
     chunks->source = source;
     chunks->first = chunks->count = 0;
 }
@@ -38,7 +38,7 @@ bool cast_floats(const Kernels *kernels, Floats from, Floats to) {
         return true;
     }
     if (to.type == F32) {
-        kernels->elementwise->widen(from.type, from.bytes, from.count, to.bytes);
+        kernels->common->widen(from.type, from.bytes, from.count, to.bytes);
         return true;
     }
     bool fits = true;

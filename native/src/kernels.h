@@ -9,6 +9,7 @@
 #define MAX_INPUTS (1 << 17) /* the longest row whose int8 sum fits in 32 bits */
 #define SUM_LANES 16         /* partial sums of a float product, whatever the vectors' width */
 #define I8_ZERO 128          /* what flipping its top bit adds to an int8, to make it unsigned */
+#define STAGE_BLOCKS 16      /* blocks whose scales the quantisers work out together, in vectors */
 #define ACTIVATION_GROUPS (BLOCK / MIN_GROUP) /* the most groups that a BLOCK of activations meets */
 
 typedef enum { F32, F16, BF16, FLOAT_TYPES } FloatType;
@@ -96,7 +97,16 @@ typedef struct {
     size_t out_stride;   /* like every stride, in bytes */
 } Panel;
 
-/* Byte pointers may be unaligned. Those called `floats` hold f32. */
+/* Where the blocks of one tile of weights lie. */
+typedef struct {
+    const uint8_t *data, *scales;
+} Tile;
+
+typedef struct Strip Strip; /* kernels/unpack_blocks.h */
+typedef void (*UnpackStrip)(Tile, size_t first, size_t inputs, Strip *);
+
+/* The kernels that multiply no bytes. VNNI does nothing for them, so ISAs with the same vectors
+ * have one copy in common. Byte pointers may be unaligned, and those called `floats` hold f32. */
 typedef struct {
     void (*widen)(FloatType, const uint8_t *from, size_t count, uint8_t *floats);
     bool (*narrow)(FloatType, const uint8_t *floats, size_t count, uint8_t *to);
@@ -105,17 +115,27 @@ typedef struct {
                                       uint8_t *to);
     void (*quantize_integers)(WeightType, const uint8_t *floats, size_t count, float multiplier,
                               uint8_t *to);
-    void (*quantize_activations)(const uint8_t *floats, size_t blocks, BlockTypeId,
-                                 ActivationBlock *to);
-} Elementwise;
+    void (*multiply_floats)(const Panel *), (*multiply_int16)(const Panel *);
+    UnpackStrip unpack[BLOCK_TYPES]; /* the portable kernels have none */
+} CommonKernels;
 
 typedef struct {
     const char *name, *layout;
     Tiling block_tiling, intgemm_tiling;
-    const Elementwise *elementwise;
-    void (*multiply_blocks)(const Panel *), (*multiply_floats)(const Panel *);
-    void (*multiply_int8)(const Panel *), (*multiply_int16)(const Panel *);
+    const CommonKernels *common;
+    void (*quantize_activations)(const uint8_t *floats, size_t blocks, BlockTypeId,
+                                 ActivationBlock *to);
+    void (*multiply_blocks)(const Panel *), (*multiply_int8)(const Panel *);
 } Kernels;
+
+INLINE float largest_magnitude(const uint8_t *floats, size_t count) {
+    int32_t peak = 0;
+    for (size_t i = 0; i < count; i++) {
+        int32_t size = magnitude_bits(float_at(floats, i));
+        peak = size > peak ? size : peak;
+    }
+    return float_of((uint32_t)peak);
+}
 
 /* Add the bias and store one result. Processors disagree on the bits of a NaN that they make. */
 INLINE void store_output(const Panel *panel, size_t row, size_t output, float value) {
@@ -159,6 +179,7 @@ INLINE const ActivationScale *row_scale(const Panel *panel, size_t row) {
 
 extern const Kernels portable_kernels, ssse3_kernels, avx2_kernels, avxvnni_kernels,
     avxvnni_vl_kernels, avx512bw_kernels, avx512vnni_kernels, neon_kernels;
+extern const CommonKernels ssse3_common, avx2_common, avx512_common, neon_common;
 
 #define MAX_ISAS 6
 

@@ -33,7 +33,7 @@ static float row_multiplier(const Matrix *matrix, float peak) {
     return float_of(bits_of(exact) & ~0u << (F32_FRACTION_BITS + 1 - MULTIPLIER_BITS));
 }
 
-static void prepare_integers(const Elementwise *kernels, const Matrix *matrix, const uint8_t *x,
+static void prepare_integers(const CommonKernels *kernels, const Matrix *matrix, const uint8_t *x,
                              uint8_t *to) {
     ActivationScale *by = (ActivationScale *)(to + matrix->row_bytes);
     float peak = kernels->max_abs(x, matrix->inputs);
@@ -51,14 +51,14 @@ static void prepare_integers(const Elementwise *kernels, const Matrix *matrix, c
 void prepare_row(const Kernels *kernels, const Matrix *matrix, const uint8_t *x,
                  uint8_t *prepared) {
     if (matrix->type == BLOCKS) {
-        kernels->elementwise->quantize_activations(x, matrix->inputs / BLOCK, matrix->block_type,
-                                                   (ActivationBlock *)prepared);
+        kernels->quantize_activations(x, matrix->inputs / BLOCK, matrix->block_type,
+                                      (ActivationBlock *)prepared);
     } else if (matrix->type == FLOATS) {
         size_t size = matrix->inputs * sizeof(float);
         memcpy(prepared, x, size);
         memset(prepared + size, 0, prepared_bytes(matrix) - size);
     } else {
-        prepare_integers(kernels->elementwise, matrix, x, prepared);
+        prepare_integers(kernels->common, matrix, x, prepared);
     }
 }
 
@@ -75,9 +75,9 @@ static Panel part_of(const Panel *whole, size_t first, size_t count) {
 
 static void run_kernel(const Kernels *kernels, const Panel *panel) {
     WeightType type = panel->matrix->type;
-    if (type == FLOATS) kernels->multiply_floats(panel);
+    if (type == FLOATS) kernels->common->multiply_floats(panel);
     else if (type == I8) kernels->multiply_int8(panel);
-    else if (type == I16) kernels->multiply_int16(panel);
+    else if (type == I16) kernels->common->multiply_int16(panel);
     else kernels->multiply_blocks(panel);
 }
 

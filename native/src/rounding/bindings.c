@@ -41,7 +41,7 @@ BINDING(round_blocks) {
     if (call.failed) return finish(&call, NULL);
     Rounding job = {&search, weights, importance.bytes, columns, blocks.bytes};
     const Rounders *rounders = selected_rounders();
-    const Elementwise *kernels = selected_kernels()->elementwise;
+    const CommonKernels *kernels = selected_kernels()->common;
     QuantizeStatus status;
     WITHOUT_GIL(status = rounders->round_blocks(kernels, &job));
     return finish(&call, PyLong_FromLong(status));
@@ -77,7 +77,7 @@ BINDING(round_with_feedback) {
     const uint8_t *costs = plan.bytes + width;
     Feedback job = {&search, rows, columns.bytes, plan.bytes, costs, costs + row_bytes, blocks.bytes};
     const Rounders *rounders = selected_rounders();
-    const Elementwise *kernels = selected_kernels()->elementwise;
+    const CommonKernels *kernels = selected_kernels()->common;
     QuantizeStatus status;
     WITHOUT_GIL(status = rounders->round_with_feedback(kernels, &job));
     return finish(&call, PyLong_FromLong(status));

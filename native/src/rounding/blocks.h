@@ -108,7 +108,7 @@ INLINE bool round_to_nearest(Levels levels, const Search *search, Blocks *blocks
     return true;
 }
 
-INLINE QuantizeStatus check_range(const Elementwise *kernels, const uint8_t *floats, size_t count) {
+INLINE QuantizeStatus check_range(const CommonKernels *kernels, const uint8_t *floats, size_t count) {
     float peak = kernels->max_abs(floats, count);
     if (magnitude_bits(peak) >= F32_INFINITY) return NOT_FINITE;
     return peak < TOO_LARGE ? QUANTIZED : SCALE_OVERFLOW;
@@ -119,7 +119,7 @@ INLINE void fill_lane(Reals *to, size_t lane, const uint8_t *floats, size_t widt
     for (size_t i = 0; i < width; i++) set_lane(to + i, lane, float_at(floats, i));
 }
 
-static QuantizeStatus round_blocks(const Elementwise *kernels, const Rounding *job) {
+static QuantizeStatus round_blocks(const CommonKernels *kernels, const Rounding *job) {
     const Search *search = job->search;
     size_t width = (size_t)search->weights, bytes = (size_t)search->type->bytes;
     size_t total = job->weights.count / width;

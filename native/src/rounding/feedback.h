@@ -100,7 +100,7 @@ INLINE bool round_in_turn(Levels levels, const Feedback *job, Blocks *blocks) {
     return true;
 }
 
-static QuantizeStatus round_with_feedback(const Elementwise *kernels, const Feedback *job) {
+static QuantizeStatus round_with_feedback(const CommonKernels *kernels, const Feedback *job) {
     const Search *search = job->search;
     size_t width = (size_t)search->weights, bytes = (size_t)search->type->bytes;
     QuantizeStatus status = check_range(kernels, job->columns, width * job->rows);

@@ -67,8 +67,8 @@ typedef struct {
 } Feedback;
 
 typedef struct {
-    QuantizeStatus (*round_blocks)(const Elementwise *, const Rounding *);
-    QuantizeStatus (*round_with_feedback)(const Elementwise *, const Feedback *);
+    QuantizeStatus (*round_blocks)(const CommonKernels *, const Rounding *);
+    QuantizeStatus (*round_with_feedback)(const CommonKernels *, const Feedback *);
 } Rounders;
 
 extern const Rounders baseline_rounders, avx2_rounders, avx512_rounders;

@@ -1,8 +1,8 @@
 /* Fetching weights before a product needs them, so that memory and arithmetic overlap. */
-#ifndef LC_FETCH_H
-#define LC_FETCH_H
+#ifndef LC_PREFETCH_H
+#define LC_PREFETCH_H
 
-#include "scalar.h"
+#include "../scalar.h"
 
 /* Bytes. It covers a walk of the page tables as well as the wait for memory: with one page in place
  * of two, a Zen 5 in a virtual machine reads the k-quants a quarter slower. */

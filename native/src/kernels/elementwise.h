@@ -1,9 +1,6 @@
-/* Casts and quantisers, as plain loops that the compiler vectorises.
+/* Casts and the weights' quantisers, as plain loops that the compiler vectorises.
  *
- * Each ISA's file includes this under its own target and gets a table called `elementwise`.
- * One that has f16 instructions first defines HALF_INSTRUCTIONS and its vector operations. */
-
-#define STAGE_BLOCKS 16 /* blocks whose scales are worked out together, in one vector */
+ * An ISA that has f16 instructions first defines HALF_INSTRUCTIONS and its vector operations. */
 
 static void widen(FloatType type, const uint8_t *restrict from, size_t count,
                   uint8_t *restrict floats) {
@@ -37,15 +34,6 @@ static bool narrow(FloatType type, const uint8_t *restrict floats, size_t count,
 #endif
     for (; i < count; i++) store_u16(to + 2 * i, f32_to_f16(float_at(floats, i)));
     return !overflowed;
-}
-
-INLINE float largest_magnitude(const uint8_t *floats, size_t count) {
-    int32_t peak = 0;
-    for (size_t i = 0; i < count; i++) {
-        int32_t size = magnitude_bits(float_at(floats, i));
-        peak = size > peak ? size : peak;
-    }
-    return float_of((uint32_t)peak);
 }
 
 static float max_abs(const uint8_t *floats, size_t count) {
@@ -99,7 +87,7 @@ INLINE QuantizeStatus quantize_stage(BlockTypeId id, const uint8_t *floats, size
         const uint8_t *block = floats + b * BLOCK * sizeof(float);
         scales[b] = id == TYPE_q8_0 ? largest_magnitude(block, BLOCK) : signed_peak(block);
     }
-    for (size_t b = 0; b < STAGE_BLOCKS; b++) {
+    NO_UNROLL for (size_t b = 0; b < STAGE_BLOCKS; b++) {
         scales[b] /= id == TYPE_q8_0 ? 127.0f : -(float)type->codes.zero;
         float inverse = 1.0f / scales[b];
         inverses[b] = scales[b] == 0 ? 0 : inverse;
@@ -152,64 +140,6 @@ static void quantize_integers(WeightType type, const uint8_t *restrict floats, s
     }
 }
 
-/* By how much this ISA's kernels take each value of a type for more than it is. */
-INLINE int32_t zero_of(const BlockType *type) {
-    return !type->codes.is_signed ? level_bias(type) : UNSIGNED_WEIGHTS ? I8_ZERO : 0;
-}
-
-/* Between these, a sum times any offset of weights is exact. Beyond, it is taken as 0 or infinite. */
-#define LEAST_SUM 0x1p-100f
-#define GREATEST_SUM 0x1p100f
-
-INLINE float bounded_sum(float sum) {
-    int32_t size = magnitude_bits(sum);
-    if (size < magnitude_bits(LEAST_SUM)) return 0;
-    return size > magnitude_bits(GREATEST_SUM) ? sum * float_of(F32_INFINITY) : short_float(sum);
-}
-
-/* Fill in what a kernel needs to know of the sum of each `group` of a block's values. */
-INLINE void sum_groups(const BlockType *type, size_t group, const int32_t *values,
-                       ActivationBlock *block) {
-    UNROLL for (size_t g = 0; g < BLOCK / group; g++) {
-        uint32_t columns[BLOCK_RUN] = {0}; /* unsigned, because NaN rounds to any integer at all */
-        for (size_t run = 0; run < group; run += BLOCK_RUN)
-            NO_UNROLL for (size_t i = 0; i < BLOCK_RUN; i++)
-                columns[i] += (uint32_t)values[g * group + run + i];
-        uint32_t low = columns[0] + columns[1], high = columns[2] + columns[3];
-        uint32_t factor = (uint32_t)-zero_of(type);
-        block->starts[g] = (int32_t)(PAIRED_SUMS ? (factor * low & 0xffff) | factor * high << 16
-                                                 : factor * (low + high));
-        if (has_offsets(type)) block->sums[g] = bounded_sum(block->scale * (int16_t)(low + high));
-    }
-}
-
-static void quantize_activations(const uint8_t *restrict floats, size_t blocks, BlockTypeId id,
-                                 ActivationBlock *restrict to) {
-    const BlockType type = block_types[id];
-    for (size_t first = 0; first < blocks; first += STAGE_BLOCKS) {
-        size_t count = min_size(STAGE_BLOCKS, blocks - first);
-        float scales[STAGE_BLOCKS] = {0}, multipliers[STAGE_BLOCKS];
-        for (size_t b = 0; b < count; b++)
-            scales[b] = largest_magnitude(floats + (first + b) * BLOCK * sizeof(float), BLOCK);
-        for (size_t b = 0; b < STAGE_BLOCKS; b++) {
-            float multiplier = 127.0f / scales[b], scale = scales[b] / 127.0f;
-            multipliers[b] = magnitude_bits(multiplier) < F32_INFINITY ? multiplier : 0;
-            scales[b] = magnitude_bits(scale) < F32_INFINITY ? scale : float_of(F32_NAN);
-        }
-        for (size_t b = 0; b < count; b++) {
-            ActivationBlock *block = &to[first + b];
-            int32_t values[BLOCK];
-            for (size_t i = 0; i < BLOCK; i++) {
-                values[i] = round_even(float_at(floats, (first + b) * BLOCK + i) * multipliers[b]);
-                block->values[i] = (int8_t)values[i];
-            }
-            block->scale = scales[b];
-            if (type.group < BLOCK) sum_groups(&type, MIN_GROUP, values, block);
-            else if (zero_of(&type) || has_offsets(&type)) sum_groups(&type, BLOCK, values, block);
-        }
-    }
-}
-
-static const Elementwise elementwise = {
-    widen, narrow, max_abs, quantize_blocks, quantize_integers, quantize_activations,
-};
+#define ELEMENTWISE_KERNELS                                                                        \
+    .widen = widen, .narrow = narrow, .max_abs = max_abs, .quantize_blocks = quantize_blocks,      \
+    .quantize_integers = quantize_integers

@@ -1,8 +1,8 @@
 /* AVX2 with F16C and FMA. ssse3.c explains the vector operations. */
-#include "kernels.h"
+#include "../kernels.h"
 
 #ifdef X86_64
-#include "avx.h"
+#include "../avx.h"
 
 BEGIN_TARGET("avx2,f16c,fma")
 #include "avx2.h"

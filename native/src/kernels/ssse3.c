@@ -1,11 +1,12 @@
 /* SSSE3, and nothing newer. The comments here define the vector operations for every ISA. */
-#include "kernels.h"
+#include "../kernels.h"
 
 #ifdef X86_64
 #include <tmmintrin.h>
 
 BEGIN_TARGET("ssse3")
 
+#define COMMON_KERNELS ssse3_common /* the name of the table, which kernels.h declares */
 #define VECTOR_BYTES 16
 #define LANES 4 /* of 32 bits */
 /* What the registers hold at once: rows of activations, by tiles or rows of weights. */

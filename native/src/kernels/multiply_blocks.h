@@ -7,7 +7,8 @@
  *
  * So each lane sums one output, and nothing is added across lanes. */
 
-#include "fetch.h"
+#include "activations.h"
+#include "prefetch.h"
 #include "unpack_blocks.h"
 
 INLINE void store_lanes(const Panel *panel, size_t row, size_t first, Reals values) {
@@ -45,19 +46,9 @@ INLINE Reals add_sum(const BlockType *type, Reals total, Ints sum, const Scales 
     return has_offsets(type) ? multiply_add(weights->offset, x.offset, total) : total;
 }
 
-/* Where one tile's blocks lie. */
-typedef struct {
-    const uint8_t *data, *scales;
-} Tile;
-
 INLINE Tile tile_at(const Panel *panel, size_t first) {
     return (Tile){panel->data + first * panel->row_bytes,
                   panel->scales + first * panel->scale_row_bytes};
-}
-
-INLINE Tile block_of(const BlockType *type, Tile tile, size_t block) {
-    return (Tile){tile.data + block * tiled_bytes(type) * LANES,
-                  tile.scales + (type->scale_plane ? block * SCALE_BYTES * LANES : 0)};
 }
 
 /* One row of activations: each weight is unpacked in registers and used at once. */
@@ -98,36 +89,7 @@ INLINE void multiply_one_row(const BlockType *type, const Panel *panel) {
 
 /* A batch: some weights are unpacked into L1, where they meet many rows. */
 
-#define STRIP_BLOCKS (SUPER_BLOCK / BLOCK)
 #define PASS_ROWS 128 /* of activations, that share one unpacking */
-
-/* Up to SUPER_BLOCK inputs of one tile, unpacked. */
-typedef struct {
-    Ints room[STRIP_BLOCKS * RUNS];
-    Scales scales[STRIP_BLOCKS * ACTIVATION_GROUPS];
-    const uint8_t *values; /* `room`, or q8_0's own bytes */
-} Strip;
-
-INLINE void unpack_strip(const BlockType *type, Tile tile, size_t first, size_t inputs, Strip *strip) {
-    const unsigned groups = type->weights / type->group;
-    tile = block_of(type, tile, first / type->weights);
-    strip->values = codes_are_levels(type) ? tile.data : (const uint8_t *)strip->room;
-    const size_t blocks = groups > 1 ? 1 : inputs / BLOCK;
-    NO_UNROLL for (size_t b = 0; b < blocks; b++) {
-        Tile at = block_of(type, tile, b);
-        Scales by = read_block_scales(type, at.data, at.scales);
-        UNROLL for (unsigned group = 0; group < groups; group++) {
-            Scales own = read_group_scales(type, at.data, by, group);
-            strip->scales[b + group].scale = own.scale;
-            if (has_offsets(type)) strip->scales[b + group].offset = own.offset;
-            if (codes_are_levels(type)) continue;
-            UNROLL for (unsigned k = 0; k < type->group; k += BLOCK_RUN) {
-                unsigned weight = group * type->group + k;
-                strip->room[b * RUNS + weight / BLOCK_RUN] = read_levels(type, at.data, weight);
-            }
-        }
-    }
-}
 
 /* Some rows of activations on their way along BLOCK_TILES tiles. */
 typedef struct {
@@ -195,7 +157,6 @@ INLINE void multiply_strips(const BlockType *type, Pass *pass) {
 EACH_SHAPE(DEFINE_SHAPE)
 
 typedef void (*MultiplyStrips)(Pass *);
-typedef void (*UnpackStrip)(Tile, size_t first, size_t inputs, Strip *);
 
 INLINE MultiplyStrips strip_kernel(const BlockType *type) {
     if (type->codes.is_signed) return multiply_like_q8_0;
@@ -204,7 +165,8 @@ INLINE MultiplyStrips strip_kernel(const BlockType *type) {
     return level_bias(type) ? multiply_like_q5_1 : multiply_like_q4_1;
 }
 
-static void multiply_batch(const Panel *panel, UnpackStrip unpack, MultiplyStrips multiply) {
+static void multiply_batch(const Panel *panel, MultiplyStrips multiply) {
+    const UnpackStrip unpack = COMMON_KERNELS.unpack[panel->matrix->block_type];
     const BlockType *type = &block_types[panel->matrix->block_type];
     const size_t inputs = panel->matrix->inputs, height = BLOCK_TILES * LANES;
     const size_t passes = divide_up(panel->batch, PASS_ROWS);
@@ -242,12 +204,9 @@ static void multiply_batch(const Panel *panel, UnpackStrip unpack, MultiplyStrip
 }
 
 #define DEFINE_PRODUCT(name, ...)                                                                  \
-    static void unpack_##name(Tile tile, size_t first, size_t inputs, Strip *strip) {              \
-        unpack_strip(BLOCK_TYPE(name), tile, first, inputs, strip);                             \
-    }                                                                                              \
     static void multiply_##name(const Panel *panel) {                                              \
         if (panel->batch == 1) multiply_one_row(BLOCK_TYPE(name), panel);                       \
-        else multiply_batch(panel, unpack_##name, strip_kernel(BLOCK_TYPE(name)));              \
+        else multiply_batch(panel, strip_kernel(BLOCK_TYPE(name)));              \
     }
 EACH_BLOCK_TYPE(DEFINE_PRODUCT)
 

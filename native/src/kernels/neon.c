@@ -1,6 +1,6 @@
 /* NEON with the dot-product extension, on SSSE3's tilings. ssse3.c explains the vector operations.
  */
-#include "kernels.h"
+#include "../kernels.h"
 
 #ifdef NEON_KERNELS
 #include <arm_neon.h>
@@ -14,6 +14,7 @@ BEGIN_TARGET("dotprod")
 BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif
 
+#define COMMON_KERNELS neon_common
 #define VECTOR_BYTES 16
 #define LANES 4
 #define BLOCK_BATCH 4

@@ -1,16 +1,11 @@
 /* AVX-512 without VNNI. ssse3.c explains the vector operations. */
-#include "kernels.h"
+#include "../kernels.h"
 
 #ifdef X86_64
-#include "avx.h"
+#include "../avx.h"
 
 BEGIN_TARGET("avx512f,avx512bw,avx512vl,f16c")
 #include "avx512.h"
-
-#define BLOCK_BATCH 4
-#define BLOCK_TILES 2
-#define INT8_BATCH 3
-#define INT8_OUTPUTS 8
 
 #define UNSIGNED_WEIGHTS false
 typedef struct {

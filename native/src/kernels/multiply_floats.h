@@ -4,7 +4,7 @@
  * Each result has SUM_LANES partial sums, which fill PARTS vectors. Input k goes to sum k mod
  * SUM_LANES, and at the end the upper half of the sums is added to the lower until one is left. */
 
-#include "fetch.h"
+#include "prefetch.h"
 
 #define PARTS (SUM_LANES / LANES)
 #define COLUMN_OUTPUTS 256 /* a column-major matrix has this many sums a row in L1, */

@@ -1,5 +1,5 @@
 /* Plain C on row-major weights, for any processor. */
-#include "kernels.h"
+#include "../kernels.h"
 
 /* The float product takes single floats for vectors. ssse3.c explains these operations. */
 #define LANES 1
@@ -20,6 +20,7 @@ INLINE Reals multiply_reals(Reals a, Reals b) { return a * b; }
 INLINE Reals multiply_add(Reals a, Reals b, Reals c) { return a * b + c; }
 INLINE float sum_reals(Reals v) { return v; }
 
+#include "activations.h"
 #include "elementwise.h"
 #include "multiply_floats.h"
 
@@ -119,14 +120,19 @@ static void multiply_blocks(const Panel *panel) {
 static void multiply_int8(const Panel *panel) { multiply_integers(I8, panel); }
 static void multiply_int16(const Panel *panel) { multiply_integers(I16, panel); }
 
+static const CommonKernels common = {
+    ELEMENTWISE_KERNELS,
+    .multiply_floats = multiply_floats,
+    .multiply_int16 = multiply_int16,
+};
+
 const Kernels portable_kernels = {
     .name = "portable",
     .layout = "portable",
     .block_tiling = {1, 0},
     .intgemm_tiling = {1, 0},
-    .elementwise = &elementwise,
+    .common = &common,
+    .quantize_activations = quantize_activations,
     .multiply_blocks = multiply_blocks,
-    .multiply_floats = multiply_floats,
     .multiply_int8 = multiply_int8,
-    .multiply_int16 = multiply_int16,
 };

@@ -94,3 +94,38 @@ INLINE Scales read_group_scales(const BlockType *type, const uint8_t *block, Sca
     by.offset = short_reals(by.offset);
     return by;
 }
+
+INLINE Tile block_of(const BlockType *type, Tile tile, size_t block) {
+    return (Tile){tile.data + block * tiled_bytes(type) * LANES,
+                  tile.scales + (type->scale_plane ? block * SCALE_BYTES * LANES : 0)};
+}
+
+#define STRIP_BLOCKS (SUPER_BLOCK / BLOCK)
+
+/* Up to SUPER_BLOCK inputs of one tile, unpacked. */
+struct Strip {
+    Ints room[STRIP_BLOCKS * RUNS];
+    Scales scales[STRIP_BLOCKS * ACTIVATION_GROUPS];
+    const uint8_t *values; /* `room`, or q8_0's own bytes */
+};
+
+INLINE void unpack_strip(const BlockType *type, Tile tile, size_t first, size_t inputs, Strip *strip) {
+    const unsigned groups = type->weights / type->group;
+    tile = block_of(type, tile, first / type->weights);
+    strip->values = codes_are_levels(type) ? tile.data : (const uint8_t *)strip->room;
+    const size_t blocks = groups > 1 ? 1 : inputs / BLOCK;
+    NO_UNROLL for (size_t b = 0; b < blocks; b++) {
+        Tile at = block_of(type, tile, b);
+        Scales by = read_block_scales(type, at.data, at.scales);
+        UNROLL for (unsigned group = 0; group < groups; group++) {
+            Scales own = read_group_scales(type, at.data, by, group);
+            strip->scales[b + group].scale = own.scale;
+            if (has_offsets(type)) strip->scales[b + group].offset = own.offset;
+            if (codes_are_levels(type)) continue;
+            UNROLL for (unsigned k = 0; k < type->group; k += BLOCK_RUN) {
+                unsigned weight = group * type->group + k;
+                strip->room[b * RUNS + weight / BLOCK_RUN] = read_levels(type, at.data, weight);
+            }
+        }
+    }
+}

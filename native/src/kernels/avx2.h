@@ -1,5 +1,6 @@
 /* The vector operations that AVX2 and AVX-VNNI share. ssse3.c explains them. */
 
+#define COMMON_KERNELS avx2_common
 #define VECTOR_BYTES 32
 #define LANES 8
 #define BLOCK_BATCH 4
@@ -18,6 +19,7 @@ INLINE Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
 INLINE Ints high_halves(Ints v) { return _mm256_srai_epi32(v, 16); }
 INLINE Ints and_ints(Ints a, Ints b) { return _mm256_and_si256(a, b); }
 INLINE Ints or_ints(Ints a, Ints b) { return _mm256_or_si256(a, b); }
+INLINE Ints xor_ints(Ints a, Ints b) { return _mm256_xor_si256(a, b); }
 INLINE Ints shift_left(Ints v, unsigned count) { return _mm256_slli_epi32(v, (int)count); }
 INLINE Ints shift_right(Ints v, unsigned count) { return _mm256_srli_epi32(v, (int)count); }
 

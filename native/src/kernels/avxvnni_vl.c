@@ -1,14 +1,16 @@
 /* AVX-VNNI's kernels in AVX-512's encoding, so that processors with only that can run them too. */
-#include "kernels.h"
+#include "../kernels.h"
 
 #ifdef X86_64
-#include "avx.h"
+#include "../avx.h"
 
 BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512vnni,f16c,fma")
+#include "avx2.h"
 
 #define DOT_MNEMONIC "vpdpbusd"
+#define DOT_REGISTER "x"
 #define DOT_INTRINSIC _mm256_dpbusd_epi32
-#include "avxvnni.h"
+#include "vnni.h"
 
 END_TARGET
 

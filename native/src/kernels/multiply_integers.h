@@ -6,7 +6,7 @@
  *
  * So each output has a vector of partial sums, which are added up at the end of the row. */
 
-#include "fetch.h"
+#include "prefetch.h"
 
 _Static_assert(INT8_BATCH <= 3, "one or two spare rows are provided for");
 
@@ -96,13 +96,4 @@ INLINE void multiply_integers(WeightType type, size_t rows, size_t outputs, cons
         else if (rows > 1 && row < panel->batch)
             multiply_whole_tile(type, 1, outputs, panel, row, first, &fetcher);
     }
-}
-
-static void multiply_int8(const Panel *panel) {
-    multiply_integers(I8, INT8_BATCH, INT8_OUTPUTS, panel);
-}
-
-/* It keeps two sums for each result, so half as many fit. */
-static void multiply_int16(const Panel *panel) {
-    multiply_integers(I16, INT8_BATCH * INT8_OUTPUTS / INTGEMM_ROWS, HALF_TILE, panel);
 }

@@ -1,7 +1,12 @@
 /* The vector operations that AVX512BW and AVX512-VNNI share. ssse3.c explains them. */
 
+#define COMMON_KERNELS avx512_common
 #define VECTOR_BYTES 64
 #define LANES 16
+#define BLOCK_BATCH 4
+#define BLOCK_TILES 2
+#define INT8_BATCH 3
+#define INT8_OUTPUTS 8
 #define FLOAT_BATCH 4
 #define FLOAT_OUTPUTS 6
 
@@ -14,6 +19,7 @@ INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
 INLINE Ints high_halves(Ints v) { return _mm512_srai_epi32(v, 16); }
 INLINE Ints and_ints(Ints a, Ints b) { return _mm512_and_si512(a, b); }
 INLINE Ints or_ints(Ints a, Ints b) { return _mm512_or_si512(a, b); }
+INLINE Ints xor_ints(Ints a, Ints b) { return _mm512_xor_si512(a, b); }
 INLINE Ints shift_left(Ints v, unsigned count) { return _mm512_slli_epi32(v, count); }
 INLINE Ints shift_right(Ints v, unsigned count) { return _mm512_srli_epi32(v, count); }
 
