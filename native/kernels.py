@@ -66,17 +66,17 @@ def _floats(array: _Array) -> tuple[int, _Array]:
 
 
 def cast(src: _Array, dst: _Array) -> bool:
-    """Convert floats, rounding to nearest even. Give False if a finite value overflowed."""
+    """Convert floats, rounding to nearest even. Return False if a finite value overflowed."""
     return _core.cast(*_floats(src), *_floats(dst))
 
 
 def max_abs(src: _Array) -> float:
-    """Give the largest magnitude among floats: NaN if there is one, and 0 if there are none."""
+    """Return the largest magnitude among floats: NaN if there is one, and 0 if there are none."""
     return _core.max_abs(*_floats(src))
 
 
 def quantize_blocks(dtype_name: str, src: _Array, blocks: _Array) -> int:
-    """Turn floats into GGUF's q8_0 or q4_0 blocks. Unless it gives OK, they are incomplete."""
+    """Turn floats into GGUF's q8_0 or q4_0 blocks. Unless it returns OK, they are incomplete."""
     return _core.quantize_blocks(_code(_SCALE_PLANE_IDS, dtype_name), *_floats(src), blocks)
 
 

@@ -17,7 +17,7 @@ _Array = npt.NDArray[Any]
 def round_blocks(
     dtype_name: str, src: _Array, blocks: _Array, importance: _Array | None = None
 ) -> int:
-    """Round rows of floats to GGUF's blocks, which are incomplete unless this gives OK.
+    """Round rows of floats to GGUF's blocks, which are incomplete unless this returns OK.
 
     `importance` weights each column's squared error. It is float32, positive and near 1.
     """
@@ -25,7 +25,7 @@ def round_blocks(
 
 
 def group_size(dtype_name: str) -> int:
-    """Give the number of weights that share a scale: a block, or one of its sub-blocks."""
+    """Return the number of weights that share a scale: a block, or one of its sub-blocks."""
     return BLOCK_TYPES[dtype_name].group
 
 

@@ -14,6 +14,7 @@ INLINE float read_multiple(const uint8_t *block, MultipleField field) {
     return (float)((int8_t)bits - field.zero);
 }
 
+/* 2^(exponent - 128); see HALF_EXPONENT_REBIAS. */
 INLINE float power_of_two(uint32_t exponent) {
     return float_of((exponent / 2 + HALF_EXPONENT_REBIAS) << F32_FRACTION_BITS) *
            float_of(((exponent + 1) / 2 + HALF_EXPONENT_REBIAS) << F32_FRACTION_BITS);

@@ -33,11 +33,11 @@ typedef struct {
 typedef struct {
     CodeField low, high; /* the low bits of a code, and any others */
     const int8_t *table; /* if there is one, a code is an index into it */
-    uint8_t zero;        /* subtracted from the code, or from the table's entry, to give the level */
+    uint8_t zero;        /* the level is the code, or the table's entry, less this */
     bool is_signed;      /* codes or entries span all of int8; otherwise they are from 0 to 63 */
 } ScalarCodes;
 
-/* How the groups' multiples are packed. scale_multiple_field and offset_multiple_field decode it. */
+/* How the groups' multiples are packed. The two `_multiple_field` functions spell it out. */
 typedef enum {
     ONE_GROUP, /* so there are no multiples */
     NIBBLE_PAIRS,

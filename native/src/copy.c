@@ -1,6 +1,6 @@
-/* Copying without caching the target, which spares memory the read that precedes a cached write.
+/* Copying without caching the target, which avoids the read that precedes a cached write.
  * memcpy does that only for copies far larger than one checksummed piece. */
-#include "operations.h"
+#include "arrays.h"
 
 #define PREFETCH_BYTES 1024 /* the processor's own prefetching stops at each page */
 

@@ -1,11 +1,11 @@
 /* Gathering evenly spaced runs from a file, as the columns of a transposed tensor lie. */
-#include "file_io.h"
+#include <Python.h>
 
 #include <stdint.h>
 
 #define MAX_TRANSFER (1 << 30) /* every system takes this much in one call */
 
-/* read_some gives the bytes read, 0 at the end of the file, or minus the system's error code.
+/* read_some returns the bytes read, 0 at the end of the file, or minus the system's error code.
  * `file` is a HANDLE on Windows and a descriptor elsewhere. */
 #ifdef _WIN32
 #include <windows.h>
@@ -39,7 +39,7 @@ static PyObject *raise_system_error(int code) {
 
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-/* Gives the bytes read, or minus the system's error code. */
+/* Return the bytes read, or minus the system's error code. */
 static int64_t read_runs(intptr_t file, char *buffer, int64_t size, int64_t offset, int64_t run,
                          int64_t stride) {
     int64_t done = 0, within_run = 0;
@@ -58,14 +58,15 @@ static int64_t read_runs(intptr_t file, char *buffer, int64_t size, int64_t offs
     return done;
 }
 
-PyObject *py_read_runs(PyObject *module, PyObject *arguments) {
+static PyObject *py_read_runs(PyObject *module, PyObject *arguments) {
     (void)module;
     Py_ssize_t file;
     PyObject *target;
     long long offset, run, stride;
     if (!PyArg_ParseTuple(arguments, "nOLLL", &file, &target, &offset, &run, &stride)) return NULL;
     if (offset < 0 || run <= 0 || stride < 0) {
-        PyErr_SetString(PyExc_ValueError, "a run cannot be empty, nor an offset or stride negative");
+        PyErr_SetString(PyExc_ValueError,
+                        "a run cannot be empty, nor an offset or stride negative");
         return NULL;
     }
     Py_buffer view;
@@ -76,3 +77,8 @@ PyObject *py_read_runs(PyObject *module, PyObject *arguments) {
     PyBuffer_Release(&view);
     return result < 0 ? raise_system_error((int)-result) : PyLong_FromLongLong(result);
 }
+
+PyMethodDef file_methods[] = {
+    {"read_runs", py_read_runs, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};

@@ -1,5 +1,5 @@
 /* Casting and quantising from any float type, by widening a little at a time. */
-#include "operations.h"
+#include "arrays.h"
 
 #define CHUNK 1024 /* floats: whole blocks, and few enough to stay in L1 */
 

@@ -9,8 +9,9 @@
 #define MAX_INPUTS (1 << 17) /* the longest row whose int8 sum fits in 32 bits */
 #define SUM_LANES 16         /* partial sums of a float product, whatever the vectors' width */
 #define I8_ZERO 128          /* what flipping its top bit adds to an int8, to make it unsigned */
-#define STAGE_BLOCKS 16      /* blocks whose scales the quantisers work out together, in vectors */
-#define ACTIVATION_GROUPS (BLOCK / MIN_GROUP) /* the most groups that a BLOCK of activations meets */
+#define CHUNK_BLOCKS 16      /* blocks whose scales the quantisers work out together, in vectors */
+/* The most groups of weights that a BLOCK of activations meets. */
+#define ACTIVATION_GROUPS (BLOCK / MIN_GROUP)
 
 typedef enum { F32, F16, BF16, FLOAT_TYPES } FloatType;
 typedef enum { I8, I16, FLOATS, BLOCKS } WeightType;
@@ -49,39 +50,40 @@ typedef struct {
 
 INLINE bool has_scale_plane(const Matrix *matrix) { return matrix->scale_row_bytes != 0; }
 
-/* Products multiply by unsigned levels where they can, and take this off each of them afterwards.
- * Five-bit types with an offset take off 16 and add 16 scales to the offset, which keeps a group's
- * sum within 16 bits. */
-INLINE int32_t level_bias(const BlockType *type) {
+/* Products multiply by unsigned bytes that exceed the levels by this much, and correct the sum
+ * afterwards. Five-bit types with an offset are centred too: 16 is taken off each level and 16
+ * scales are added to the offset, which keeps a group's sum within 16 bits. */
+INLINE int32_t level_excess(const BlockType *type) {
     return has_offsets(type) && type->codes.high.bits ? 16 : type->codes.zero;
 }
 
 /* Products round an offset, and the sum of activations that it multiplies, to 12 significant bits
  * each. Their product is then exact, so FMA gives the same result as a multiply and an add. */
-#define SHORT_FLOAT_HALF 0x800
-#define SHORT_FLOAT_MASK (-2 * SHORT_FLOAT_HALF)
+#define HALF_OF_12TH_BIT 0x800
+#define TOP_12_BITS (-2 * HALF_OF_12TH_BIT)
 
-INLINE float short_float(float value) {
-    return float_of((bits_of(value) + SHORT_FLOAT_HALF) & (uint32_t)SHORT_FLOAT_MASK);
+INLINE float round_to_12_bits(float value) {
+    return float_of((bits_of(value) + HALF_OF_12TH_BIT) & (uint32_t)TOP_12_BITS);
 }
 
-/* A prepared row of activations for a block type is an array of these. The arrays have an entry
- * for each of the type's groups. */
+/* A prepared row of activations for a block type is an array of these. `starts` and `sums` have an
+ * entry for each group of weights that the block meets. */
 typedef struct {
     int8_t values[BLOCK];
     float scale;
-    int32_t starts[ACTIVATION_GROUPS]; /* of a kernel's sums: -(the weights' zero) * their sum */
-    float sums[ACTIVATION_GROUPS];     /* scale * their sum, for the weights' offsets */
+    /* What a kernel starts its sum at: -kernel_excess * the sum of the group's values. */
+    int32_t starts[ACTIVATION_GROUPS];
+    float sums[ACTIVATION_GROUPS]; /* scale * that sum, which the weights' offset multiplies */
 } ActivationBlock;
 
-/* For the intgemm types it is `row_bytes` of integers, zeros in the padding, and then this. A
- * kernel that multiplies by unsigned weights adds `offset`, which is -I8_ZERO * their sum. */
+/* A prepared row for an intgemm type is `row_bytes` of integers, with zeros in the padding, and
+ * then this. A kernel that multiplies by unsigned weights adds `offset`: -I8_ZERO * their sum. */
 typedef struct {
     float scale;
     int32_t offset;
 } ActivationScale;
 
-/* For floats it is f32, padded with zeros to a multiple of SUM_LANES. */
+/* A prepared row for a float matrix is f32, padded with zeros to a multiple of SUM_LANES. */
 
 /* Whole row groups of weights in the kernel's own tiling, times some rows of activations. */
 typedef struct {
@@ -145,7 +147,7 @@ INLINE void store_output(const Panel *panel, size_t row, size_t output, float va
               value == value ? value : float_of(F32_NAN));
 }
 
-/* The same for a few, in a way that the compiler makes one vector of. */
+/* The same for a few neighbouring results, written so that the compiler vectorises it. */
 INLINE void store_outputs(const Panel *panel, size_t row, size_t first, float *values,
                           size_t count) {
     if (first + count > panel->outputs) {

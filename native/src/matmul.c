@@ -7,8 +7,9 @@
 
 /* Prepared activations held at once. It bounds scratch, and they are read again from L2. */
 #define SLICE_BYTES (512 << 10)
-#define FREE_BATCH 3  /* rows whose arithmetic takes about as long as fetching the weights */
-/* Work is counted in weights fetched. Less than this is done before another thread could help. */
+/* The arithmetic for this many rows of x takes about as long as fetching the weights. */
+#define MEMORY_BOUND_BATCH 3
+/* Work is counted in weights fetched. Less than this would be over before a helper could start. */
 #define WORK_PER_THREAD (256 << 10)
 #define WORK_PER_ITEM (64 << 10)
 #define ITEMS_PER_THREAD 32        /* the last item leaves threads idle for 1/64 of the time */
@@ -52,7 +53,7 @@ static void multiply_item(void *context, size_t item) {
 
 static void multiply_slice(Product *product, size_t threads) {
     const Matrix *matrix = product->matrix;
-    size_t work_per_output = matrix->inputs * divide_up(product->batch, FREE_BATCH);
+    size_t work_per_output = matrix->inputs * divide_up(product->batch, MEMORY_BOUND_BATCH);
     size_t useful = matrix->outputs / divide_up(WORK_PER_THREAD, work_per_output);
     threads = useful < 2 ? 1 : min_size(useful, threads ? threads : usable_cores());
 

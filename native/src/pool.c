@@ -1,4 +1,5 @@
-/* A pool of helpers that the caller never waits for, except to finish an item they have begun.
+/* A pool of helper threads that share a job's items with the calling thread. The caller takes over
+ * the items of a helper that is late, so it waits only for items that are already running.
  *
  * One caller has the pool at a time; any other works alone, since the cores are taken anyway. */
 #ifndef _GNU_SOURCE
@@ -6,24 +7,24 @@
 #endif
 #include "sync.h"
 
-#define MAX_SEATS 256 /* the threads of one job; seat 0 is the caller's */
+#define MAX_THREADS 256 /* the threads of one job; thread 0 is the caller */
 /* A waiting thread keeps its core for this long, which bridges two phases of a forward pass. */
 #define SPIN_SECONDS 20e-6
 /* A helper then offers its core to others, but stays awake through the Python between tokens. */
 #define AWAKE_SECONDS 400e-6
 
-/* The unclaimed items of one seat: the first in the low half, the end in the high half. */
+/* The unclaimed items of one thread: the first in the low half, the end in the high half. */
 typedef struct {
     _Alignas(CACHE_LINE) Atomic range;
-} Share;
+} Queue;
 
 /* A claim succeeds only while its job is unfinished, so `task` and `context` are read after it. */
 typedef struct {
     _Alignas(CACHE_LINE) Task task;
     void *context;
-    Atomic seats;
+    Atomic threads;
     _Alignas(CACHE_LINE) Atomic unfinished;
-    Share shares[MAX_SEATS];
+    Queue queues[MAX_THREADS];
 } Job;
 
 typedef struct {
@@ -33,7 +34,7 @@ typedef struct {
 
 static struct {
     Job job;
-    Helper helpers[MAX_SEATS]; /* by seat */
+    Helper helpers[MAX_THREADS]; /* entry 0 is unused */
     Atomic taken;
     size_t started;
 } pool;
@@ -44,25 +45,25 @@ INLINE uint32_t first_item(int64_t range) { return (uint32_t)range; }
 INLINE uint32_t end_item(int64_t range) { return (uint32_t)(range >> 32); }
 INLINE bool is_empty(int64_t range) { return first_item(range) == end_item(range); }
 
-/* Each seat gets consecutive items, so that it streams through memory, and the same ones in every
+/* Each thread gets consecutive items, so that it streams through memory, and the same ones in every
  * call, so that it may find their weights in its own cache. */
-static void post(Job *job, Task task, void *context, size_t count, size_t seats) {
+static void post(Job *job, Task task, void *context, size_t count, size_t threads) {
     job->task = task;
     job->context = context;
-    atomic_publish(&job->seats, (int64_t)seats);
+    atomic_publish(&job->threads, (int64_t)threads);
     atomic_publish(&job->unfinished, (int64_t)count);
-    for (size_t seat = 0; seat < seats; seat++) {
-        uint64_t first = count * seat / seats, end = count * (seat + 1) / seats;
-        atomic_publish(&job->shares[seat].range, (int64_t)(end << 32 | first));
+    for (size_t thread = 0; thread < threads; thread++) {
+        uint64_t first = count * thread / threads, end = count * (thread + 1) / threads;
+        atomic_publish(&job->queues[thread].range, (int64_t)(end << 32 | first));
     }
     atomic_fence();
 }
 
-/* Its owner takes a share's items from the front, and others from the back. Gives how many ran. */
-static int64_t run_share(Job *job, Share *share, bool is_own) {
+/* A queue's owner takes items from its front, and others from its back. Return how many ran. */
+static int64_t run_queue(Job *job, Queue *queue, bool is_own) {
     int64_t done = 0, range;
-    while (!is_empty(range = atomic_get(&share->range))) {
-        if (!atomic_replace(&share->range, range, is_own ? range + 1 : range - (1ll << 32)))
+    while (!is_empty(range = atomic_get(&queue->range))) {
+        if (!atomic_replace(&queue->range, range, is_own ? range + 1 : range - (1ll << 32)))
             continue;
         job->task(job->context, is_own ? first_item(range) : end_item(range) - 1);
         done++;
@@ -70,19 +71,19 @@ static int64_t run_share(Job *job, Share *share, bool is_own) {
     return done;
 }
 
-/* Run this seat's share, then what is left of the others. True if that finished the job. */
-static bool work(Job *job, size_t seat) {
-    size_t seats = (size_t)atomic_get(&job->seats);
-    if (seat >= seats) return false;
+/* Run this thread's queue, then what is left of the others. True if that finished the job. */
+static bool work(Job *job, size_t thread) {
+    size_t threads = (size_t)atomic_get(&job->threads);
+    if (thread >= threads) return false;
     uint64_t mode = enter_default_floats();
-    int64_t done = run_share(job, &job->shares[seat], true);
-    for (size_t step = 1; step < seats; step++)
-        done += run_share(job, &job->shares[(seat + step) % seats], false);
+    int64_t done = run_queue(job, &job->queues[thread], true);
+    for (size_t step = 1; step < threads; step++)
+        done += run_queue(job, &job->queues[(thread + step) % threads], false);
     leave_default_floats(mode);
     return done && atomic_add(&job->unfinished, -done) == done;
 }
 
-/* One turn of a wait that began at `start`; gives how long that has lasted. */
+/* One turn of a wait that began at `start`. Return how long that has lasted. */
 static double pause_since(double start) {
     double waited = seconds() - start;
     if (waited < SPIN_SECONDS) relax();
@@ -90,14 +91,15 @@ static double pause_since(double start) {
     return waited;
 }
 
-static void await_work(Helper *self, Share *share) {
+static void await_work(Helper *self, Queue *queue) {
     double start = seconds();
-    while (is_empty(atomic_get(&share->range))) {
+    while (is_empty(atomic_get(&queue->range))) {
         if (pause_since(start) < AWAKE_SECONDS) continue;
-        /* The caller posts, then reads `asleep`; this does the reverse, so one sees the other. */
+        /* The caller fills the queue and then reads `asleep`. This sets `asleep` and then reads the
+         * queue, so at least one of the two sees the other's write. */
         monitor_enter(&self->monitor);
         atomic_set(&self->asleep, 1);
-        if (is_empty(atomic_get(&share->range))) monitor_wait(&self->monitor);
+        if (is_empty(atomic_get(&queue->range))) monitor_wait(&self->monitor);
         atomic_set(&self->asleep, 0);
         monitor_leave(&self->monitor);
         return;
@@ -106,22 +108,22 @@ static void await_work(Helper *self, Share *share) {
 
 static THREAD_FUNCTION(help) {
     Helper *self = argument;
-    size_t seat = (size_t)(self - pool.helpers);
+    size_t thread = (size_t)(self - pool.helpers);
     for (;;) {
-        await_work(self, &pool.job.shares[seat]);
-        work(&pool.job, seat);
+        await_work(self, &pool.job.queues[thread]);
+        work(&pool.job, thread);
     }
     return 0;
 }
 
-/* Gives how many of `seats` have a thread. Fewer threads give the same answer. */
-static size_t fill_seats(size_t seats) {
-    for (; pool.started + 1 < seats; pool.started++) {
+/* Return how many threads there are, with the caller. If some fail to start, the others cope. */
+static size_t start_helpers(size_t threads) {
+    for (; pool.started + 1 < threads; pool.started++) {
         Helper *helper = &pool.helpers[pool.started + 1];
         monitor_init(&helper->monitor);
         if (!start_thread(help, helper)) return pool.started + 1;
     }
-    return seats;
+    return threads;
 }
 
 static void wake(Helper *helper) {
@@ -131,26 +133,26 @@ static void wake(Helper *helper) {
     monitor_wake(&helper->monitor);
 }
 
-static void run_on_pool(Task task, void *context, size_t count, size_t seats) {
-    seats = fill_seats(seats);
-    post(&pool.job, task, context, count, seats);
-    for (size_t seat = 1; seat < seats; seat++) wake(&pool.helpers[seat]);
+static void run_on_pool(Task task, void *context, size_t count, size_t threads) {
+    threads = start_helpers(threads);
+    post(&pool.job, task, context, count, threads);
+    for (size_t thread = 1; thread < threads; thread++) wake(&pool.helpers[thread]);
     if (work(&pool.job, 0)) return;
     double start = seconds();
     while (atomic_get(&pool.job.unfinished)) pause_since(start);
 }
 
-/* OpenMP's team cannot end a job until every member has turned up, even one with nothing to do. On
- * a busy host that takes a time slice for each job, so the pool stands in for a team that is late.
- * Times are in microseconds. */
-#define LATE_MICROSECONDS 1000   /* far longer than waking a thread, and less than a time slice */
-#define DEBT_MICROSECONDS 15000  /* the lateness that is put up with */
-#define FORGIVEN_SHARE 10        /* a tenth of the time that passes is taken off that debt */
+/* An OpenMP team cannot end a job until every member has run, even one with nothing to do. On a
+ * busy host that takes a time slice for each job. So the delays are added up, a tenth of the time
+ * that passes is taken off the total, and if it exceeds a limit the pool is used for a while. */
+#define LATE_MICROSECONDS 1000    /* far longer than waking a thread, and less than a time slice */
+#define LIMIT_MICROSECONDS 15000  /* of the total */
+#define DECAY 10                  /* microseconds that pass for each one that is taken off */
 #define REST_MICROSECONDS 2000000 /* until the team is tried again */
 
 static struct {
     Atomic gomp_parallel;
-    Atomic debt_ends; /* when the lateness so far will have been forgiven */
+    Atomic decayed_at; /* when the total of the delays will be back at 0 */
     Atomic rest_ends;
 } team;
 
@@ -167,42 +169,42 @@ static void join_team(void *argument) {
         atomic_set(&shared->finished_at, microseconds());
 }
 
-static void note_lateness(int64_t finished_at) {
-    int64_t now = microseconds(), late = now - finished_at, ends = atomic_get(&team.debt_ends);
+static void note_delay(int64_t finished_at) {
+    int64_t now = microseconds(), late = now - finished_at, ends = atomic_get(&team.decayed_at);
     if (late < LATE_MICROSECONDS) return;
-    ends = (ends > now ? ends : now) + late * FORGIVEN_SHARE;
-    if (ends - now > DEBT_MICROSECONDS * FORGIVEN_SHARE) {
+    ends = (ends > now ? ends : now) + late * DECAY;
+    if (ends - now > LIMIT_MICROSECONDS * DECAY) {
         atomic_set(&team.rest_ends, now + REST_MICROSECONDS);
         ends = now;
     }
-    atomic_set(&team.debt_ends, ends);
+    atomic_set(&team.decayed_at, ends);
 }
 
 static void run_on_team(GompParallel gomp_parallel, Task task, void *context, size_t count,
-                        size_t seats) {
+                        size_t threads) {
     TeamJob shared;
     shared.arrivals = 0;
-    post(&shared.job, task, context, count, seats);
+    post(&shared.job, task, context, count, threads);
     /* The whole team, spare members too: libgomp ends the threads that a region leaves out. */
     gomp_parallel(join_team, &shared, 0, 0);
-    note_lateness(atomic_get(&shared.finished_at));
+    note_delay(atomic_get(&shared.finished_at));
 }
 
 bool team_is_resting(void) { return microseconds() < atomic_get(&team.rest_ends); }
 
 void share_threads(GompParallel function) {
     atomic_set(&team.gomp_parallel, (intptr_t)function);
-    atomic_set(&team.debt_ends, 0);
+    atomic_set(&team.decayed_at, 0);
     atomic_set(&team.rest_ends, 0);
 }
 
 void run_parallel(Task task, void *context, size_t count, size_t threads) {
-    size_t seats = min_size(min_size(threads, count), MAX_SEATS);
+    threads = min_size(min_size(threads, count), MAX_THREADS);
     GompParallel gomp_parallel = (GompParallel)(intptr_t)atomic_get(&team.gomp_parallel);
-    if (seats > 1 && gomp_parallel && !team_is_resting()) {
-        run_on_team(gomp_parallel, task, context, count, seats);
-    } else if (seats > 1 && atomic_replace(&pool.taken, 0, 1)) {
-        run_on_pool(task, context, count, seats);
+    if (threads > 1 && gomp_parallel && !team_is_resting()) {
+        run_on_team(gomp_parallel, task, context, count, threads);
+    } else if (threads > 1 && atomic_replace(&pool.taken, 0, 1)) {
+        run_on_pool(task, context, count, threads);
         atomic_publish(&pool.taken, 0);
     } else {
         for (size_t item = 0; item < count; item++) task(context, item);

@@ -11,7 +11,7 @@ bool same_preparation(const Matrix *a, const Matrix *b) {
     if (a->type != BLOCKS || b->type != BLOCKS)
         return a->type == b->type && a->activation_multiplier == b->activation_multiplier;
     const BlockType *first = &block_types[a->block_type], *second = &block_types[b->block_type];
-    return first->group == second->group && level_bias(first) == level_bias(second) &&
+    return first->group == second->group && level_excess(first) == level_excess(second) &&
            first->codes.is_signed == second->codes.is_signed &&
            has_offsets(first) == has_offsets(second);
 }

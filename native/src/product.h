@@ -6,7 +6,7 @@
 #ifndef LC_PRODUCT_H
 #define LC_PRODUCT_H
 
-#include "operations.h"
+#include "arrays.h"
 
 #define OUTPUT_STEP 32 /* ranges of outputs are fastest in multiples of this */
 #define BATCH_STEP 12  /* and ranges of rows in multiples of this */

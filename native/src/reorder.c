@@ -1,8 +1,8 @@
 /* Any tiling to any other, a group of rows at a time.
  *
- * Memory sets the pace, so the 16-byte vectors that every processor of a family has will do. The
- * one routine is inlined for each pair of tilings, which turns its arithmetic into constants. */
-#include "operations.h"
+ * Memory is the bottleneck, so the 16-byte vectors that every processor of a family has will do.
+ * The one routine is inlined for each pair of tilings, which makes its arithmetic constant. */
+#include "arrays.h"
 #include "threads.h"
 
 #ifdef ARM64

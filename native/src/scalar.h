@@ -66,24 +66,24 @@ INLINE void prefetch(const uint8_t *base, size_t offset) {
 #endif
 }
 
-/* A vector, worked out by now. gcc would otherwise put off a chain of additions until its end,
- * and spill every term to the stack meanwhile. */
+/* Force a vector to be computed here, into a register. gcc would otherwise put off a chain of
+ * additions until its end, and spill every term to the stack meanwhile. */
 #if defined(X86_64) && defined(__GNUC__) && !defined(__clang__)
-#define settled(vector)                                                                            \
+#define computed_now(vector)                                                                       \
     __extension__({                                                                                \
         __typeof__(vector) v_ = vector;                                                            \
         __asm__ volatile("" : "+v"(v_));                                                           \
         v_;                                                                                        \
     })
 #else
-#define settled(vector) (vector)
+#define computed_now(vector) (vector)
 #endif
 
 #define F32_SIGN 0x80000000u
 #define F32_MAGNITUDE 0x7fffffff
 #define F32_INFINITY 0x7f800000
 #define F32_QUIET 0x00400000
-#define F32_NAN (F32_INFINITY | F32_QUIET) /* the one NaN that products hold */
+#define F32_NAN (F32_INFINITY | F32_QUIET) /* every NaN in a product's result has these bits */
 #define F32_FRACTION_BITS 23
 
 #define F16_SIGN 0x8000

@@ -1,4 +1,4 @@
-/* The little that the pool needs of atomics, locks and clocks, on POSIX and on Windows. */
+/* Atomics, locks, clocks and threads, on POSIX and on Windows. */
 #ifndef LC_SYNC_H
 #define LC_SYNC_H
 

@@ -14,7 +14,7 @@ bool init_pool(void);
 void run_parallel(Task task, void *context, size_t count, size_t threads);
 /* Borrow the host's OpenMP team from now on, or stop doing so if given NULL. */
 void share_threads(GompParallel);
-/* Whether that team has kept jobs waiting of late, so that the pool is standing in for it. */
+/* Whether that team has recently been so slow that jobs are running on the pool instead. */
 bool team_is_resting(void);
 /* The cores that this thread may run on, or the count given to `limit_cores` if that is less. */
 size_t usable_cores(void);

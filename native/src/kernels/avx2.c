@@ -17,14 +17,14 @@ INLINE Int8Weights prepare_int8(Ints weights) {
 }
 INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
     Ints pairs = _mm256_maddubs_epi16(weights.magnitudes, _mm256_sign_epi8(x, weights.signs));
-    return settled(add_ints(sums, dot_int16(pairs, _mm256_set1_epi16(1))));
+    return computed_now(add_ints(sums, dot_int16(pairs, _mm256_set1_epi16(1))));
 }
 
 #define PAIRED_SUMS true
-INLINE Ints dot_narrow(Ints sums, Ints weights, Ints x) {
-    return settled(_mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, x)));
+INLINE Ints dot_6bit(Ints sums, Ints weights, Ints x) {
+    return computed_now(_mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, x)));
 }
-INLINE Ints end_narrow(Ints sums) { return dot_int16(sums, _mm256_set1_epi16(1)); }
+INLINE Ints finish_6bit(Ints sums) { return dot_int16(sums, _mm256_set1_epi16(1)); }
 
 #include "simd_kernels.h"
 

@@ -52,7 +52,7 @@ INLINE float sum_reals(Reals v) {
     __m128 pair = _mm_add_ps(four, _mm_movehl_ps(four, four));
     return _mm_cvtss_f32(_mm_add_ss(pair, _mm_shuffle_ps(pair, pair, 1)));
 }
-INLINE Reals one_nan(Reals v) {
+INLINE Reals canonical_nans(Reals v) {
     __mmask16 nan = _mm512_cmp_ps_mask(v, v, _CMP_UNORD_Q);
     return _mm512_mask_mov_ps(v, nan, _mm512_castsi512_ps(splat_int(F32_NAN)));
 }

@@ -19,14 +19,14 @@ INLINE Int8Weights prepare_int8(Ints weights) {
 INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
     Ints signed_x = _mm512_mask_sub_epi8(x, weights.negative, splat_int(0), x);
     Ints pairs = _mm512_maddubs_epi16(weights.magnitudes, signed_x);
-    return settled(add_ints(sums, dot_int16(pairs, _mm512_set1_epi16(1))));
+    return computed_now(add_ints(sums, dot_int16(pairs, _mm512_set1_epi16(1))));
 }
 
 #define PAIRED_SUMS true
-INLINE Ints dot_narrow(Ints sums, Ints weights, Ints x) {
-    return settled(_mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, x)));
+INLINE Ints dot_6bit(Ints sums, Ints weights, Ints x) {
+    return computed_now(_mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, x)));
 }
-INLINE Ints end_narrow(Ints sums) { return dot_int16(sums, _mm512_set1_epi16(1)); }
+INLINE Ints finish_6bit(Ints sums) { return dot_int16(sums, _mm512_set1_epi16(1)); }
 
 #include "simd_kernels.h"
 

@@ -78,23 +78,23 @@ INLINE void round_q4_0(const uint8_t *restrict floats, float inverse, uint8_t *r
         to[i] = (uint8_t)(nibbles[i] | nibbles[i + BLOCK / 2] << 4);
 }
 
-INLINE QuantizeStatus quantize_stage(BlockTypeId id, const uint8_t *floats, size_t blocks,
+INLINE QuantizeStatus quantize_chunk(BlockTypeId id, const uint8_t *floats, size_t blocks,
                                      uint8_t *to) {
     const BlockType *type = &block_types[id];
-    float scales[STAGE_BLOCKS] = {0}, inverses[STAGE_BLOCKS];
-    uint8_t halves[STAGE_BLOCKS * SCALE_BYTES];
+    float scales[CHUNK_BLOCKS] = {0}, inverses[CHUNK_BLOCKS];
+    uint8_t halves[CHUNK_BLOCKS * SCALE_BYTES];
     for (size_t b = 0; b < blocks; b++) {
         const uint8_t *block = floats + b * BLOCK * sizeof(float);
         scales[b] = id == TYPE_q8_0 ? largest_magnitude(block, BLOCK) : signed_peak(block);
     }
-    NO_UNROLL for (size_t b = 0; b < STAGE_BLOCKS; b++) {
+    NO_UNROLL for (size_t b = 0; b < CHUNK_BLOCKS; b++) {
         scales[b] /= id == TYPE_q8_0 ? 127.0f : -(float)type->codes.zero;
         float inverse = 1.0f / scales[b];
         inverses[b] = scales[b] == 0 ? 0 : inverse;
     }
-    int32_t largest = magnitude_bits(largest_magnitude((const uint8_t *)scales, STAGE_BLOCKS));
+    int32_t largest = magnitude_bits(largest_magnitude((const uint8_t *)scales, CHUNK_BLOCKS));
     if (largest >= F16_OVERFLOW) return largest >= F32_INFINITY ? NOT_FINITE : SCALE_OVERFLOW;
-    narrow(F16, (const uint8_t *)scales, STAGE_BLOCKS, halves);
+    narrow(F16, (const uint8_t *)scales, CHUNK_BLOCKS, halves);
 
     for (size_t b = 0; b < blocks; b++, to += type->bytes) {
         const uint8_t *block = floats + b * BLOCK * sizeof(float);
@@ -111,12 +111,12 @@ INLINE QuantizeStatus quantize_stage(BlockTypeId id, const uint8_t *floats, size
 static QuantizeStatus quantize_blocks(BlockTypeId id, const uint8_t *floats, size_t blocks,
                                       uint8_t *to) {
     QuantizeStatus status = QUANTIZED;
-    for (size_t b = 0; b < blocks && status == QUANTIZED; b += STAGE_BLOCKS) {
+    for (size_t b = 0; b < blocks && status == QUANTIZED; b += CHUNK_BLOCKS) {
         const uint8_t *from = floats + b * BLOCK * sizeof(float);
-        uint8_t *stage = to + b * block_types[id].bytes;
-        size_t count = min_size(STAGE_BLOCKS, blocks - b);
-        status = id == TYPE_q8_0 ? quantize_stage(TYPE_q8_0, from, count, stage)
-                                 : quantize_stage(TYPE_q4_0, from, count, stage);
+        uint8_t *chunk = to + b * block_types[id].bytes;
+        size_t count = min_size(CHUNK_BLOCKS, blocks - b);
+        status = id == TYPE_q8_0 ? quantize_chunk(TYPE_q8_0, from, count, chunk)
+                                 : quantize_chunk(TYPE_q4_0, from, count, chunk);
     }
     return status;
 }

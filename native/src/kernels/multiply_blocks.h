@@ -15,7 +15,8 @@ INLINE void store_lanes(const Panel *panel, size_t row, size_t first, Reals valu
     if (first + LANES <= panel->outputs) {
         if (panel->bias)
             values = add_reals(values, load_reals(panel->bias + first * sizeof(float)));
-        store_reals(panel->out + row * panel->out_stride + first * sizeof(float), one_nan(values));
+        store_reals(panel->out + row * panel->out_stride + first * sizeof(float),
+                    canonical_nans(values));
         return;
     }
     float lanes[LANES];
@@ -27,22 +28,25 @@ INLINE Ints splat_run(const ActivationBlock *x, size_t run) {
     return splat_int((int32_t)load_u32(x->values + run * BLOCK_RUN));
 }
 
-/* A group's sum starts so, takes a run at a time, and is then added to a total. */
+/* A group's integer sum is begun, grows by a run at a time, and is then added to a float total. */
 INLINE Ints begin_sum(const BlockType *type, const ActivationBlock *x, size_t group) {
-    return splat_int(zero_of(type) ? x->starts[group] : 0);
+    return splat_int(kernel_excess(type) ? x->starts[group] : 0);
 }
 
 INLINE Ints add_run(const BlockType *type, Ints sum, Ints weights, Ints x) {
-    return type->codes.is_signed ? dot_int8(sum, prepare_int8(weights), x) : dot_narrow(sum, weights, x);
+    if (type->codes.is_signed) return dot_int8(sum, prepare_int8(weights), x);
+    return dot_6bit(sum, weights, x);
 }
 
 INLINE Scales scales_of(const ActivationBlock *x, size_t group) {
     return (Scales){splat_real(x->scale), splat_real(x->sums[group])};
 }
 
-INLINE Reals add_sum(const BlockType *type, Reals total, Ints sum, const Scales *weights, Scales x) {
+INLINE Reals add_sum(const BlockType *type, Reals total, Ints sum, const Scales *weights,
+                     Scales x) {
     Reals scale = multiply_reals(weights->scale, x.scale);
-    total = add_reals(total, multiply_reals(to_reals(type->codes.is_signed ? sum : end_narrow(sum)), scale));
+    if (!type->codes.is_signed) sum = finish_6bit(sum);
+    total = add_reals(total, multiply_reals(to_reals(sum), scale));
     return has_offsets(type) ? multiply_add(weights->offset, x.offset, total) : total;
 }
 
@@ -53,7 +57,9 @@ INLINE Tile tile_at(const Panel *panel, size_t first) {
 
 /* One row of activations: each weight is unpacked in registers and used at once. */
 
-INLINE size_t scales_ahead(const BlockType *type) { return STREAM_AHEAD * SCALE_BYTES / tiled_bytes(type); }
+INLINE size_t scales_ahead(const BlockType *type) {
+    return STREAM_AHEAD * SCALE_BYTES / tiled_bytes(type);
+}
 
 INLINE Reals add_block(const BlockType *type, Reals total, Tile at, const ActivationBlock *x) {
     const unsigned groups = type->weights / type->group, bytes = tiled_bytes(type) * LANES;
@@ -62,13 +68,13 @@ INLINE Reals add_block(const BlockType *type, Reals total, Tile at, const Activa
     UNROLL for (unsigned group = 0; group < groups; group++) {
         const unsigned first = group * type->group, within = first % BLOCK / type->group;
         /* A block's bytes are not read in order, so the distance counts from its end. */
-        fetch_stream(at.data + bytes, group * bytes / groups, (group + 1) * bytes / groups);
+        prefetch_stream(at.data + bytes, group * bytes / groups, (group + 1) * bytes / groups);
         Ints sum = begin_sum(type, &x[first / BLOCK], within);
         UNROLL for (unsigned k = first; k < first + type->group; k += BLOCK_RUN)
             sum = add_run(type, sum, read_levels(type, at.data, k),
                           splat_run(&x[k / BLOCK], k % BLOCK / BLOCK_RUN));
         Scales own = read_group_scales(type, at.data, by, group);
-        total = settled(add_sum(type, total, sum, &own, scales_of(&x[first / BLOCK], within)));
+        total = computed_now(add_sum(type, total, sum, &own, scales_of(&x[first / BLOCK], within)));
     }
     return total;
 }
@@ -76,8 +82,8 @@ INLINE Reals add_block(const BlockType *type, Reals total, Tile at, const Activa
 INLINE void multiply_one_row(const BlockType *type, const Panel *panel) {
     const ActivationBlock *x = (const ActivationBlock *)panel->activations;
     const size_t blocks = panel->matrix->inputs / type->weights, step = type->weights / BLOCK;
-    fetch_bytes(panel->data, STREAM_AHEAD + tiled_bytes(type) * LANES);
-    if (type->scale_plane) fetch_bytes(panel->scales, scales_ahead(type));
+    prefetch_bytes(panel->data, STREAM_AHEAD + tiled_bytes(type) * LANES);
+    if (type->scale_plane) prefetch_bytes(panel->scales, scales_ahead(type));
     for (size_t first = 0; first < panel->outputs; first += LANES) {
         Tile tile = tile_at(panel, first);
         Reals total = splat_real(0);
@@ -87,32 +93,32 @@ INLINE void multiply_one_row(const BlockType *type, const Panel *panel) {
     }
 }
 
-/* A batch: some weights are unpacked into L1, where they meet many rows. */
+/* A batch: strips of weights are unpacked into L1, and each is multiplied by many rows. */
 
 #define PASS_ROWS 128 /* of activations, that share one unpacking */
 
-/* Some rows of activations on their way along BLOCK_TILES tiles. */
+/* The state of multiplying up to PASS_ROWS of activations by BLOCK_TILES tiles, strip by strip. */
 typedef struct {
     Strip strips[BLOCK_TILES];
     Reals totals[PASS_ROWS][BLOCK_TILES];
     const uint8_t *activations; /* where the strips start, in the first row */
     size_t stride, rows, blocks;
-    Fetcher fetcher; /* of the next tiles */
+    Prefetcher prefetcher; /* of the next tiles */
 } Pass;
 
-/* `rows` of the pass from `row`, which fit in registers. */
+/* Multiply `rows` of the pass, from `row`: as many as have room for their sums in registers. */
 INLINE void multiply_strip_rows(const BlockType *type, size_t rows, Pass *pass, size_t row) {
     const size_t runs = type->group / BLOCK_RUN, groups = BLOCK / type->group;
     const ActivationBlock *x[BLOCK_BATCH];
     const uint8_t *values[BLOCK_TILES];
     Reals(*totals)[BLOCK_TILES] = &pass->totals[row];
-    Fetcher fetcher = pass->fetcher;
+    Prefetcher prefetcher = pass->prefetcher;
     UNROLL for (size_t r = 0; r < rows; r++)
         x[r] = (const ActivationBlock *)(pass->activations + (row + r) * pass->stride);
     UNROLL for (size_t t = 0; t < BLOCK_TILES; t++) values[t] = pass->strips[t].values;
 
     NO_UNROLL for (size_t block = 0, blocks = pass->blocks; block < blocks; block++) {
-        fetch_step(&fetcher);
+        prefetch_step(&prefetcher);
         UNROLL for (size_t g = 0; g < groups; g++) {
             Ints sums[BLOCK_BATCH][BLOCK_TILES];
             UNROLL for (size_t r = 0; r < rows; r++)
@@ -121,7 +127,7 @@ INLINE void multiply_strip_rows(const BlockType *type, size_t rows, Pass *pass, 
             UNROLL for (size_t i = 0; i < runs; i++) {
                 Ints weights[BLOCK_TILES];
                 UNROLL for (size_t t = 0; t < BLOCK_TILES; t++)
-                    weights[t] = settled(load_ints(values[t] + (g * runs + i) * VECTOR_BYTES));
+                    weights[t] = computed_now(load_ints(values[t] + (g * runs + i) * VECTOR_BYTES));
                 UNROLL for (size_t r = 0; r < rows; r++) {
                     Ints run = splat_run(x[r], g * runs + i);
                     UNROLL for (size_t t = 0; t < BLOCK_TILES; t++)
@@ -138,7 +144,7 @@ INLINE void multiply_strip_rows(const BlockType *type, size_t rows, Pass *pass, 
         UNROLL for (size_t t = 0; t < BLOCK_TILES; t++) values[t] += RUNS * VECTOR_BYTES;
         UNROLL for (size_t r = 0; r < rows; r++) x[r]++;
     }
-    pass->fetcher = fetcher;
+    pass->prefetcher = prefetcher;
 }
 
 INLINE void multiply_strips(const BlockType *type, Pass *pass) {
@@ -150,11 +156,13 @@ INLINE void multiply_strips(const BlockType *type, Pass *pass) {
     for (; row < pass->rows; row++) multiply_strip_rows(type, 1, pass, row);
 }
 
-/* Once unpacked, every type is multiplied like one of these. */
-#define EACH_SHAPE(X) X(q8_0) X(q4_0) X(q4_1) X(q5_1) X(q2_K) X(q6_K)
-#define DEFINE_SHAPE(name)                                                                         \
+/* Once unpacked, types differ only in their group, their offsets, and whether their levels are
+ * signed or have an excess. So every type is multiplied like one of these, and a type with another
+ * combination needs an entry here and in strip_kernel. */
+#define EACH_STRIP_KERNEL(X) X(q8_0) X(q4_0) X(q4_1) X(q5_1) X(q2_K) X(q6_K)
+#define DEFINE_STRIP_KERNEL(name)                                                                  \
     static void multiply_like_##name(Pass *pass) { multiply_strips(BLOCK_TYPE(name), pass); }
-EACH_SHAPE(DEFINE_SHAPE)
+EACH_STRIP_KERNEL(DEFINE_STRIP_KERNEL)
 
 typedef void (*MultiplyStrips)(Pass *);
 
@@ -162,7 +170,7 @@ INLINE MultiplyStrips strip_kernel(const BlockType *type) {
     if (type->codes.is_signed) return multiply_like_q8_0;
     if (type->group < BLOCK) return has_offsets(type) ? multiply_like_q2_K : multiply_like_q6_K;
     if (!has_offsets(type)) return multiply_like_q4_0;
-    return level_bias(type) ? multiply_like_q5_1 : multiply_like_q4_1;
+    return level_excess(type) ? multiply_like_q5_1 : multiply_like_q4_1;
 }
 
 static void multiply_batch(const Panel *panel, MultiplyStrips multiply) {
@@ -178,11 +186,11 @@ static void multiply_batch(const Panel *panel, MultiplyStrips multiply) {
         Tile tiles[BLOCK_TILES];
         for (size_t t = 0, output = first; t < BLOCK_TILES; t++, output += LANES)
             tiles[t] = tile_at(panel, output < panel->outputs ? output : first);
-        pass.fetcher = fetch_following(tiles[0].data, height, panel->row_bytes,
-                                       divide_up(tiled_bytes(type) * BLOCK, type->weights),
-                                       divide_up(panel->batch, BLOCK_BATCH));
-        Fetcher scales = fetch_following(tiles[0].scales, height, panel->scale_row_bytes,
-                                         STRIP_BLOCKS * SCALE_BYTES, passes);
+        pass.prefetcher = prefetch_next_rows(tiles[0].data, height, panel->row_bytes,
+                                             divide_up(tiled_bytes(type) * BLOCK, type->weights),
+                                             divide_up(panel->batch, BLOCK_BATCH));
+        Prefetcher scales = prefetch_next_rows(tiles[0].scales, height, panel->scale_row_bytes,
+                                               STRIP_BLOCKS * SCALE_BYTES, passes);
         for (size_t row = 0; row < panel->batch; row += pass_rows) {
             pass.rows = min_size(pass_rows, panel->batch - row);
             memset(pass.totals, 0, pass.rows * sizeof pass.totals[0]);
@@ -190,7 +198,7 @@ static void multiply_batch(const Panel *panel, MultiplyStrips multiply) {
                 size_t count = min_size(SUPER_BLOCK, inputs - k);
                 for (size_t t = 0; t < BLOCK_TILES; t++)
                     unpack(tiles[t], k, count, &pass.strips[t]);
-                if (type->scale_plane) fetch_step(&scales);
+                if (type->scale_plane) prefetch_step(&scales);
                 pass.blocks = count / BLOCK;
                 pass.activations =
                     panel->activations + row * pass.stride + k / BLOCK * sizeof(ActivationBlock);
@@ -205,8 +213,8 @@ static void multiply_batch(const Panel *panel, MultiplyStrips multiply) {
 
 #define DEFINE_PRODUCT(name, ...)                                                                  \
     static void multiply_##name(const Panel *panel) {                                              \
-        if (panel->batch == 1) multiply_one_row(BLOCK_TYPE(name), panel);                       \
-        else multiply_batch(panel, strip_kernel(BLOCK_TYPE(name)));              \
+        if (panel->batch == 1) multiply_one_row(BLOCK_TYPE(name), panel);                          \
+        else multiply_batch(panel, strip_kernel(BLOCK_TYPE(name)));                                \
     }
 EACH_BLOCK_TYPE(DEFINE_PRODUCT)
 

@@ -7,9 +7,10 @@
 #include "prefetch.h"
 
 #define PARTS (SUM_LANES / LANES)
-#define COLUMN_OUTPUTS 256 /* a column-major matrix has this many sums a row in L1, */
-#define COLUMN_BATCH 8     /* for this many rows, */
-#define COLUMNS_AHEAD 4    /* and fetches this many inputs ahead */
+/* A column-major matrix is multiplied for this many outputs and rows at a time, which fit in L1. */
+#define COLUMN_OUTPUTS 256
+#define COLUMN_BATCH 8
+#define COLUMNS_AHEAD 4 /* how many inputs ahead it prefetches */
 
 INLINE Reals load_weights(FloatType type, const uint8_t *from) {
     return type == F32 ? load_reals(from) : type == F16 ? load_halves(from) : load_bfloats(from);
@@ -33,14 +34,14 @@ typedef struct {
     /* What is left of each row after its whole steps of SUM_LANES, padded with zeros. */
     uint8_t ends[FLOAT_OUTPUTS][SUM_LANES * sizeof(float)];
     size_t first;
-    Fetcher fetcher; /* of the next tile */
+    Prefetcher prefetcher; /* of the next tile */
 } FloatTile;
 
 INLINE void multiply_float_tile(FloatType type, bool fused, size_t rows, const Panel *panel,
                                 FloatTile *tile, size_t row) {
     const size_t inputs = panel->matrix->inputs, stride = panel->activation_stride;
     const uint8_t *x = panel->activations + row * stride, *from[FLOAT_OUTPUTS];
-    Fetcher fetcher = tile->fetcher;
+    Prefetcher prefetcher = tile->prefetcher;
     Reals sums[FLOAT_BATCH][FLOAT_OUTPUTS][PARTS];
     UNROLL for (size_t r = 0; r < rows; r++)
         UNROLL for (size_t i = 0; i < FLOAT_OUTPUTS; i++)
@@ -50,7 +51,7 @@ INLINE void multiply_float_tile(FloatType type, bool fused, size_t rows, const P
         UNROLL for (size_t i = 0; i < FLOAT_OUTPUTS; i++)
             from[i] = left < SUM_LANES ? tile->ends[i] : tile->rows[i];
         for (size_t k = 0; k < count; k += SUM_LANES, x += SUM_LANES * sizeof(float)) {
-            fetch_step(&fetcher);
+            prefetch_step(&prefetcher);
             UNROLL for (size_t p = 0; p < PARTS; p++) {
                 Reals values[FLOAT_BATCH];
                 UNROLL for (size_t r = 0; r < rows; r++)
@@ -63,7 +64,7 @@ INLINE void multiply_float_tile(FloatType type, bool fused, size_t rows, const P
             }
         }
     }
-    tile->fetcher = fetcher;
+    tile->prefetcher = prefetcher;
     UNROLL for (size_t r = 0; r < rows; r++) {
         float results[FLOAT_OUTPUTS];
         UNROLL for (size_t i = 0; i < FLOAT_OUTPUTS; i++) results[i] = sum_parts(sums[r][i]);
@@ -83,13 +84,14 @@ INLINE void multiply_float_rows(FloatType type, const Panel *panel) {
             tile.rows[i] = panel->data + output * panel->row_bytes;
             if (spare) memcpy(tile.ends[i], tile.rows[i] + panel->row_bytes - spare, spare);
         }
-        tile.fetcher = fetch_following(tile.rows[0], FLOAT_OUTPUTS, panel->row_bytes, step, passes);
+        tile.prefetcher =
+            prefetch_next_rows(tile.rows[0], FLOAT_OUTPUTS, panel->row_bytes, step, passes);
         size_t row = 0;
         for (; FLOAT_BATCH > 1 && row < together; row += FLOAT_BATCH) {
             if (fused) multiply_float_tile(type, true, FLOAT_BATCH, panel, &tile, row);
             else multiply_float_tile(type, false, FLOAT_BATCH, panel, &tile, row);
         }
-        /* A single row waits for its weights, and so would gain nothing by FMA. */
+        /* A single row is limited by memory, and so would gain nothing by FMA. */
         for (; row < panel->batch; row++) multiply_float_tile(type, false, 1, panel, &tile, row);
     }
 }

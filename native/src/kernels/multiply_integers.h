@@ -8,13 +8,14 @@
 
 #include "prefetch.h"
 
-_Static_assert(INT8_BATCH <= 3, "one or two spare rows are provided for");
+_Static_assert(INT8_BATCH <= 3, "multiply_integers handles at most two rows left over");
 
 #define HALF_TILE (INTGEMM_ROWS / 2) /* outputs whose sums are finished together */
 
 /* An int16 sum needs 48 bits. The sum of the terms' high halves fits in 32; so does that of their
- * low halves, unsigned, since a row has at most 2^16 terms. The wrapping sum reveals the latter. */
-INLINE int64_t unwrap(int32_t wrapped, int32_t highs) {
+ * low halves, unsigned, since a row has at most 2^16 terms. The kernel keeps the former and the
+ * wrapping sum of the whole terms, and the latter is their difference. */
+INLINE int64_t join_halves(int32_t wrapped, int32_t highs) {
     return (int64_t)highs * 65536 + ((uint32_t)wrapped - ((uint32_t)highs << 16));
 }
 
@@ -28,14 +29,14 @@ INLINE void store_half_tile(WeightType type, const Panel *panel, size_t row, siz
     uint32_t offset = UNSIGNED_WEIGHTS ? (uint32_t)by.offset : 0;
     NO_UNROLL for (size_t i = 0; i < HALF_TILE; i++)
         values[i] = scale * (type == I8 ? (float)(int32_t)((uint32_t)totals[i] + offset)
-                                        : (float)unwrap(totals[i], high_totals[i]));
+                                        : (float)join_halves(totals[i], high_totals[i]));
     store_outputs(panel, row, first, values, HALF_TILE);
 }
 
-/* `rows` of activations from `row`, by a tile or half of one from output `first`. `fetcher` is NULL
- * where the weights are read once, in order. */
+/* `rows` of activations from `row`, by a tile or half of one from output `first`. `prefetcher` is
+ * NULL where the weights are read once, in order. */
 INLINE void multiply_tile(WeightType type, size_t rows, size_t outputs, const Panel *panel,
-                          size_t row, size_t first, Fetcher *fetcher) {
+                          size_t row, size_t first, Prefetcher *prefetcher) {
     size_t within = first % INTGEMM_ROWS;
     const uint8_t *data = panel->data + (first - within) * panel->row_bytes + within * VECTOR_BYTES;
     const uint8_t *x = panel->activations + row * panel->activation_stride;
@@ -45,8 +46,8 @@ INLINE void multiply_tile(WeightType type, size_t rows, size_t outputs, const Pa
 
     const uint8_t *end = x + panel->row_bytes;
     do {
-        if (fetcher) fetch_step(fetcher);
-        else fetch_stream(data, 0, INTGEMM_ROWS * VECTOR_BYTES);
+        if (prefetcher) prefetch_step(prefetcher);
+        else prefetch_stream(data, 0, INTGEMM_ROWS * VECTOR_BYTES);
         Ints values[INT8_BATCH];
         UNROLL for (size_t r = 0; r < rows; r++)
             values[r] = load_ints(x + r * panel->activation_stride);
@@ -58,8 +59,8 @@ INLINE void multiply_tile(WeightType type, size_t rows, size_t outputs, const Pa
                     sums[r][i] = dot_int8(sums[r][i], prepared, values[r]);
                 } else {
                     Ints terms = dot_int16(weights, values[r]);
-                    sums[r][i] = settled(add_ints(sums[r][i], terms));
-                    highs[r][i] = settled(add_ints(highs[r][i], high_halves(terms)));
+                    sums[r][i] = computed_now(add_ints(sums[r][i], terms));
+                    highs[r][i] = computed_now(add_ints(highs[r][i], high_halves(terms)));
                 }
             }
         }
@@ -67,16 +68,16 @@ INLINE void multiply_tile(WeightType type, size_t rows, size_t outputs, const Pa
     } while ((x += VECTOR_BYTES) < end);
     /* Without this gcc keeps a second copy of every sum, and runs out of registers. */
     UNROLL for (size_t r = 0; r < rows; r++)
-        UNROLL for (size_t i = 0; i < outputs; i++) sums[r][i] = settled(sums[r][i]);
+        UNROLL for (size_t i = 0; i < outputs; i++) sums[r][i] = computed_now(sums[r][i]);
     UNROLL for (size_t r = 0; r < rows; r++)
         UNROLL for (size_t i = 0; i < outputs; i += HALF_TILE)
             store_half_tile(type, panel, row + r, first + i, sums[r] + i, highs[r] + i);
 }
 
 INLINE void multiply_whole_tile(WeightType type, size_t rows, size_t outputs, const Panel *panel,
-                                size_t row, size_t first, Fetcher *fetcher) {
+                                size_t row, size_t first, Prefetcher *prefetcher) {
     for (size_t part = 0; part < INTGEMM_ROWS; part += outputs)
-        multiply_tile(type, rows, outputs, panel, row, first + part, fetcher);
+        multiply_tile(type, rows, outputs, panel, row, first + part, prefetcher);
 }
 
 INLINE void multiply_integers(WeightType type, size_t rows, size_t outputs, const Panel *panel) {
@@ -86,14 +87,15 @@ INLINE void multiply_integers(WeightType type, size_t rows, size_t outputs, cons
             multiply_tile(type, 1, INTGEMM_ROWS, panel, 0, first, NULL);
             continue;
         }
-        Fetcher fetcher = fetch_following(panel->data + first * panel->row_bytes, INTGEMM_ROWS,
-                                          panel->row_bytes, VECTOR_BYTES, passes);
+        Prefetcher prefetcher =
+            prefetch_next_rows(panel->data + first * panel->row_bytes, INTGEMM_ROWS,
+                               panel->row_bytes, VECTOR_BYTES, passes);
         size_t row = 0;
         for (; row + rows <= panel->batch; row += rows)
-            multiply_whole_tile(type, rows, outputs, panel, row, first, &fetcher);
+            multiply_whole_tile(type, rows, outputs, panel, row, first, &prefetcher);
         if (rows > 2 && row + 2 == panel->batch)
-            multiply_whole_tile(type, 2, outputs, panel, row, first, &fetcher);
+            multiply_whole_tile(type, 2, outputs, panel, row, first, &prefetcher);
         else if (rows > 1 && row < panel->batch)
-            multiply_whole_tile(type, 1, outputs, panel, row, first, &fetcher);
+            multiply_whole_tile(type, 1, outputs, panel, row, first, &prefetcher);
     }
 }

@@ -62,7 +62,7 @@ INLINE Reals multiply_reals(Reals a, Reals b) { return vmulq_f32(a, b); }
 #define HAS_FMA true
 INLINE Reals multiply_add(Reals a, Reals b, Reals c) { return vfmaq_f32(c, a, b); }
 INLINE float sum_reals(Reals v) { return vpadds_f32(vadd_f32(vget_low_f32(v), vget_high_f32(v))); }
-INLINE Reals one_nan(Reals v) {
+INLINE Reals canonical_nans(Reals v) {
     return vbslq_f32(vceqq_f32(v, v), v, vreinterpretq_f32_s32(splat_int(F32_NAN)));
 }
 
@@ -92,8 +92,8 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
 }
 
 #define PAIRED_SUMS false
-INLINE Ints dot_narrow(Ints sums, Ints weights, Ints x) { return dot_int8(sums, weights, x); }
-INLINE Ints end_narrow(Ints sums) { return sums; }
+INLINE Ints dot_6bit(Ints sums, Ints weights, Ints x) { return dot_int8(sums, weights, x); }
+INLINE Ints finish_6bit(Ints sums) { return sums; }
 
 INLINE void sum_four(const Ints *v, int32_t *totals) {
     vst1q_s32(totals, vpaddq_s32(vpaddq_s32(v[0], v[1]), vpaddq_s32(v[2], v[3])));

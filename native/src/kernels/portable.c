@@ -59,11 +59,12 @@ INLINE float add_terms(const BlockType *type, size_t size, const DecodedBlock *w
         const ActivationBlock *x = &blocks[first / BLOCK];
         size_t within = first % BLOCK / size;
         int32_t sum = dot_int8(weights->levels + first, x->values + first % BLOCK, size);
-        float scale = weights->scales[group], offset = has_offsets(type) ? weights->offsets[group] : 0;
+        float scale = weights->scales[group];
+        float offset = has_offsets(type) ? weights->offsets[group] : 0;
         total += (float)(has_offsets(type) ? sum + x->starts[within] : sum) * (scale * x->scale);
         if (!has_offsets(type)) continue;
-        if (level_bias(type)) offset = scale * (float)level_bias(type) + offset;
-        total += short_float(offset) * x->sums[within];
+        if (level_excess(type)) offset = scale * (float)level_excess(type) + offset;
+        total += round_to_12_bits(offset) * x->sums[within];
     }
     return total;
 }

@@ -9,7 +9,7 @@ BEGIN_TARGET("ssse3")
 #define COMMON_KERNELS ssse3_common /* the name of the table, which kernels.h declares */
 #define VECTOR_BYTES 16
 #define LANES 4 /* of 32 bits */
-/* What the registers hold at once: rows of activations, by tiles or rows of weights. */
+/* The sums that a product keeps in registers: rows of activations, by tiles or rows of weights. */
 #define BLOCK_BATCH 2
 #define BLOCK_TILES 2
 #define INT8_BATCH 2
@@ -66,7 +66,7 @@ INLINE float sum_reals(Reals v) {
 }
 
 /* Replace every NaN by F32_NAN. */
-INLINE Reals one_nan(Reals v) {
+INLINE Reals canonical_nans(Reals v) {
     Reals nan = _mm_cmpunord_ps(v, v);
     return _mm_or_ps(_mm_andnot_ps(nan, v), _mm_and_ps(nan, _mm_castsi128_ps(splat_int(F32_NAN))));
 }
@@ -95,9 +95,9 @@ INLINE Reals load_halves(const uint8_t *from) {
 /* Each lane gets the sum of its two int16 products. */
 INLINE Ints dot_int16(Ints weights, Ints x) { return _mm_madd_epi16(weights, x); }
 
-/* dot_int8 adds each lane's four int8 products to its sum. Where UNSIGNED_WEIGHTS is set it takes
- * every weight for I8_ZERO more than it is. Here the weights' signs move to the activations, which
- * are never -128, and so a pair of products cannot saturate 16 bits. */
+/* dot_int8 adds each lane's four int8 products to its sum. Where UNSIGNED_WEIGHTS is set, it adds
+ * I8_ZERO to every weight first. Here the weights' signs move to the activations, which are never
+ * -128, and so a pair of products cannot saturate 16 bits. */
 #define UNSIGNED_WEIGHTS false
 typedef struct {
     Ints magnitudes, signs;
@@ -108,17 +108,17 @@ INLINE Int8Weights prepare_int8(Ints weights) {
 }
 INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
     Ints pairs = _mm_maddubs_epi16(weights.magnitudes, _mm_sign_epi8(x, weights.signs));
-    return settled(add_ints(sums, dot_int16(pairs, _mm_set1_epi16(1))));
+    return computed_now(add_ints(sums, dot_int16(pairs, _mm_set1_epi16(1))));
 }
 
-/* The same for unsigned weights below 64; end_narrow gives the sums as int32. Where PAIRED_SUMS is
- * set, a lane is two int16 sums until then. They may wrap on the way, but each starts with its share
- * of the weights' zero taken off, and so ends within 16 * 16 * 127 of 0. */
+/* The same for unsigned weights below 64; finish_6bit returns the sums as int32. Where PAIRED_SUMS
+ * is set, a lane is two int16 sums until then. They may wrap on the way, but each starts with the
+ * correction for its weights' excess, and so ends within 16 * 16 * 127 of 0. */
 #define PAIRED_SUMS true
-INLINE Ints dot_narrow(Ints sums, Ints weights, Ints x) {
-    return settled(_mm_add_epi16(sums, _mm_maddubs_epi16(weights, x)));
+INLINE Ints dot_6bit(Ints sums, Ints weights, Ints x) {
+    return computed_now(_mm_add_epi16(sums, _mm_maddubs_epi16(weights, x)));
 }
-INLINE Ints end_narrow(Ints sums) { return dot_int16(sums, _mm_set1_epi16(1)); }
+INLINE Ints finish_6bit(Ints sums) { return dot_int16(sums, _mm_set1_epi16(1)); }
 
 /* Add up the lanes of each of four vectors, wrapping. */
 INLINE void sum_four(const Ints *v, int32_t *totals) {

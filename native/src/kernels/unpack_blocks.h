@@ -1,7 +1,7 @@
 /* Reading a block type's tiles, for any ISA that defines the vector operations which ssse3.c lists.
  *
  * A tile is LANES rows of weights, and each lane of a vector belongs to one of them. `type` is
- * always a constant, so that only its own type's steps are compiled. */
+ * always a constant, so that only its own steps are compiled. */
 
 #define RUNS (BLOCK / BLOCK_RUN)
 #define EVERY_BYTE 0x01010101
@@ -30,15 +30,16 @@ INLINE Ints read_levels(const BlockType *type, const uint8_t *block, unsigned we
 }
 
 /* The run that holds a range, with that range's bits of every byte moved to `position`. */
-INLINE Ints read_run(const BlockType *type, const uint8_t *block, BitRange range, unsigned position) {
+INLINE Ints read_run(const BlockType *type, const uint8_t *block, BitRange range,
+                     unsigned position) {
     Ints run = range.at >= body_start(type)
                    ? load_ints(block + range.at / BLOCK_RUN * VECTOR_BYTES)
                    : shift_left(load_shorts(block + SCALE_BYTES * LANES), 16);
     return move_bits(run, range.shift, range.count, position);
 }
 
-/* A group's integer times TOP_BYTE: left in the top byte, it needs no step to extend its sign.
- * Four groups usually share all but the last steps, which the compiler then takes once. */
+/* A group's multiple, times TOP_BYTE: in the top byte it needs no step to extend its sign. Four
+ * groups usually share all but the last steps, which the compiler then takes once. */
 INLINE Reals read_multiples(const BlockType *type, const uint8_t *block, MultipleField field) {
     unsigned low_byte = field.low.at % BLOCK_RUN, high_byte = field.high.at % BLOCK_RUN;
     Ints run = read_run(type, block, field.low, 0);
@@ -56,17 +57,18 @@ INLINE Reals read_multiples(const BlockType *type, const uint8_t *block, Multipl
 /* As power_of_two in block_types.c. */
 INLINE Reals read_powers_of_two(const uint8_t *from) {
     Ints doubled = add_ints(load_bytes(from), splat_int(2 * HALF_EXPONENT_REBIAS));
-    Ints lesser = shift_right(doubled, 1), greater = shift_right(add_ints(doubled, splat_int(1)), 1);
+    Ints lesser = shift_right(doubled, 1);
+    Ints greater = shift_right(add_ints(doubled, splat_int(1)), 1);
     return multiply_reals(as_reals(shift_left(lesser, F32_FRACTION_BITS)),
                           as_reals(shift_left(greater, F32_FRACTION_BITS)));
 }
 
-INLINE Reals short_reals(Reals v) {
-    Ints raised = add_ints(as_ints(v), splat_int(SHORT_FLOAT_HALF));
-    return as_reals(and_ints(raised, splat_int(SHORT_FLOAT_MASK)));
+INLINE Reals round_reals_to_12_bits(Reals v) {
+    Ints raised = add_ints(as_ints(v), splat_int(HALF_OF_12TH_BIT));
+    return as_reals(and_ints(raised, splat_int(TOP_12_BITS)));
 }
 
-/* Of a group, or what a block's groups multiply their integers by. */
+/* Of a group, or of a block. A block's are divided by TOP_BYTE if it has multiples. */
 typedef struct {
     Reals scale, offset;
 } Scales;
@@ -82,16 +84,21 @@ INLINE Scales read_block_scales(const BlockType *type, const uint8_t *block, con
     return by;
 }
 
-INLINE Scales read_group_scales(const BlockType *type, const uint8_t *block, Scales by, unsigned group) {
-    if (has_multiples(type))
-        by.scale = multiply_reals(by.scale, read_multiples(type, block, scale_multiple_field(type, group)));
+INLINE Scales read_group_scales(const BlockType *type, const uint8_t *block, Scales by,
+                                unsigned group) {
+    if (has_multiples(type)) {
+        Reals multiples = read_multiples(type, block, scale_multiple_field(type, group));
+        by.scale = multiply_reals(by.scale, multiples);
+    }
     if (!has_offsets(type)) return by;
-    if (has_multiples(type))
-        by.offset = multiply_reals(by.offset, read_multiples(type, block, offset_multiple_field(type, group)));
-    /* The zero is a power of two, so FMA changes nothing. */
-    if (level_bias(type))
-        by.offset = multiply_add(by.scale, splat_real((float)level_bias(type)), by.offset);
-    by.offset = short_reals(by.offset);
+    if (has_multiples(type)) {
+        Reals multiples = read_multiples(type, block, offset_multiple_field(type, group));
+        by.offset = multiply_reals(by.offset, multiples);
+    }
+    /* The excess is a power of two, so FMA changes nothing. */
+    if (level_excess(type))
+        by.offset = multiply_add(by.scale, splat_real((float)level_excess(type)), by.offset);
+    by.offset = round_reals_to_12_bits(by.offset);
     return by;
 }
 
@@ -109,7 +116,8 @@ struct Strip {
     const uint8_t *values; /* `room`, or q8_0's own bytes */
 };
 
-INLINE void unpack_strip(const BlockType *type, Tile tile, size_t first, size_t inputs, Strip *strip) {
+INLINE void unpack_strip(const BlockType *type, Tile tile, size_t first, size_t inputs,
+                         Strip *strip) {
     const unsigned groups = type->weights / type->group;
     tile = block_of(type, tile, first / type->weights);
     strip->values = codes_are_levels(type) ? tile.data : (const uint8_t *)strip->room;

@@ -1,4 +1,4 @@
-/* The quantisers for AVX-512. */
+/* The rounding with AVX-512. avx2.c explains the vector operations. */
 #include "rounding.h"
 
 #ifdef X86_64
@@ -25,12 +25,13 @@ INLINE Reals if_less(Reals a, Reals b, Reals then, Reals otherwise) {
     return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), otherwise, then);
 }
 
-INLINE Reals table_levels(Reals codes) {
+INLINE Reals iq4_levels(Reals codes) {
     static const float levels[] = {IQ4_LEVELS};
     return _mm512_permutexvar_ps(_mm512_cvttps_epi32(codes), _mm512_loadu_ps(levels));
 }
 
 #include "feedback.h"
+#include "nearest.h"
 
 END_TARGET
 

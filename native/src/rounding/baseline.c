@@ -71,7 +71,7 @@ static Reals as_f16(Reals a) {
     return a;
 }
 
-INLINE Reals table_levels(Reals codes) {
+INLINE Reals iq4_levels(Reals codes) {
     static const float levels[] = {IQ4_LEVELS};
     float lanes[LANES];
     memcpy(lanes, &codes, sizeof codes);
@@ -81,5 +81,6 @@ INLINE Reals table_levels(Reals codes) {
 }
 
 #include "feedback.h"
+#include "nearest.h"
 
 const Rounders baseline_rounders = {round_blocks, round_with_feedback};

@@ -1,4 +1,4 @@
-/* The Python bindings of the quantisers; _rounding.pyi lists them. */
+/* The Python bindings of the rounding; _rounding.pyi lists them. */
 #include "../bindings.h"
 #include "rounding.h"
 
@@ -39,7 +39,7 @@ BINDING(round_blocks) {
     require(&call, apart(bytes_of(weights), blocks) && apart(importance, blocks),
             "the output overlaps an input");
     if (call.failed) return finish(&call, NULL);
-    Rounding job = {&search, weights, importance.bytes, columns, blocks.bytes};
+    NearestJob job = {&search, weights, importance.bytes, columns, blocks.bytes};
     const Rounders *rounders = selected_rounders();
     const CommonKernels *kernels = selected_kernels()->common;
     QuantizeStatus status;
@@ -75,7 +75,8 @@ BINDING(round_with_feedback) {
             "the output overlaps an input");
     if (call.failed) return finish(&call, NULL);
     const uint8_t *costs = plan.bytes + width;
-    Feedback job = {&search, rows, columns.bytes, plan.bytes, costs, costs + row_bytes, blocks.bytes};
+    const uint8_t *feedback = costs + row_bytes;
+    FeedbackJob job = {&search, rows, columns.bytes, plan.bytes, costs, feedback, blocks.bytes};
     const Rounders *rounders = selected_rounders();
     const CommonKernels *kernels = selected_kernels()->common;
     QuantizeStatus status;

@@ -2,7 +2,7 @@
 #ifndef LC_ROUNDING_H
 #define LC_ROUNDING_H
 
-#include "../operations.h"
+#include "../arrays.h"
 
 typedef struct {
     int low, high; /* both are included */
@@ -14,17 +14,17 @@ typedef struct {
     int count;
 } Sweep;
 
-/* The grids that a search tries for a group. Without an offset: the levels that its largest
- * weight may land on, at either end of the range. With one: every pair of distances, in levels, by
- * which its lowest and highest weights may overshoot the range. */
+/* The scales that the search tries for a group. Without an offset, a candidate is the level that
+ * the group's largest weight is mapped to, near either end of the range. With one, it is a pair of
+ * distances, in levels, by which the lowest and the highest weight overshoot the range. */
 typedef struct {
     Sweep low_end, high_end;
 } Candidates;
 
 typedef struct {
-    Candidates plain, calibrated;
+    Candidates plain, calibrated; /* without and with statistics of the inputs */
     int radius;     /* how far from the best real multiple to look for the best whole one */
-    float emphasis; /* how much more the error of a large weight counts; see `weigh` */
+    float emphasis; /* how much more the error of a large weight counts; see nearest.h */
 } SearchSettings;
 
 /* Each of these gets its own copy of the search's loops. */
@@ -52,7 +52,7 @@ typedef struct {
     const uint8_t *importance; /* f32 for each of `columns`, or NULL */
     size_t columns;
     uint8_t *blocks;
-} Rounding;
+} NearestJob;
 
 /* One block of each row of a matrix. Columns come in the order in which they are to be rounded,
  * and a group's are together. All are f32 but `order`. */
@@ -64,11 +64,11 @@ typedef struct {
     const uint8_t *costs;    /* of each column's squared error */
     const uint8_t *feedback; /* (weights, weights): how much of j's error to take from i, at i, j */
     uint8_t *blocks;
-} Feedback;
+} FeedbackJob;
 
 typedef struct {
-    QuantizeStatus (*round_blocks)(const CommonKernels *, const Rounding *);
-    QuantizeStatus (*round_with_feedback)(const CommonKernels *, const Feedback *);
+    QuantizeStatus (*round_blocks)(const CommonKernels *, const NearestJob *);
+    QuantizeStatus (*round_with_feedback)(const CommonKernels *, const FeedbackJob *);
 } Rounders;
 
 extern const Rounders baseline_rounders, avx2_rounders, avx512_rounders;

@@ -1,33 +1,62 @@
-/* Choosing scales, written once over the operations on `Reals` that each ISA's file gives.
+/* Searching for the scales and offsets that leave the least squared error. Each ISA's file first
+ * defines `Reals`, a vector of LANES floats, and its operations.
  *
- * Each of the LANES lanes holds another block and lanes never meet, so a block's result does not
- * depend on its neighbours or on the processor. `levels` is always a constant, which gives each
- * of its values loops of its own. */
+ * Each lane holds a different block and no operation crosses lanes, so a block's result does not
+ * depend on its neighbours or on the processor. `levels` is always a constant, so the compiler
+ * makes separate loops for each of its values. */
+#ifndef LC_SEARCH_H
+#define LC_SEARCH_H
 
 #define NEGLIGIBLE 1e-30f /* divisors below this count as zero */
-#define WORST 3e38f
+#define WORST 3e38f       /* an error that any candidate beats */
+/* No f16 scale reaches this far, and the squares of smaller values cannot overflow. */
+#define TOO_LARGE 1e9f
 
-/* What a group can hold: step * level + base. */
+/* A group's weights are scale * level + offset. */
 typedef struct {
-    Reals step, base;
-} Grid;
+    Reals scale, offset;
+} Scales;
 
 /* LANES blocks. */
 typedef struct {
-    Reals values[SUPER_BLOCK];
-    Reals costs[SUPER_BLOCK]; /* what each value's squared error is multiplied by */
+    Reals values[SUPER_BLOCK]; /* the floats to round */
+    Reals costs[SUPER_BLOCK];  /* what each value's squared error is multiplied by */
     Reals codes[SUPER_BLOCK];
-    Grid multiples[MAX_GROUPS];
+    Scales multiples[MAX_GROUPS]; /* each group's, of the block's scale and offset */
     Reals scale, offset;
-    const Candidates *tries;
+    const Candidates *candidates;
 } Blocks;
 
 typedef struct {
-    Grid grid;
+    Scales scales;
     Reals error;
 } Fit;
 
-INLINE Reals ratio(Reals a, Reals b) {
+typedef struct {
+    float lane[LANES];
+} Lanes;
+
+INLINE Lanes lanes_of(Reals reals) {
+    Lanes lanes;
+    memcpy(&lanes, &reals, sizeof lanes);
+    return lanes;
+}
+
+INLINE bool all_finite(Reals reals) {
+    Lanes lanes = lanes_of(reals);
+    bool finite = true;
+    for (int i = 0; i < LANES; i++) finite &= magnitude_bits(lanes.lane[i]) < F32_INFINITY;
+    return finite;
+}
+
+INLINE QuantizeStatus check_range(const CommonKernels *kernels, const uint8_t *floats,
+                                  size_t count) {
+    float peak = kernels->max_abs(floats, count);
+    if (magnitude_bits(peak) >= F32_INFINITY) return NOT_FINITE;
+    return peak < TOO_LARGE ? QUANTIZED : SCALE_OVERFLOW;
+}
+
+INLINE Reals divide_or_zero(Reals a, Reals b) {
     return if_less(magnitude(b), splat(NEGLIGIBLE), splat(0), divide(a, b));
 }
 
@@ -45,175 +74,182 @@ typedef struct {
     Reals code, level;
 } Rounded;
 
+/* `position` is a weight less the offset, over the scale. */
 INLINE Rounded nearest_level(Levels levels, Range codes, Reals position) {
     if (levels != IQ4_TABLE) {
         Reals code = nearest_whole(position, codes.low, codes.high);
         return (Rounded){code, code};
     }
-    /* This curve is within 0.2 of the table's inverse, less a half. So it finds two neighbouring
-     * codes of which one is the nearest. */
+    /* This curve maps each IQ4 level to its code less a half, to within 0.2. So the nearest code
+     * is the rounded result or the one above it. */
     Reals bend = multiply(lesser(magnitude(position), splat(200)), splat(0.0002f));
     Reals guess = add(multiply(position, subtract(splat(0.087f), bend)), splat(7.4f));
     Reals lower = nearest_whole(guess, 0, 14), upper = add(lower, splat(1));
-    Reals below = table_levels(lower), above = table_levels(upper);
+    Reals below = iq4_levels(lower), above = iq4_levels(upper);
     Reals twice = add(position, position), sum = add(below, above);
     return (Rounded){if_less(twice, sum, lower, upper), if_less(twice, sum, below, above)};
 }
 
-INLINE Reals above_base(Levels levels, Reals value, Grid grid) {
-    return levels == WITH_OFFSET ? subtract(value, grid.base) : value;
+INLINE Reals less_offset(Levels levels, Reals value, Scales scales) {
+    return levels == WITH_OFFSET ? subtract(value, scales.offset) : value;
 }
 
 INLINE void keep_better(Fit *best, Fit other) {
-    best->grid.step = if_less(other.error, best->error, other.grid.step, best->grid.step);
-    best->grid.base = if_less(other.error, best->error, other.grid.base, best->grid.base);
+    Scales *kept = &best->scales;
+    kept->scale = if_less(other.error, best->error, other.scales.scale, kept->scale);
+    kept->offset = if_less(other.error, best->error, other.scales.offset, kept->offset);
     best->error = lesser(other.error, best->error);
 }
 
 /* Sums over a group, weighted by cost, of the products of residual, level and 1. */
 typedef struct {
     Reals residual_residual, residual_level, level_level, residual, level, one;
-} Moments;
+} FitSums;
 
-INLINE void add_moments(Moments *sums, Reals cost, Reals residual, Reals level, Reals one) {
+INLINE void add_to_sums(FitSums *sums, Reals cost, Reals residual, Reals level) {
     Reals by_residual = multiply(cost, residual), by_level = multiply(cost, level);
     sums->residual_residual = add(sums->residual_residual, multiply(by_residual, residual));
     sums->residual_level = add(sums->residual_level, multiply(by_residual, level));
     sums->level_level = add(sums->level_level, multiply(by_level, level));
-    sums->residual = add(sums->residual, multiply(by_residual, one));
-    sums->level = add(sums->level, multiply(by_level, one));
-    sums->one = add(sums->one, multiply(cost, multiply(one, one)));
+    sums->residual = add(sums->residual, by_residual);
+    sums->level = add(sums->level, by_level);
+    sums->one = add(sums->one, cost);
 }
 
-INLINE Moments no_moments(void) {
-    return (Moments){splat(0), splat(0), splat(0), splat(0), splat(0), splat(0)};
-}
-
-/* Round the group that starts at `first` to the grid. Sums that go unused are optimised away. */
-INLINE Moments try_grid(Levels levels, const Search *search, const Blocks *blocks, int first,
-                        Grid grid) {
-    Reals inverse = ratio(splat(1), grid.step);
-    Moments sums = no_moments();
+/* Round the group that starts at `first` with these scales. Unused sums are optimised away. */
+INLINE FitSums try_scales(Levels levels, const Search *search, const Blocks *blocks, int first,
+                          Scales scales) {
+    Reals inverse = divide_or_zero(splat(1), scales.scale);
+    FitSums sums = {splat(0), splat(0), splat(0), splat(0), splat(0), splat(0)};
     for (int i = first; i < first + search->group; i++) {
-        Reals value = above_base(levels, blocks->values[i], grid);
+        Reals value = less_offset(levels, blocks->values[i], scales);
         Reals level = nearest_level(levels, search->codes, multiply(value, inverse)).level;
-        Reals residual = subtract(value, multiply(level, grid.step));
-        add_moments(&sums, blocks->costs[i], residual, level, splat(1));
+        Reals residual = subtract(value, multiply(level, scales.scale));
+        add_to_sums(&sums, blocks->costs[i], residual, level);
     }
     return sums;
 }
 
-/* Move the grid to where it fits the levels that were chosen best, by least squares. */
-INLINE Fit refit(Levels levels, const Search *search, Grid grid, Moments sums) {
+/* With the chosen levels fixed, correct the scale and the offset by weighted least squares. The
+ * offset's correction, `shift`, is solved for first, by eliminating the scale's. */
+INLINE Fit refit(Levels levels, const Search *search, Scales scales, FitSums sums) {
     Reals error = sums.residual_residual;
     if (levels == WITH_OFFSET) {
-        Reals mean_level = ratio(sums.level, sums.level_level);
-        Reals pull = subtract(sums.residual, multiply(mean_level, sums.residual_level));
-        Reals stiffness = subtract(sums.one, multiply(mean_level, sums.level));
-        /* If all levels are equal, step and base can't be told apart, and the base stays. */
-        Reals shift = if_less(stiffness, multiply(sums.one, splat(1e-4f)), splat(0),
-                              ratio(pull, stiffness));
-        if (has_multiples(search->type)) shift = lesser(shift, subtract(splat(0), grid.base));
+        Reals factor = divide_or_zero(sums.level, sums.level_level);
+        Reals numerator = subtract(sums.residual, multiply(factor, sums.residual_level));
+        Reals denominator = subtract(sums.one, multiply(factor, sums.level));
+        /* If all levels are equal, scale and offset can't be told apart, and the offset stays. */
+        Reals shift = if_less(denominator, multiply(sums.one, splat(1e-4f)), splat(0),
+                              divide_or_zero(numerator, denominator));
+        /* Multiples are unsigned and the block's offset is negated, so none may be positive. */
+        if (has_multiples(search->type)) shift = lesser(shift, subtract(splat(0), scales.offset));
         Reals gain = subtract(add(sums.residual, sums.residual), multiply(shift, sums.one));
         error = subtract(error, multiply(shift, gain));
         sums.residual_level = subtract(sums.residual_level, multiply(shift, sums.level));
-        grid.base = add(grid.base, shift);
+        scales.offset = add(scales.offset, shift);
     }
-    Reals stretch = ratio(sums.residual_level, sums.level_level);
-    grid.step = add(grid.step, stretch);
-    return (Fit){grid, subtract(error, multiply(stretch, sums.residual_level))};
+    Reals correction = divide_or_zero(sums.residual_level, sums.level_level);
+    scales.scale = add(scales.scale, correction);
+    return (Fit){scales, subtract(error, multiply(correction, sums.residual_level))};
 }
 
-INLINE float candidate(Sweep sweep, int index) {
+INLINE float sweep_at(Sweep sweep, int index) {
     return sweep.first + sweep.spacing * (float)index;
 }
 
-INLINE int count_grids(Levels levels, const Candidates *tries) {
-    int low = tries->low_end.count, high = tries->high_end.count;
+INLINE int count_candidates(Levels levels, const Candidates *candidates) {
+    int low = candidates->low_end.count, high = candidates->high_end.count;
     return levels == WITH_OFFSET ? low * high : low + high;
 }
 
 typedef struct {
     Reals lowest, highest;
-} Span;
+} Extremes;
 
-INLINE Span span_of(const Search *search, const Reals *group) {
-    Span span = {has_multiples(search->type) ? splat(0) : group[0], group[0]};
+INLINE Extremes extremes_of(const Search *search, const Reals *group) {
+    Extremes extremes = {has_multiples(search->type) ? splat(0) : group[0], group[0]};
     for (int i = 0; i < search->group; i++) {
-        span.lowest = lesser(span.lowest, group[i]);
-        span.highest = greater(span.highest, group[i]);
+        extremes.lowest = lesser(extremes.lowest, group[i]);
+        extremes.highest = greater(extremes.highest, group[i]);
     }
-    return span;
+    return extremes;
 }
 
-/* One of the `count_grids` candidates for a group. */
-INLINE Grid grid_for(Levels levels, const Search *search, const Candidates *tries, Span span,
-                     int index) {
-    int lows = tries->low_end.count;
+/* `index` is below count_candidates. */
+INLINE Scales candidate_scales(Levels levels, const Search *search, const Candidates *candidates,
+                               Extremes extremes, int index) {
+    int lows = candidates->low_end.count;
     if (levels != WITH_OFFSET) {
-        float level = index < lows ? candidate(tries->low_end, index)
-                                   : candidate(tries->high_end, index - lows);
-        return (Grid){divide(larger_in_magnitude(span.lowest, span.highest), splat(level)),
-                      splat(0)};
+        float level = index < lows ? sweep_at(candidates->low_end, index)
+                                   : sweep_at(candidates->high_end, index - lows);
+        Reals peak = larger_in_magnitude(extremes.lowest, extremes.highest);
+        return (Scales){divide(peak, splat(level)), splat(0)};
     }
-    float under = candidate(tries->low_end, index % lows);
-    float over = candidate(tries->high_end, index / lows);
+    float under = sweep_at(candidates->low_end, index % lows);
+    float over = sweep_at(candidates->high_end, index / lows);
     Reals steps = splat((float)search->codes.high + under + over);
-    Reals step = divide(subtract(span.highest, span.lowest), steps);
-    return (Grid){step, add(span.lowest, multiply(step, splat(under)))};
+    Reals scale = divide(subtract(extremes.highest, extremes.lowest), steps);
+    return (Scales){scale, add(extremes.lowest, multiply(scale, splat(under)))};
 }
 
-/* The best grid for a group, as if any step and base could be stored. */
-INLINE Grid search_grid(Levels levels, const Search *search, const Blocks *blocks, int first) {
-    Span span = span_of(search, blocks->values + first);
+/* The best scale and offset for a group, as if any floats could be stored. */
+INLINE Scales search_group(Levels levels, const Search *search, const Blocks *blocks, int first) {
+    Extremes extremes = extremes_of(search, blocks->values + first);
     Fit best = {{splat(0), splat(0)}, splat(WORST)};
-    int count = count_grids(levels, blocks->tries);
-    for (int index = 0; index <= count; index++) { /* the last try polishes the best */
-        Grid grid = index < count ? grid_for(levels, search, blocks->tries, span, index) : best.grid;
-        keep_better(&best, refit(levels, search, grid, try_grid(levels, search, blocks, first, grid)));
+    int count = count_candidates(levels, blocks->candidates);
+    for (int index = 0; index <= count; index++) { /* the last turn refits the best once more */
+        Scales scales = index < count
+                            ? candidate_scales(levels, search, blocks->candidates, extremes, index)
+                            : best.scales;
+        FitSums sums = try_scales(levels, search, blocks, first, scales);
+        keep_better(&best, refit(levels, search, scales, sums));
     }
-    return best.grid;
+    return best.scales;
 }
 
-/* Find each group's grid, and from those the block's scale and offset. */
-INLINE void search_block(Levels levels, const Search *search, Blocks *blocks, Grid *grids) {
-    Reals step = splat(0), base = splat(0);
+/* Fill `wanted` with each group's best scales, and set the block's so as to reach the largest. */
+INLINE void search_block(Levels levels, const Search *search, Blocks *blocks, Scales *wanted) {
+    Reals scale = splat(0), offset = splat(0);
     for (int group = 0; group * search->group < search->weights; group++) {
-        grids[group] = search_grid(levels, search, blocks, group * search->group);
-        step = larger_in_magnitude(step, grids[group].step);
-        base = larger_in_magnitude(base, grids[group].base);
+        wanted[group] = search_group(levels, search, blocks, group * search->group);
+        scale = larger_in_magnitude(scale, wanted[group].scale);
+        offset = larger_in_magnitude(offset, wanted[group].offset);
     }
     Range multiples = search->multiples;
     Reals largest = splat((float)(multiples.low < 0 ? multiples.low : multiples.high));
-    blocks->scale = as_f16(divide(step, largest));
-    blocks->offset = as_f16(divide(base, largest));
+    blocks->scale = as_f16(divide(scale, largest));
+    blocks->offset = as_f16(divide(offset, largest));
 }
 
-/* A `Grid` of multiples times the block's scale and offset. */
-INLINE Grid stored_grid(const Blocks *blocks, Grid multiples) {
-    return (Grid){multiply(multiples.step, blocks->scale),
-                  multiply(multiples.base, blocks->offset)};
+/* The scales of a group that has these multiples. */
+INLINE Scales stored_scales(const Blocks *blocks, Scales multiples) {
+    return (Scales){multiply(multiples.scale, blocks->scale),
+                    multiply(multiples.offset, blocks->offset)};
 }
 
-INLINE Grid multiples_near(const Search *search, const Blocks *blocks, Grid grid, int steps,
-                           int bases) {
+/* The multiples that come nearest to `wanted`, moved by whole steps and kept within their range. */
+INLINE Scales multiples_near(const Search *search, const Blocks *blocks, Scales wanted,
+                             int scale_step, int offset_step) {
     Range range = search->multiples;
-    Reals step = add(ratio(grid.step, blocks->scale), splat((float)steps));
-    Reals base = add(ratio(grid.base, blocks->offset), splat((float)bases));
-    return (Grid){nearest_whole(step, range.low, range.high),
-                  nearest_whole(base, range.low, range.high)};
+    Reals scale = add(divide_or_zero(wanted.scale, blocks->scale), splat((float)scale_step));
+    Reals offset = add(divide_or_zero(wanted.offset, blocks->offset), splat((float)offset_step));
+    return (Scales){nearest_whole(scale, range.low, range.high),
+                    nearest_whole(offset, range.low, range.high)};
 }
 
-/* The best whole multiples for a group whose best grid is `wanted`. */
-INLINE Grid search_multiples(Levels levels, const Search *search, const Blocks *blocks, int first,
-                             Grid wanted) {
+/* The best multiples for a group whose best scales are `wanted`. */
+INLINE Scales search_multiples(Levels levels, const Search *search, const Blocks *blocks, int first,
+                               Scales wanted) {
     Fit best = {multiples_near(search, blocks, wanted, 0, 0), splat(WORST)};
-    int reach = search->settings.radius, base_reach = levels == WITH_OFFSET ? reach : 0;
-    for (int steps = -reach; reach && steps <= reach; steps++)
-        for (int bases = -base_reach; bases <= base_reach; bases++) {
-            Grid multiples = multiples_near(search, blocks, wanted, steps, bases);
-            Moments sums = try_grid(levels, search, blocks, first, stored_grid(blocks, multiples));
+    int radius = search->settings.radius, offset_radius = levels == WITH_OFFSET ? radius : 0;
+    for (int scale_step = -radius; radius && scale_step <= radius; scale_step++)
+        for (int offset_step = -offset_radius; offset_step <= offset_radius; offset_step++) {
+            Scales multiples = multiples_near(search, blocks, wanted, scale_step, offset_step);
+            Scales scales = stored_scales(blocks, multiples);
+            FitSums sums = try_scales(levels, search, blocks, first, scales);
             keep_better(&best, (Fit){multiples, sums.residual_residual});
         }
-    return best.grid;
+    return best.scales;
 }
+
+#endif

@@ -1,7 +1,7 @@
-/* Whole operations, built from an ISA's kernels. None checks sizes: the bindings do.
+/* Casting, quantising and reordering whole arrays. None of these checks sizes: the bindings do.
  * Those that return bool and say nothing else return false when memory runs out. */
-#ifndef LC_OPERATIONS_H
-#define LC_OPERATIONS_H
+#ifndef LC_ARRAYS_H
+#define LC_ARRAYS_H
 
 #include "kernels.h"
 
