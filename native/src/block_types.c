@@ -21,7 +21,7 @@ INLINE float power_of_two(uint32_t exponent) {
 }
 
 INLINE void decode(const BlockType *type, const uint8_t *block, DecodedBlock *to) {
-    decode_levels(type->codes, type->weights, block, to->levels);
+    decode_levels(type, block, 0, to->levels);
     float scale = type->exponent_scale ? power_of_two(block[type->scale_at])
                                        : f16_to_f32(load_u16(block + type->scale_at));
     float offset = has_offsets(type) ? f16_to_f32(load_u16(block + type->offset_at)) : 0;

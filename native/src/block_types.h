@@ -184,20 +184,19 @@ INLINE unsigned body_end(const BlockType *type) {
  * into neighbouring bytes, where all other bits of codes already are. */
 INLINE bool spreads_high_bits(const BlockType *type) { return type->codes.high.span == 1; }
 
-INLINE ScalarCodes tiled_codes(const BlockType *type) {
-    ScalarCodes codes = type->codes;
-    codes.low.at = (uint8_t)(codes.low.at - plane_bytes(type));
-    if (spreads_high_bits(type)) codes.high.span = BLOCK_RUN;
-    return codes;
+INLINE CodeField tiled_field(const BlockType *type, CodeField field) {
+    return (CodeField){(uint8_t)(field.at - plane_bytes(type)), field.bits,
+                       field.span == 1 ? BLOCK_RUN : field.span};
 }
 
 /* Decoding without an ISA's vector operations. */
 
 /* Put a field's bits into each of `weights` codes, from bit `position` up. */
 INLINE void merge_field(CodeField field, unsigned position, unsigned weights,
-                        const uint8_t *restrict block, uint8_t *restrict codes) {
+                        const uint8_t *restrict block, unsigned missing, uint8_t *restrict codes) {
     UNROLL for (unsigned first = 0; first < weights; first += field.span) {
         BitRange range = code_bits(field, first);
+        range.at -= missing;
         NO_UNROLL for (size_t i = 0; i < field.span; i++) {
             unsigned lower = position ? codes[first + i] : 0;
             codes[first + i] = (uint8_t)(lower | read_bits(block + i, range) << position);
@@ -205,20 +204,24 @@ INLINE void merge_field(CodeField field, unsigned position, unsigned weights,
     }
 }
 
-/* With `restrict` here, gcc would gather a table's entries into vectors, which is slower. */
-INLINE void decode_levels(ScalarCodes codes, unsigned weights, const uint8_t *block,
+/* `block` has GGUF's order, but lacks its first `missing` bytes. With `restrict` here, gcc would
+ * gather a table's entries into vectors, which is slower. */
+INLINE void decode_levels(const BlockType *type, const uint8_t *block, unsigned missing,
                           int8_t *levels) {
+    const ScalarCodes *codes = &type->codes;
+    const unsigned weights = type->weights;
     uint8_t merged[SUPER_BLOCK];
-    merge_field(codes.low, 0, weights, block, merged);
-    if (codes.high.bits) merge_field(codes.high, codes.low.bits, weights, block, merged);
+    merge_field(codes->low, 0, weights, block, missing, merged);
+    if (codes->high.bits)
+        merge_field(codes->high, codes->low.bits, weights, block, missing, merged);
     NO_UNROLL for (size_t i = 0; i < weights; i++)
-        levels[i] = (int8_t)((codes.table ? codes.table[merged[i]] : merged[i]) - codes.zero);
+        levels[i] = (int8_t)((codes->table ? codes->table[merged[i]] : merged[i]) - codes->zero);
 }
 
 /* The levels of a block of a type with a scale plane: its own bytes, or else `room`, filled in. */
 INLINE const int8_t *plane_levels(const BlockType *type, const uint8_t *block, int8_t room[BLOCK]) {
     if (codes_are_levels(type)) return (const int8_t *)block;
-    decode_levels(tiled_codes(type), BLOCK, block, room);
+    decode_levels(type, block, plane_bytes(type), room);
     return room;
 }
 

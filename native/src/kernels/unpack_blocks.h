@@ -22,11 +22,13 @@ INLINE Ints read_codes(const uint8_t *block, CodeField field, unsigned weight, u
 
 /* The levels of BLOCK_RUN weights from `weight`, a byte each, with the codes' zero still added. */
 INLINE Ints read_levels(const BlockType *type, const uint8_t *block, unsigned weight) {
-    const ScalarCodes codes = tiled_codes(type);
-    Ints merged = read_codes(block, codes.low, weight, 0);
-    if (codes.high.bits)
-        merged = or_ints(merged, read_codes(block, codes.high, weight, codes.low.bits));
-    return codes.table ? look_up(codes.table, merged) : merged;
+    const ScalarCodes *codes = &type->codes;
+    Ints merged = read_codes(block, tiled_field(type, codes->low), weight, 0);
+    if (codes->high.bits) {
+        Ints high = read_codes(block, tiled_field(type, codes->high), weight, codes->low.bits);
+        merged = or_ints(merged, high);
+    }
+    return codes->table ? look_up(codes->table, merged) : merged;
 }
 
 /* The run that holds a range, with that range's bits of every byte moved to `position`. */
