@@ -1,9 +1,9 @@
-"""A conversion from end to end: open, transform, choose types, plan, run, publish."""
+"""A conversion from end to end: open, transform, arrange, choose types, round, plan, write."""
 
 import os
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -11,13 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from ..format.container import StrPath
+from ..format.dtypes import Q8_0
 from ..format.errors import printable
-from ..format.gguf.codes import TYPES_ASSET
 from ..format.layouts import resolve_layout
 from ..loader.memory.sizes import parse_size
+from .marian.preparing import add_alphas, choose_alphas, warn_of_accuracy
 from .provenance import extend_provenance, take_provenance
-from .quantizing.applying import main_type
+from .quantizing.applying import apply_types, main_type, measure
+from .quantizing.conventions import conventions_of
 from .quantizing.options import TypeOptions
+from .quantizing.policy import Choice, Choices, choose_types, warn_of_requantizing
 from .reports.divergence import Closeness
 from .running.destination import (
     check_destination,
@@ -27,13 +30,13 @@ from .running.destination import (
     write_output,
 )
 from .running.pipeline import Pipeline
+from .source import Notices, Source
 from .sources import open_source
 from .steps.adapters import open_adapter
+from .steps.prequantized import keep_packed_weights, repack_weights
 from .steps.transforming import transform
 from .targets import TARGETS, check_options, check_types, target_name
 from .targets.output_plan import OutputPlan, Request
-from .tensors import Source
-from .typed_model import TypedModel
 
 
 @dataclass(frozen=True)
@@ -130,10 +133,7 @@ def convert(
     )
     check_destination(path, source, force=force)
 
-    # Choose types.
-    model = TypedModel(source, types, target, path)
-
-    # Plan. What cannot be written is refused here, before any long work.
+    # Arrange. What the target cannot hold is refused here, before any long work.
     provenance = extend_provenance(
         source,
         earlier,
@@ -141,53 +141,94 @@ def convert(
         dtype=types.mix_name or types.dtype,
         calibration=types.calibration,
     )
-    request = replace(
-        request, metadata=edits, from_gguf=TYPES_ASSET in source.assets, provenance=provenance
+    request = replace(request, metadata=edits, provenance=provenance)
+    source, given_alphas = add_alphas(source, None if alphas is None else Path(alphas), path)
+    source, planner = TARGETS[target](source, request)
+
+    # Choose types.
+    source, choices = _choose_types(source, types, target)
+    notices, multipliers = (
+        source.notices,
+        choose_alphas(source, choices.changes, given_alphas, path),
     )
 
-    def plan(typed: Source) -> OutputPlan:
-        dtype = main_type(typed) if types.size else request.dtype
-        return TARGETS[target](typed, replace(request, dtype=dtype))
+    def plan(typed: Source, *, is_final: bool = False) -> OutputPlan:
+        typed = typed if is_final else replace(typed, notices=Notices())
+        return planner(typed, replace(request, dtype=main_type(typed)) if types.size else request)
 
-    planned = plan(model.draft())
+    def draft(changes: Mapping[str, Choice]) -> Source:
+        """Return tensors of the right types and shapes, which is enough to know their sizes."""
+        return apply_types(source, changes, {}, multipliers)
+
+    reads_first = types.calibration or any(c.dtype.has_multiplier for c in choices.changes.values())
+    planned = plan(draft(choices.changes), is_final=not reads_first)
     removed = check_room(path, planned, force=force)
-
-    # Run and publish.
-    needed = 0 if dry_run else check_output_space(path, planned, types.size)
-    given = src, *adapters, config, chat_template, alphas, calibrate, imatrix
     pipeline = Pipeline(
-        [model.source],
+        [source],
         path,
         threads=threads,
         executor=executor,
         progress=progress,
-        given=given,
-        output_bytes=needed,
+        given=(src, *adapters, config, chat_template, alphas, calibrate, imatrix),
+        output_bytes=0 if dry_run else check_output_space(path, planned, types.size),
     )
+    calibration = quality = None
     with pipeline if types.size or not dry_run else nullcontext():
-        model.prepare(pipeline, lambda draft: plan(draft).size)
-        if types.size:
-            planned = plan(model.draft())
-            removed = check_room(path, planned, force=force)
-        warned = _warn([*model.warnings, *planned.differences])
+        if types.calibration:
+            from .calibration.calibration import Calibration  # it brings in the runtime
+
+            calibration = Calibration(source, choices, pipeline, calibrate, imatrix, types.size)
+        if calibration and types.size:
+            choices = calibration.fit(types.size, lambda changes: plan(draft(changes)).size)
+            removed = check_room(path, plan(draft(choices.changes)), force=force)
+        warn_of_requantizing(source, choices)
+        warn_of_accuracy(source, choices.changes)
+        for message in notices.warnings:
+            warnings.warn(printable(message), stacklevel=2)
+
+        # Round, plan and write.
+        if reads_first and dry_run:
+            planned = plan(draft(choices.changes), is_final=True)
+        elif reads_first:
+            largest = measure(source, choices.changes, pipeline)
+            rounded = calibration.round(choices.changes) if calibration else {}
+            typed = apply_types(source, choices.changes, largest, multipliers, rounded)
+            quality = calibration.assess(typed) if calibration else None
+            planned = plan(typed, is_final=True)
         if not dry_run:
-            if final := model.finish(pipeline):
-                planned = plan(final)
-                warned += _warn(warning for warning in model.warnings if warning not in warned)
             write_output(path, planned, pipeline)
 
     folder = path if planned.is_folder else path.parent
     return Summary(
         planned.size,
         {name: (tensor.dtype.name, tensor.shape) for name, tensor in planned.tensors.items()},
-        model.choices.unquantized,
-        model.source.left_out,
-        model.notices + planned.notices + planned.differences + removed,
+        {
+            given: why
+            for name, why in choices.unquantized.items()
+            for given in source.origins.get(name, [name])
+        },
+        source.left_out,
+        notices.told + removed,
         time.perf_counter() - started,
         [str(folder / file.name if file.name else path) for file in planned.files],
-        warned,
-        model.quality,
+        notices.warnings,
+        quality,
     )
+
+
+def _choose_types(source: Source, types: TypeOptions, target: str) -> tuple[Source, Choices]:
+    """Return the source too, since weights that can keep another tool's codes get them at once."""
+    choices = choose_types(
+        source,
+        conventions_of(source, target),
+        Q8_0.name if types.size else types.dtype,  # a size is reached downwards from q8_0
+        types.patterns,
+        has_importance=bool(types.calibration),
+    )
+    keep_packed_weights(source, choices)
+    if not types.size:
+        source = repack_weights(source, choices, choose_type=target == "gguf" and not types.dtype)
+    return source, choices
 
 
 def _bytes(size: int | str | None, name: str) -> int | None:
@@ -195,10 +236,3 @@ def _bytes(size: int | str | None, name: str) -> int | None:
     if count is not None and count < 1:
         raise ValueError(f"{name} must be at least 1 byte, not {size}")
     return count
-
-
-def _warn(messages: Iterable[str]) -> list[str]:
-    issued = list(messages)
-    for message in issued:
-        warnings.warn(printable(message), stacklevel=3)
-    return issued

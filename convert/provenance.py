@@ -12,8 +12,8 @@ from typing import Any
 from ..format.container import map_container
 from ..format.gguf.codes import TYPES_ASSET
 from ..models.jsonfiles import parse_json_object
+from .source import Source
 from .sources import container
-from .tensors import Source
 from .version import VERSION
 
 METADATA_KEY = "llama_convert.provenance"  # in GGUF and safetensors; our format has an asset
@@ -81,7 +81,7 @@ def _from_card(source: Source) -> dict[str, str]:
     try:
         card = yaml.load(header[:_MAX_FRONT_MATTER], yaml.BaseLoader)  # it builds only strings
     except (yaml.YAMLError, RecursionError):
-        source.warnings.append("README.md's header is not valid YAML, so its licence is left out")
+        source.notices.warn("README.md's header is not valid YAML, so its licence is left out")
         return {}
     found = {}
     for key, field in _CARD_FIELDS.items() if isinstance(card, dict) else ():

@@ -1,15 +1,12 @@
 """What every input format is read into: lazy tensors and what travels with them."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..format.dtypes import DType
-from ..format.inputs import InputFile
 from .arrays.lazy import LazyArray, swap_last_two
 
 
@@ -43,24 +40,3 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.array.shape) * self.dtype.block_bytes
-
-
-@dataclass
-class Source:
-    path: Path
-    format: str  # for people: "PyTorch zip", "GGUF", …
-    files: list[InputFile]  # every file that it was read from
-    tensors: dict[str, Tensor]
-    metadata: dict[str, Any] = field(default_factory=dict)  # JSON
-    assets: dict[str, bytes] = field(default_factory=dict)  # file name: content
-    left_out: list[str] = field(default_factory=list)  # e.g. "optimizer (12 tensors)"
-    warnings: list[str] = field(default_factory=list)
-    lacks: list[str] = field(default_factory=list)  # why it is only a piece of a model
-    adapter_beside: Path | None = None  # the folder of one that transformers would apply
-    notices: list[str] = field(default_factory=list)  # what a step did, for the summary
-    model_card: bytes = b""  # README.md, from which the name and licence are taken
-    hub_name: str | None = None  # "org/name", if it came from the hub
-    hub_revision: str | None = None  # the commit that was downloaded
-    dtype: str | None = None  # the type that the file announces, if it does
-    # Integrity checks other than the regions' CRCs; run before any tensor is read.
-    verify: Callable[[], None] = lambda: None

@@ -9,18 +9,12 @@ from typing import Any, NamedTuple
 from ..format.errors import FormatError
 from ..format.wording import listed
 from . import meta
-from .config import CONFIG, family_of, settings_from_config, supported_family
+from .config import CONFIG, family_of, spec_from_config, supported_family
 from .errors import IncompleteModelError, UnsupportedModelError
-from .families import BIAS_SWITCHES
-from .family import Config, Family
-from .gguf_metadata import (
-    ARCHITECTURE_KEY,
-    ROPE_TENSORS,
-    ReadVector,
-    gguf_family,
-    settings_from_gguf,
-)
+from .family import Family, Json, Shapes
+from .gguf_metadata import ARCHITECTURE_KEY, ReadVector, gguf_family, spec_from_gguf
 from .jsonfiles import parse_json_object
+from .moves import Reshape, Transpose
 from .naming import (
     META_NAMING,
     Naming,
@@ -30,11 +24,12 @@ from .naming import (
     is_computed,
     plain_name,
 )
-from .roles import AFTER_LAYERS, BEFORE_LAYERS, EXPERTS, FUSED, Role, Slot, unfused
+from .ops.mixture import Mixture
+from .roles import FUSED, Role, Slot
+from .rope import ROPE_TENSORS
 from .sentence import sentence_modules
-from .settings import Settings
+from .spec import ModelSpec
 
-Shapes = Mapping[str, tuple[int, ...]]
 _MAX_SLOTS = 1 << 20
 _LISTED = 64  # names of each kind in a message; beyond that, those alike are shown as one
 _NUMBER = re.compile(r"(?<=\.)[0-9]{1,6}(?=\.)")
@@ -42,18 +37,18 @@ _NUMBER = re.compile(r"(?<=\.)[0-9]{1,6}(?=\.)")
 
 @dataclass(frozen=True)
 class Binding:
-    settings: Settings
+    spec: ModelSpec
     naming: Naming
     names: Mapping[Slot, str]  # as the file has them, in the order of a forward pass
     left_out: tuple[str, ...] = ()  # tensors of other parts, such as an image encoder
     notices: tuple[str, ...] = ()  # what had to be assumed
-    config: Config = field(default_factory=dict)  # config.json, or its equivalent for Meta's names
+    config: Json = field(default_factory=dict)  # config.json, or its equivalent for Meta's names
 
     def name(
         self, role: Role, layer: int | None = None, expert: int | None = None, *, bias: bool = False
     ) -> str | None:
         """Give the tensor in a slot, if there is one. A tied head gives the embedding."""
-        if role is Role.HEAD and not bias and self.settings.tied_head:
+        if role is Role.HEAD and not bias and self.spec.tied_head:
             return self.names.get(Slot(role)) or self.names[Slot(Role.EMBEDDING)]
         return self.names.get(Slot(role, layer, expert, bias))
 
@@ -97,8 +92,8 @@ def recognise(
     """
     try:
         if has_gguf_names(shapes, metadata):
-            settings = settings_from_gguf(metadata, shapes, read)
-            return bind(settings, gguf_naming(settings.family), shapes)
+            spec = spec_from_gguf(metadata, shapes, read)
+            return bind(spec, gguf_naming(spec.family), shapes)
         return _bind_by_config(shapes, assets, metadata, where)
     except FormatError as error:
         raise type(error)(f"{where}: {str(error).removeprefix(f'{where}: ')}") from None
@@ -124,43 +119,54 @@ def _bind_by_config(
         config[key] = True
         notices.append(f"{CONFIG} has no '{key}', but the model has those biases, so they are used")
     modules = sentence_modules(assets, where)
-    settings = settings_from_config(config, modules.pooling if modules else None)
-    return replace(bind(settings, naming, shapes), notices=tuple(notices), config=config)
+    spec = spec_from_config(config, modules.pooling if modules else None)
+    return replace(bind(spec, naming, shapes), notices=tuple(notices), config=config)
 
 
-def _unstated_biases(config: Config, family: Family, naming: Naming, shapes: Shapes) -> list[str]:
+def _unstated_biases(config: Json, family: Family, naming: Naming, shapes: Shapes) -> list[str]:
     """Llamas with biases are older than the keys that announce them."""
     biases = (naming.locate(name) for name in shapes if name.endswith(".bias"))
     biased = {slot.role for slot in biases if slot}
     return [
         key
-        for key, roles in BIAS_SWITCHES.items()
+        for key, roles in family.bias_keys.items()
         if family.defaults.get(key) is False and key not in config and roles <= biased
     ]
 
 
-def slots(settings: Settings, roles: Collection[Role], *, numbered: bool) -> Iterator[Slot]:
-    """List a model's slots in the order of a forward pass. `numbered` gives each expert its own."""
-    in_layer = [role for role in Role if role not in (*BEFORE_LAYERS, *AFTER_LAYERS)]
-    stages: list[tuple[int | None, Collection[Role]]] = [(None, BEFORE_LAYERS)]
-    stages += [(layer, in_layer) for layer in range(settings.layers)]
-    for layer, stage in [*stages, (None, AFTER_LAYERS)]:
-        for role in filter(roles.__contains__, stage):
-            if numbered and role in EXPERTS:
-                yield from (Slot(role, layer, expert) for expert in range(settings.experts))
-                continue
-            yield Slot(role, layer)
-            if settings.has_bias(role):
-                yield Slot(role, layer, bias=True)
+def slots(
+    spec: ModelSpec, naming: Naming, *, numbered: bool, present: Collection[Slot] = ()
+) -> Iterator[Slot]:
+    """List a model's slots in the order of a forward pass. `numbered` gives each expert its own.
+
+    Matrices are fused or apart as they are in `present` or, failing that, as the naming has them.
+    """
+    found = {(slot.role, slot.layer) for slot in present}
+    for layer, weights in spec.stages():
+        roles = {role: role for role in weights}
+        for fused, parts in FUSED.items():
+            if all(part in weights for part in parts):
+                is_apart = any((part, layer) in found for part in parts)
+                is_usual = fused in naming.names and parts[0] not in naming.names
+                if (fused, layer) in found or (is_usual and not is_apart):
+                    roles |= dict.fromkeys(parts, fused)
+        for role in dict.fromkeys(roles.values()):
+            experts = spec.weight(Slot(role, layer)).experts
+            for expert in range(experts) if numbered and experts else [None]:
+                yield Slot(role, layer, expert)
+                if spec.has_bias(role):
+                    yield Slot(role, layer, expert, bias=True)
 
 
-def stored_shape(settings: Settings, naming: Naming, slot: Slot) -> tuple[int, ...]:
-    shape = settings.shape(slot.role)
-    if slot.bias:
-        return shape[:1]
-    if slot.role in EXPERTS and slot.expert is None:
-        return settings.experts, *shape
-    return shape[::-1] if naming.is_transposed(slot) else shape
+def stored_shape(spec: ModelSpec, naming: Naming, slot: Slot) -> tuple[int, ...]:
+    weight = spec.weight(slot)
+    shape = weight.shape[:1] if slot.bias else weight.shape
+    for move in naming.moves(slot, weight):
+        if isinstance(move, Transpose):
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        elif isinstance(move, Reshape):
+            shape = move.new
+    return (weight.experts, *shape) if weight.experts and slot.expert is None else shape
 
 
 class Match(NamedTuple):
@@ -173,12 +179,11 @@ class Match(NamedTuple):
     left_out: list[str]
 
 
-def bind(settings: Settings, naming: Naming, shapes: Shapes) -> Binding:
-    found = match(settings, naming, shapes)
+def bind(spec: ModelSpec, naming: Naming, shapes: Shapes) -> Binding:
+    found = match(spec, naming, shapes)
     if found.missing or found.misshapen:
         raise IncompleteModelError(
-            f"{misfit(found, settings, shapes)}; convert the whole language model, with its own "
-            "config"
+            f"{misfit(found, spec, shapes)}; convert the whole language model, with its own config"
         )
     if naming.kind == "gguf" and any(name.endswith(".scale") for name in found.extra):
         raise UnsupportedModelError(
@@ -186,11 +191,11 @@ def bind(settings: Settings, naming: Naming, shapes: Shapes) -> Binding:
             "as q8_0, which applies them"
         )
     if found.extra:
-        raise UnsupportedModelError(misfit(found, settings, shapes))
-    return Binding(settings, naming, found.names, tuple(found.left_out))
+        raise UnsupportedModelError(misfit(found, spec, shapes))
+    return Binding(spec, naming, found.names, tuple(found.left_out))
 
 
-def misfit(found: Match, settings: Settings, shapes: Shapes) -> str:
+def misfit(found: Match, spec: ModelSpec, shapes: Shapes) -> str:
     problems = {
         "missing": [f"'{name}'" for name in found.missing.values()],
         "extra": [f"'{name:.200}'" for name in found.extra],
@@ -200,38 +205,38 @@ def misfit(found: Match, settings: Settings, shapes: Shapes) -> str:
         ],
     }
     lists = "; ".join(_listed(kind, items) for kind, items in problems.items() if items)
-    return f"its tensors do not fit a {settings.family} of {settings.layers} layers: {lists}"
+    return f"its tensors do not fit a {spec.family} of {len(spec.layers)} layers: {lists}"
 
 
-def match(settings: Settings, naming: Naming, shapes: Shapes) -> Match:
+def match(spec: ModelSpec, naming: Naming, shapes: Shapes) -> Match:
     found: dict[Slot, str] = {}
     extra, left_out = [], []
     for name in shapes:
         slot = naming.locate(name)
         if slot and slot not in found:
             found[slot] = name
-        elif other_part(name, settings.family):
+        elif other_part(name, spec.family):
             left_out.append(name)
         elif not is_computed(name) and not (naming.kind == "gguf" and name in ROPE_TENSORS):
             extra.append(name)
     embedding, head = Slot(Role.EMBEDDING), Slot(Role.HEAD)
-    if settings.tied_head and embedding not in found and head in found:
+    if spec.tied_head and embedding not in found and head in found:
         found[embedding] = found.pop(head)  # a tie can be saved under either name
 
     numbered = any(slot.expert is not None for slot in found)
-    if numbered and settings.layers * settings.experts > _MAX_SLOTS:
-        raise FormatError(f"{len(shapes)} tensors cannot make {settings.experts} experts a layer")
-    roles = _stored_roles(naming, {slot.role for slot in found})
+    experts = sum(op.experts for op in spec.ops(Mixture).values())
+    if numbered and experts > _MAX_SLOTS:
+        raise FormatError(f"{len(shapes)} tensors cannot make {experts} experts")
     names, missing, misshapen = {}, {}, {}
-    for slot in slots(settings, roles, numbered=numbered):
+    for slot in slots(spec, naming, numbered=numbered, present=list(found)):
         if slot in found:
             name = names[slot] = found.pop(slot)
-            expected = stored_shape(settings, naming, slot)
+            expected = stored_shape(spec, naming, slot)
             is_flat_row = slot.role is Role.SHARED_ROUTER and shapes[name] == expected[1:]
             if shapes[name] != expected and not is_flat_row:
                 misshapen[name] = expected
-        elif slot != head or not settings.tied_head:
-            missing[slot] = _expected_name(settings, naming, slot)
+        elif slot != head or not spec.tied_head:
+            missing[slot] = _expected_name(spec, naming, slot)
     return Match(names, missing, misshapen, [*extra, *found.values()], left_out)
 
 
@@ -241,20 +246,9 @@ def other_part(name: str, family: Family) -> str | None:
     return part if part in family.other_parts else None
 
 
-def _stored_roles(naming: Naming, present: set[Role]) -> set[Role]:
-    """Expect each group of matrices fused or apart, as the file has it."""
-    roles = set(naming.names)
-    for fused, parts in FUSED.items():
-        if fused in present:
-            roles = roles - set(parts) | {fused}
-        elif fused in roles and present.intersection(parts):
-            roles = roles - {fused} | unfused([fused])
-    return roles
-
-
-def _expected_name(settings: Settings, naming: Naming, slot: Slot) -> str:
-    if naming.kind == "hf" and slot.role in EXPERTS and slot.expert is None:
-        naming = hugging_face_naming(settings.family, stacked=naming.numbers_experts())
+def _expected_name(spec: ModelSpec, naming: Naming, slot: Slot) -> str:
+    if naming.kind == "hf" and spec.weight(slot).experts and slot.expert is None:
+        naming = hugging_face_naming(spec.family, stacked=naming.numbers_experts())
     if slot.role in naming.names:
         return naming.name(slot)
     return f"blk.{slot.layer}.{slot.role.value}.{'bias' if slot.bias else 'weight'}"

@@ -1,40 +1,91 @@
-"""Whether a format keeps a model's settings: they are written, read back and compared."""
+"""Whether a format keeps a model's config: it is written, read back and compared."""
 
 import math
-from dataclasses import fields, replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-from .config import config_from_settings
+from ..format.errors import FormatError
+from .config import config_json, spec_from_config
+from .errors import UnsupportedModelError
+from .family import Config, Json
+from .generation import generation_from_gguf
 from .rope import TOLERANCE, Rope
-from .settings import Settings
+from .spec import ModelSpec
+from .tokenizers.from_gguf import special_token_ids
+
+# transformers' defaults for these belong to one release of each family.
+_NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
 
 
-def differences(given: Settings, kept: Settings) -> list[str]:
-    """Describe each setting that differs, by config.json's key where that shows it."""
-    names = [field.name for field in fields(Settings)]
-    changed = [name for name in names if not _same(getattr(given, name), getattr(kept, name))]
-    if not changed:
+def differences(given: ModelSpec, kept: ModelSpec) -> list[str]:
+    """Describe what `kept` computes otherwise, by the keys of config.json that cause it."""
+    if _same(given, kept):
         return []
-    exact = replace(given, **{name: getattr(kept, name) for name in changed})
-    old, new = _config(given), _config(exact)
-    return [
-        f"'{key}': {old.get(key)!r:.80} as {new.get(key)!r:.80}"
-        for key in old | new
-        if not _same(old.get(key), new.get(key))
-    ] or [f"it with other {name}" for name in changed]
+    old, found = _flat(given.config), dict[str, Any]()
+    if given.family.gguf.name != kept.family.gguf.name:
+        return [f"'model_type': '{given.family}' as '{kept.family}'"]
+    for varied in _one_change_each(given.config, kept.config):
+        with suppress(FormatError, LookupError):  # it may not fit the rest, which shows as well
+            if _same(given, ModelSpec.of(varied)):
+                continue
+        new = _flat(varied)
+        found |= {key: new.get(key) for key in old | new if not _same(old.get(key), new.get(key))}
+    described = [f"'{key}': {old.get(key)!r:.80} as {new!r:.80}" for key, new in found.items()]
+    return described or ["it with other settings"]
 
 
-def _config(settings: Settings) -> dict[str, Any]:
-    config = config_from_settings(settings)
-    scaling = config.pop("rope_scaling", None) or {}
-    return config | {"rope_type": "default", "pooling": settings.pooling} | scaling
+def _one_change_each(given: Config, kept: Config) -> Iterator[Config]:
+    for key, value in kept.table.items():
+        if given.table.get(key) != value:
+            yield given.changed(**{key: value})
+    yield replace(given, ropes=kept.ropes)
+    yield replace(given, biases=kept.biases)
+    yield replace(given, pooling=kept.pooling)
+
+
+def _flat(config: Config) -> dict[str, Any]:
+    stated = config_json(config)
+    scaling = stated.pop("rope_scaling", None) or {}
+    implied = {key: config.table[key] for key in ("head_dim", "sliding_window", "layer_types")}
+    biases = sorted(role.value for role in config.biases)
+    return (
+        implied
+        | stated
+        | {"rope_type": "default", "pooling": config.pooling, "biases": biases}
+        | scaling
+    )
 
 
 def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, float) and isinstance(second, float):
+    if first == second or type(first) is not type(second):
+        return bool(first == second)
+    if isinstance(first, float):
         return math.isclose(first, second, rel_tol=TOLERANCE)
-    if isinstance(first, Rope) and isinstance(second, Rope):
+    if isinstance(first, Rope):
         return first.turns_like(second)
-    if isinstance(first, tuple) and isinstance(second, tuple):  # a value for each layer
-        return all(_same(*pair) for pair in set(zip(first, second, strict=True)))
-    return bool(first == second)
+    if isinstance(first, tuple):  # layers, of which many are alike
+        pairs = zip(first, second, strict=False)
+        return len(first) == len(second) and all(_same(*pair) for pair in set(pairs))
+    names = [field.name for field in fields(first) if field.compare] if is_dataclass(first) else []
+    return bool(names) and all(_same(getattr(first, n), getattr(second, n)) for n in names)
+
+
+def config_for_gguf(spec: ModelSpec, metadata: Json, where: object) -> dict[str, Any]:
+    """Refuse a model that transformers' class for its family would run differently."""
+    config = config_json(spec.config)
+    try:
+        changed = differences(spec, spec_from_config(config, spec.pooling))
+    except FormatError as error:
+        raise type(error)(f"{where}: {error}") from None
+    if changed:
+        raise UnsupportedModelError(
+            f"{where}: transformers' {spec.family} would run {', '.join(changed)}; "
+            "start from the model's Hugging Face release"
+        )
+    return config | _NO_TOKEN_IDS | special_token_ids(metadata)
+
+
+def generation_config_for_gguf(metadata: Json, where: object = "the GGUF file") -> dict[str, Any]:
+    return special_token_ids(metadata) | generation_from_gguf(metadata, where)

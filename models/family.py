@@ -1,59 +1,108 @@
-"""The record that says how a family of models differs from Llama."""
+"""The record of a family of models, and one model's config in terms that all families share."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
-from .roles import Role
+from .roles import ATTENTION, FEED_FORWARD, QKV, Role, unfused
+from .rope import Rope
+from .values import Values
 
-Config = Mapping[str, Any]
+if TYPE_CHECKING:
+    from .ops import Layer
+
+Json = Mapping[str, Any]
+Shapes = Mapping[str, tuple[int, ...]]
+FULL, SLIDING = "full_attention", "sliding_attention"  # in a config's "layer_types"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Values):
+    """A model's settings, whichever file they came from.
+
+    `table` has the keys that its family reads, under Llama's names for them, with no size left
+    implied. What files spell in many ways has a field of its own.
+    """
+
+    family: "Family"
+    ropes: Mapping[str, Rope]  # for FULL and SLIDING layers; empty if the family has no RoPE
+    biases: frozenset[Role]  # in terms of unfused roles
+    pooling: str | None = None  # of an embedding model: "mean", "cls", "lasttoken", "max", …
+
+    @property
+    def layer_types(self) -> list[str]:
+        kinds: list[str] = self.table["layer_types"]
+        return kinds
+
+    def changed(self, **entries: Any) -> "Config":
+        return replace(self, table={**self.table, **entries})
 
 
 @dataclass(frozen=True)
-class GgufForm:
-    """How llama.cpp stores and runs a family."""
+class Architecture:
+    """How GGUF stores a family, and how llama.cpp runs it. Keys lack the architecture's prefix."""
 
-    architecture: str
-    adjacent_pairs: bool = False  # RoPE turns rows 2i and 2i + 1 together, so Q and K are permuted
+    name: str
+    reorders: tuple[type, ...] = ()  # the ops whose weights it has in their `Weight.other_order`
     modules: Mapping[Role, str] = field(default_factory=dict)  # names other than the role's value
-    biases: frozenset[Role] = frozenset({Role.QUERY, Role.KEY, Role.VALUE})  # those it can add
+    biases: frozenset[Role] = QKV  # those that llama.cpp can add
     rope_tensors: tuple[str, ...] = ()  # the kinds of RoPE whose divisors it reads from tensors
     window_period: int | None = None  # each nth layer sees everything; None if it has no windows
-    ignores_window: bool = False  # files state a window, but llama.cpp attends to everything
-    renormalizes: bool = True  # whether the chosen experts' weights are made to add up to 1
-    needs_head: bool = False  # it cannot multiply by the embedding instead
-    takes_head: bool = True
+    head: Literal["optional", "required", "never"] = "optional"  # otherwise the embedding serves
     free_head_width: bool = True  # False if the heads together must be as wide as the model
-    # With this many layers it scales scores by width / heads, in place of the head's width.
-    layers_scaled_by_width: int | None = None
-    # Returns the architecture's keys as llama.cpp's converter writes them, given another tool's.
+    assumes: Json = field(default_factory=dict)  # config entries that hold unless a key says more
+    # Tells this family's keys from those of the others that share the architecture.
+    claims: Callable[[Json], bool] = lambda keys: True
+    # Returns the keys as llama.cpp's converter writes them, given another tool's.
     mend: Callable[[dict[str, Any]], dict[str, Any]] = lambda keys: keys
+    # These two return what the ops' tables of keys do not: config entries, and keys.
+    read: Callable[[Values, Shapes], Json] = lambda keys, shapes: {}
+    write: Callable[[Config], Json] = lambda config: {}
+    # Says where llama.cpp will do otherwise than the model, though the file is right.
+    caveats: Callable[[Config], list[str]] = lambda config: []
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
     model_type: str
     classes: tuple[str, ...]  # transformers' classes that are this model; the first is written
-    gguf: GgufForm
+    gguf: Architecture
     # Hugging Face's name for each weight, less `prefix`. An expert's has "{expert}" if each one is
-    # a tensor of its own. The roles that are listed are the modules that the family has.
+    # a tensor of its own.
     names: Mapping[Role, str]
     # Every key of config.json that the family reads, under Llama's name for it, with the value
     # that transformers assumes if it is absent.
-    defaults: Config
-    config_keys: Mapping[str, str] = field(default_factory=dict)  # Llama's key: this family's
+    defaults: Json
+    layers: Callable[[Config], Iterable["Layer"]]
+
+    # Llama's key: this family's spellings. Of several the first counts, and the last is written.
+    config_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # key: the values covered
+    settle: Callable[[Values], Json] = lambda config: {}  # works out entries from the others
+    layer_types: tuple[str, ...] = (FULL, SLIDING)  # those that it can have
+    layer_type: Callable[[Values, int], str] = lambda config, layer: FULL  # unless they are listed
+    local_rope: str | None = None  # the key of the base, if sliding layers have their own RoPE
+    biases: frozenset[Role] = frozenset()  # those that it has whatever the config says
+    bias_keys: Mapping[str, frozenset[Role]] = field(  # and those that a key switches on
+        default_factory=lambda: {"attention_bias": ATTENTION, "mlp_bias": FEED_FORWARD}
+    )
+
     prefix: str = "model."  # of every name but the head's
     stacked_names: Mapping[Role, str] = field(default_factory=dict)  # a mixture in transformers 5
-    biases: frozenset[Role] = frozenset()  # those that it has whatever the config says
-    slides: Callable[[Config, int], bool] | None = None  # whether a layer has the sliding window
-    layer_norm: bool = False  # norms subtract the mean and have a bias; otherwise they are RMS
+    transposed: frozenset[Role] = frozenset()  # Hugging Face stores these as (inputs, outputs)
     norms_add_one: bool = False  # Hugging Face stores each norm's weight less one
-    norms_span_heads: bool = False  # the norms of Q and K are over all heads at once, not each
-    scales_embedding: bool = False  # by the square root of the width
-    conv1d: bool = False  # Hugging Face stores the layers' matrices as (inputs, outputs)
-    causal: bool = True
     other_parts: tuple[str, ...] = ()  # modules that a checkpoint may hold besides this model
+    multimodal_types: tuple[str, ...] = ()  # those whose config has this one as its "text_config"
+
+    layer_norm: bool = False  # norms subtract the mean; otherwise they are RMS
+    scales_embedding: bool = False  # by the square root of the width
+    causal: bool = True
+
+    @cached_property
+    def roles(self) -> frozenset[Role]:
+        """The modules that its models can have, on their own or as parts of fused ones."""
+        return unfused(self.names)
 
     def __repr__(self) -> str:
         return self.model_type

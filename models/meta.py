@@ -5,12 +5,10 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-import numpy.typing as npt
-
 from ..format.errors import FormatError
 from .errors import UnsupportedModelError
-from .families import LLAMA, MISTRAL
+from .families.meta import LLAMA
+from .families.mistral import MISTRAL
 from .jsonfiles import parse_json_object
 from .rope import ORIGINAL_CONTEXT
 from .values import Values
@@ -53,14 +51,6 @@ class Translation(NamedTuple):
 
 def has_meta_names(names: Collection[str]) -> bool:
     return "tok_embeddings.weight" in names and FIRST_QUERY in names
-
-
-def hugging_face_row_order(rows: int, heads: int) -> npt.NDArray[np.intp]:
-    """Give `order` such that `meta[order]` is Hugging Face's Q or K.
-
-    Meta rotates neighbouring rows together; Hugging Face pairs the two halves of a head.
-    """
-    return np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).ravel()
 
 
 def config_of(

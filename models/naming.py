@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from .families import META_NAMES
+from .families.meta import META_NAMES
 from .family import Family
-from .roles import AFTER_LAYERS, BEFORE_LAYERS, EXPERTS, FUSED, NORMS, Role, Slot, unfused
+from .moves import Add, Moves, Transpose
+from .ops import Weight
+from .ops.attention import Attention
+from .roles import AFTER_LAYERS, BEFORE_LAYERS, EXPERTS, FUSED, Role, Slot, unfused
 
 # What DataParallel, torch.compile, PEFT, FSDP, activation checkpointing and Fabric insert.
 _WRAPPERS = re.compile(
@@ -53,9 +56,9 @@ class Naming:
     names: Mapping[Role, str]  # each weight's, with "{layer}" and perhaps "{expert}"
     other_names: Mapping[str, Role] = field(default_factory=dict)  # read, but never written
     prefix: str = ""
-    adjacent_pairs: bool = False  # RoPE turns rows 2i and 2i + 1 of a head, not i and i + half
-    norm_offset: float = 0.0  # to be added to each norm's stored weight
-    conv1d: bool = False
+    reorders: tuple[type, ...] = ()  # the ops whose weights are in their `Weight.other_order`
+    norms_add_one: bool = False  # each norm's weight is stored less one
+    transposed: frozenset[Role] = frozenset()  # matrices that are stored as (inputs, outputs)
 
     def name(self, slot: Slot) -> str:
         name = self.names[slot.role].format(layer=slot.layer, expert=slot.expert)
@@ -77,8 +80,16 @@ class Naming:
         return Slot(role, layer, expert, suffix == "bias")
 
     def is_transposed(self, slot: Slot) -> bool:
-        """Whether this is a matrix that is stored as (inputs, outputs)."""
-        return self.conv1d and slot.layer is not None and not slot.bias and slot.role not in NORMS
+        return slot.role in self.transposed and not slot.bias
+
+    def moves(self, slot: Slot, weight: Weight) -> Moves:
+        """Return what turns a weight into the tensor that is stored, apart from its order."""
+        if slot.bias:
+            return ()
+        moves = weight.hugging_face if self.kind == "hf" else ()
+        if self.norms_add_one and weight.kind == "norm":
+            moves += (Add(-1.0),)
+        return (*moves, Transpose()) if self.is_transposed(slot) else moves
 
     def numbers_experts(self) -> bool:
         return "{expert}" in self.names.get(Role.EXPERT_DOWN, "")
@@ -89,7 +100,7 @@ def _roles_by_template(naming: Naming) -> dict[str, Role]:
     return {**naming.other_names, **{name: role for role, name in naming.names.items()}}
 
 
-META_NAMING = Naming("meta", META_NAMES, adjacent_pairs=True)
+META_NAMING = Naming("meta", META_NAMES, reorders=(Attention,))
 
 
 @cache
@@ -102,8 +113,7 @@ def hugging_face_naming(family: Family, *, stacked: bool = False) -> Naming:
     others = {
         name: role for table in (family.names, family.stacked_names) for role, name in table.items()
     }
-    offset = float(family.norms_add_one)
-    return Naming("hf", names, others, family.prefix, norm_offset=offset, conv1d=family.conv1d)
+    return Naming("hf", names, others, family.prefix, (), family.norms_add_one, family.transposed)
 
 
 @cache
@@ -121,4 +131,4 @@ def gguf_naming(family: Family) -> Naming:
         for role in unfused(EXPERTS):  # until April 2024, each expert was a tensor of its own
             others[template(role).replace("_exps", ".{expert}")] = role
     names = {role: template(role) for role in roles}
-    return Naming("gguf", names, others, adjacent_pairs=family.gguf.adjacent_pairs)
+    return Naming("gguf", names, others, reorders=family.gguf.reorders)

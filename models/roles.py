@@ -17,7 +17,7 @@ class Role(Enum):
     TOKEN_TYPES = "token_types"
     EMBEDDING_NORM = "token_embd_norm"
 
-    ATTENTION_NORM = "attn_norm"
+    ATTENTION_NORM = "attn_norm"  # also before whatever takes the place of attention in a layer
     QUERY = "attn_q"
     KEY = "attn_k"
     VALUE = "attn_v"
@@ -25,6 +25,9 @@ class Role(Enum):
     QUERY_NORM = "attn_q_norm"
     KEY_NORM = "attn_k_norm"
     ATTENTION_OUTPUT = "attn_output"
+    SHORT_CONVOLUTION_IN = "shortconv.in_proj"
+    SHORT_CONVOLUTION = "shortconv.conv"
+    SHORT_CONVOLUTION_OUT = "shortconv.out_proj"
     POST_ATTENTION_NORM = "post_attention_norm"  # before the branch is added to the stream
     ATTENTION_SUM_NORM = "attn_output_norm"  # after it is added
 
@@ -66,10 +69,10 @@ FUSED = {
 }
 BEFORE_LAYERS = (Role.EMBEDDING, Role.POSITIONS, Role.TOKEN_TYPES, Role.EMBEDDING_NORM)
 AFTER_LAYERS = (Role.FINAL_NORM, Role.HEAD)
-NORMS = frozenset(role for role in Role if role.name.endswith("_NORM"))
-EXPERTS = frozenset(role for role in Role if role.name.startswith("EXPERT_"))
-# llama.cpp takes these only as f32, like every bias. They are small, and errors in them cost much.
-KEPT_IN_F32 = NORMS | {Role.POSITIONS, Role.TOKEN_TYPES, Role.ROUTER, Role.SHARED_ROUTER}
+EXPERTS = frozenset({Role.EXPERT_GATE, Role.EXPERT_UP, Role.EXPERT_GATE_UP, Role.EXPERT_DOWN})
+QKV = frozenset(FUSED[Role.QKV])
+ATTENTION = QKV | {Role.ATTENTION_OUTPUT}
+FEED_FORWARD = frozenset({Role.GATE, Role.UP, Role.DOWN})
 
 
 def unfused(roles: Iterable[Role]) -> frozenset[Role]:

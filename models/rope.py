@@ -4,7 +4,7 @@ The arithmetic is decimal, since libm's pow and log differ in the last bit betwe
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal, localcontext
@@ -17,6 +17,12 @@ KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 # GGUF holds f32, and llama.cpp's converter computes in it, which costs a few of the last bits.
 TOLERANCE = 1e-5
+LLAMA3_DIVISORS = "rope_freqs.weight"
+SHORT_DIVISORS, LONG_DIVISORS = "rope_factors_short.weight", "rope_factors_long.weight"
+ROPE_TENSORS = (LLAMA3_DIVISORS, SHORT_DIVISORS, LONG_DIVISORS)
+_YARN_TURNS = (1.0, 32.0)
+_LLAMA3_TURNS = (1.0, 4.0)
+_LLAMA3_CONTEXTS = (8192, *(1 << power for power in range(3, 21)))  # Meta's own comes first
 _TURN = Decimal("6.283185307179586476925286766559")
 
 
@@ -168,3 +174,68 @@ def scaling_for_config(rope: Rope, context: int) -> dict[str, Any] | None:
             "long_factor": list(rope.long_divisors),
         }
     return scaling
+
+
+def rope_from_gguf(rope: Rope, stated: Values, divisors: Values, family: object) -> Rope:
+    """Stretch a plain RoPE as an architecture's keys and the tensors of divisors say."""
+    if rope.base <= 1:
+        raise stated.wrong("rope.freq_base", "a number above 1")
+    kind = stated.get("rope.scaling.type", "linear")
+    factor = stated.optional_number("rope.scaling.factor")
+    factor = factor or stated.optional_number("rope.scale_linear") or 1.0  # its name in 2023
+    context = stated.count("context_length")
+    original = stated.count("rope.scaling.original_context_length", context)
+    magnitude = stated.number("rope.scaling.attn_factor", 1)
+    if kind not in ("none", "linear", "yarn", "longrope"):
+        raise stated.unsupported("rope.scaling.type", family, kind)
+    if kind == "none":
+        factor = 1.0
+    if divisors.table:
+        if factor != 1:
+            raise stated.unsupported("rope.scaling.factor", family, factor)
+        names = [LLAMA3_DIVISORS] * 2 if LLAMA3_DIVISORS in divisors else ROPE_TENSORS[1:]
+        short, long = (divisors.numbers(name, rope.width // 2) for name in names)
+        rope = replace(rope, kind="longrope", original_context=original, magnitude=magnitude)
+        rope = replace(rope, short_divisors=short, long_divisors=long)
+        return _as_llama3(rope) if short == long and magnitude == 1 else rope
+    if kind == "yarn":
+        magnitude *= stated.number("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
+        rope = replace(rope, kind=kind, factor=factor, original_context=original)
+        turns = [
+            stated.number(f"rope.scaling.yarn_beta_{speed}", usual)
+            for speed, usual in zip(("slow", "fast"), _YARN_TURNS, strict=True)
+        ]
+        truncate = bool(stated.get("rope.scaling.yarn_truncate", True))
+        return replace(rope, turns=(turns[0], turns[1]), truncate=truncate, magnitude=magnitude)
+    if magnitude != 1:
+        raise stated.unsupported("rope.scaling.attn_factor", family, magnitude)
+    return rope if factor == 1 else replace(rope, kind="linear", factor=factor)
+
+
+def _as_llama3(rope: Rope) -> Rope:
+    """GGUF keeps only the divisors. Return Llama 3's parameters if those yield them."""
+    stated = rope.short_divisors
+    for context in _LLAMA3_CONTEXTS:
+        llama3 = Rope(rope.base, rope.width, "llama3", max(stated), context, _LLAMA3_TURNS)
+        if llama3.turns_like(rope):
+            return llama3
+    return rope
+
+
+def rope_for_gguf(
+    rope: Rope, as_tensors: Collection[str]
+) -> tuple[dict[str, Any], dict[str, Sequence[float]]]:
+    """Return keys and, if the kind of RoPE is one of `as_tensors`, its divisors."""
+    keys: dict[str, Any] = {"rope.dimension_count": rope.width, "rope.freq_base": rope.base}
+    if rope.kind in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": rope.kind, "rope.scaling.factor": rope.factor}
+    if rope.kind in ("yarn", "longrope"):
+        keys["rope.scaling.original_context_length"] = rope.original_context
+    if rope.kind == "yarn" and rope.magnitude != yarn_magnitude(rope.factor):
+        keys["rope.scaling.attn_factor"] = rope.magnitude / yarn_magnitude(rope.factor)
+    if rope.kind not in as_tensors:
+        return keys, {}
+    if rope.kind == "llama3":
+        return keys, {LLAMA3_DIVISORS: rope.divisors()}
+    keys |= {"rope.scaling.type": "longrope", "rope.scaling.attn_factor": rope.magnitude}
+    return keys, {LONG_DIVISORS: rope.long_divisors, SHORT_DIVISORS: rope.short_divisors}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..format.errors import FormatError
 from .errors import UnsupportedModelError
 from .jsonfiles import parse_json_object
-from .settings import Settings
+from .spec import ModelSpec
 from .values import Values
 
 MODULES = "modules.json"
@@ -161,7 +161,7 @@ def sentence_keys(
     return {GGUF_PREFIX + k: value for k, value in keys.items() if type(value) in (bool, int, str)}
 
 
-def sentence_files(settings: Settings, metadata: Mapping[str, Any]) -> dict[str, bytes]:
+def sentence_files(settings: ModelSpec, metadata: Mapping[str, Any]) -> dict[str, bytes]:
     """Return the files of a model from GGUF. As in llama.cpp, it normalises by default."""
     if settings.pooling is None:
         return {}

@@ -1,21 +1,23 @@
 """How to make one naming's tensors from another's. One plan serves both directions."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from .binding import Binding, slots, stored_shape
+from .moves import Moves, simplified, undoing
 from .naming import Naming
-from .roles import EXPERTS, FUSED, NORMS, Role, Slot
+from .roles import FUSED, Role, Slot
 
 
 class Part(NamedTuple):
-    """A tensor, or some of it, once a Conv1D matrix is turned to (outputs, inputs)."""
+    """A tensor, or some of it. The fields apply in their order."""
 
     name: str
     expert: int | None = None  # one member of a stack
+    before: Moves = ()
     rows: range | None = None  # some of the outputs, of a fused matrix
-    # For a query or key whose RoPE pairs must be laid out the other way: the number of heads.
-    # Only the first `Rope.width` rows of a head are pairs, but no family that permutes has others.
-    reorder_heads: int = 0
+    axis: int = -2  # that of the outputs, which is the last in a bias
+    after: Moves = ()
 
 
 class Recipe(NamedTuple):
@@ -23,46 +25,65 @@ class Recipe(NamedTuple):
     shape: tuple[int, ...]  # of the result
     # Each inner tuple's parts are joined along the outputs. Several tuples are stacked as experts.
     parts: tuple[tuple[Part, ...], ...]
-    add: float = 0.0  # to every value of a norm, in f32
-    transpose: bool = False  # last of all, to (inputs, outputs)
+    moves: Moves = ()  # last of all
+
+    @property
+    def origins(self) -> list[str]:
+        return list(dict.fromkeys(part.name for parts in self.parts for part in parts))
 
 
 def translate(binding: Binding, target: Naming) -> dict[str, Recipe]:
-    """Give every tensor under `target`'s names. A tied head that is not stored stays absent."""
-    settings, recipes = binding.settings, {}
-    for slot in slots(settings, target.names, numbered=target.numbers_experts()):
+    """Return every tensor under `target`'s names. A tied head that is not stored stays absent."""
+    spec, recipes = binding.spec, {}
+    is_numbered = any(slot.expert is not None for slot in binding.names)
+    for slot in slots(spec, target, numbered=target.numbers_experts()):
         if slot.role is Role.HEAD and slot not in binding.names:
             continue
-        members = [slot]
-        if slot.role in EXPERTS and slot.expert is None and _numbers_experts(binding):
-            members = [slot._replace(expert=expert) for expert in range(settings.experts)]
-        is_norm = slot.role in NORMS and not slot.bias
-        recipes[target.name(slot)] = Recipe(
-            slot,
-            stored_shape(settings, target, slot),
-            tuple(_parts(binding, target, member) for member in members),
-            binding.naming.norm_offset - target.norm_offset if is_norm else 0.0,
-            target.is_transposed(slot),
-        )
+        weight, members = spec.weight(slot), [slot]
+        if weight.experts and slot.expert is None and is_numbered:
+            members = [slot._replace(expert=expert) for expert in range(weight.experts)]
+        parts = tuple(_parts(binding, target, member, is_numbered) for member in members)
+        moves, only = target.moves(slot, weight), parts[0][0]
+        if parts == ((only,),) and only.rows is None:
+            moves = simplified((*only.before, *only.after, *moves))
+            parts = ((Part(only.name, only.expert, axis=only.axis),),)
+        recipes[target.name(slot)] = Recipe(slot, stored_shape(spec, target, slot), parts, moves)
     return recipes
 
 
-def _numbers_experts(binding: Binding) -> bool:
-    return Slot(Role.EXPERT_DOWN, 0, 0) in binding.names
+def _parts(binding: Binding, target: Naming, slot: Slot, is_numbered: bool) -> tuple[Part, ...]:
+    spec, weights = binding.spec, binding.spec.weights(slot.layer)
+    stored = slot if is_numbered else slot._replace(expert=None)
+    expert, rows = None if stored == slot else slot.expert, None
+    if slot.role not in weights:
+        pieces = [slot._replace(role=role) for role in FUSED[slot.role]]
+        if stored not in binding.names or any(_reordering(binding, target, p) for p in pieces):
+            return sum((_parts(binding, target, piece, is_numbered) for piece in pieces), ())
+    elif stored not in binding.names:
+        fused = next(
+            role
+            for role, parts in FUSED.items()
+            if slot.role in parts and stored._replace(role=role) in binding.names
+        )
+        earlier = FUSED[fused][: FUSED[fused].index(slot.role)]
+        start = sum(weights[role].shape[0] for role in earlier)
+        stored, rows = (
+            stored._replace(role=fused),
+            range(start, start + weights[slot.role].shape[0]),
+        )
+    before = undoing(binding.naming.moves(stored, spec.weight(stored)))
+    axis, after = -1 if slot.bias else -2, _reordering(binding, target, slot)
+    return (Part(binding.names[stored], expert, before, rows, axis, after),)
 
 
-def _parts(binding: Binding, target: Naming, slot: Slot) -> tuple[Part, ...]:
-    settings, heads = binding.settings, 0
-    if binding.naming.adjacent_pairs != target.adjacent_pairs:
-        heads = {Role.QUERY: settings.heads, Role.KEY: settings.kv_heads}.get(slot.role, 0)
-    stored = slot if _numbers_experts(binding) else slot._replace(expert=None)
-    expert = None if stored == slot else slot.expert
-    if stored in binding.names:
-        return (Part(binding.names[stored], expert, None, heads),)
-    if slot.role in FUSED:
-        halves = (_parts(binding, target, slot._replace(role=role)) for role in FUSED[slot.role])
-        return sum(halves, ())
-    fused, roles = next((fused, roles) for fused, roles in FUSED.items() if slot.role in roles)
-    start = sum(settings.shape(role)[0] for role in roles[: roles.index(slot.role)])
-    rows = range(start, start + settings.shape(slot.role)[0])
-    return (Part(binding.names[stored._replace(role=fused)], expert, rows, heads),)
+def _reordering(binding: Binding, target: Naming, slot: Slot) -> Moves:
+    """Return the move from the order that the file has an op's weight in to the target's."""
+    weight, op = binding.spec.weight(slot), binding.spec.op_of(slot)
+    order, was_other = weight.other_order, isinstance(op, binding.naming.reorders)
+    if order is None or was_other == isinstance(op, target.reorders):
+        return ()
+    if slot.bias:  # it follows the matrix's rows
+        if order.axis == -1:
+            return ()
+        order = replace(order, axis=-1)
+    return (order.inverse() if was_other else order,)

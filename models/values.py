@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..format.errors import FormatError
+from .errors import UnsupportedModelError
 
 _LARGEST = 1 << 63
 
@@ -14,6 +15,7 @@ class Values:
     table: Mapping[str, Any]
     what: str  # for messages: "config.json"
     asked: set[str] = field(default_factory=set, compare=False)  # the keys that were looked up
+    spellings: Mapping[str, str] = field(default_factory=dict)  # where the file has another key
 
     def __contains__(self, key: str) -> bool:
         self.asked.add(key)
@@ -45,6 +47,23 @@ class Values:
             raise self.wrong(key, "positive numbers")
         return tuple(map(float, values))
 
+    def numbers_from_0(self, key: str) -> list[int]:
+        """Return a list of any length, such as of layers. Null is an empty one."""
+        values = self.get(key, [])
+        if not isinstance(values, list) or any(type(n) is not int or n < 0 for n in values):
+            raise self.wrong(key, "a list of whole numbers")
+        return values
+
+    def count_by_layer(self, key: str, layers: int) -> tuple[int | None, list[bool]]:
+        """Read a count, or a list of one count and zeros. Return it, and which layers have it."""
+        if not isinstance(self.get(key), list):
+            return self.count(key), [True] * layers
+        self.items(key, layers)
+        counts = self.numbers_from_0(key)
+        if len(set(counts) - {0}) > 1:
+            raise self.wrong(key, "the same number for each layer that has any")
+        return max(counts) or None, list(map(bool, counts))
+
     def items(self, key: str, length: int) -> list[Any]:
         values = self.get(key)
         if not isinstance(values, list) or len(values) != length:
@@ -59,7 +78,15 @@ class Values:
 
     def wrong(self, key: str, expected: str) -> FormatError:
         found = "null" if self.table.get(key, 0) is None else repr(self.table.get(key))
+        key = self.spellings.get(key, key)
         return FormatError(f"{self.what} needs {expected} as '{key}', found {found:.40}; mend it")
+
+    def unsupported(self, key: str, family: object, value: Any = None) -> UnsupportedModelError:
+        value = self.table.get(key) if value is None else value
+        return UnsupportedModelError(
+            f"'{self.spellings.get(key, key):.200}': {value!r:.80} in {self.what} is not supported "
+            f"for {family}"
+        )
 
 
 def _is_positive(value: Any) -> bool:

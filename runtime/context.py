@@ -10,23 +10,26 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from ..format.dtypes import Array
 from ..loader.packed import Floats
 from ..loader.state import save_state, state_size
-from .cache import KeyValueCache
 from .constraints import Constraints
-from .network import Rows
+from .network import Feed
 from .sampling import Sampler
 from .saving import describe_context, resume_context
+from .state import State
 from .text import UntilStop
 
 if TYPE_CHECKING:
     from ..loader.state import Place
     from .decoder import Decoder
 
+# A template may rewrite the end of a chat when the next turn is added, so the state is marked this
+# many tokens before the end.
+_MARK_BEFORE_END = 16
+
 
 class Context:
-    """The tokens read so far, with their keys and values. `Decoder.context` makes one.
+    """The tokens read so far, with what the model remembers of them. `Decoder.context` makes one.
 
     It serves one thread at a time. A `feed` that raises, even for Ctrl-C, leaves it as it was.
     """
@@ -35,11 +38,11 @@ class Context:
         self._decoder, self._network = decoder, decoder._network
         self._busy: dict[int, threading.Lock] = {}  # by process id
         self._edits = 0  # counts the changes to the tokens
-        # The cache may lack the last token that was generated, which the next call then reads.
+        # The state may stand for fewer tokens than these. The next call reads the rest.
         self._tokens: list[int] = []
-        self._cache = self._network.new_cache()
+        self._state = State(self._network.layout)
         if state is not None:
-            self._tokens = resume_context(state, decoder._model, self._network, self._cache)
+            self._tokens = resume_context(state, decoder._model, self._network, self._state)
 
     @property
     def tokens(self) -> list[int]:
@@ -91,24 +94,26 @@ class Context:
         return self._stream(self._checked(ids, start), edits, constraints, sampler, max_tokens)
 
     def state_size(self) -> int:
-        """Give the exact number of bytes that `save` would write, without reading the cache."""
+        """Give the exact number of bytes that `save` would write, without reading the state."""
         with self._alone():
-            arrays, metadata = describe_context(self._tokens, self._cache, self._network)
+            arrays, metadata = describe_context(self._tokens, self._state, self._network)
             return state_size(arrays, metadata=metadata)
 
     def save(self, target: "Place") -> int:
         """Write the context to the front of a buffer, or atomically to a path; give its size."""
         with self._alone():
-            arrays, metadata = describe_context(self._tokens, self._cache, self._network)
+            arrays, metadata = describe_context(self._tokens, self._state, self._network)
             return save_state(arrays, target, model=self._decoder._model, metadata=metadata)
 
     def __repr__(self) -> str:
         return f"<Context of {len(self._tokens)} tokens>"
 
     def __copy__(self) -> "Context":
-        """Give a context that goes its own way. Two that shared a cache would spoil each other."""
-        self.save(state := bytearray(self.state_size()))
-        return Context(self._decoder, state)
+        """Return a context that goes its own way."""
+        other = Context(self._decoder)
+        with self._alone():
+            other._tokens, other._state = self._tokens.copy(), self._state.fork()
+        return other
 
     def __deepcopy__(self, memo: object) -> "Context":
         return self.__copy__()
@@ -123,9 +128,9 @@ class Context:
     ) -> Iterator[str]:
         """`edits` is the count at which a text that continues the context was given."""
         with self._alone(edits):
-            if edits is None:
-                prompt = self._keep_common_prefix(prompt)
-            logits, edits = self._read(prompt, 1)[0], self._edits
+            is_chat = edits is None
+            prompt = self._keep_common_prefix(prompt) if is_chat else prompt
+            logits, edits = self._read(prompt, 1, marked=is_chat)[0], self._edits
         text = self._decoder.text
         stream, shown = text.stream(self._tokens), UntilStop(text.stop_strings)
         most = min(max_tokens, self._network.context_length - len(self._tokens))
@@ -150,9 +155,7 @@ class Context:
         shorter = min(len(self._tokens), len(chat) - 1)
         kept = next((at for at, (old, new) in pairs if old != new), shorter)
         self._edits += 1
-        # Past `short_length` all the keys were computed with LongRoPE's other frequencies.
-        was_long = self._cache.length > self._network.short_length >= kept
-        self._cache.truncate(0 if was_long else min(kept, self._cache.length))
+        self._state.rewind(kept)
         del self._tokens[kept:]
         return chat[kept:]
 
@@ -169,8 +172,7 @@ class Context:
                     "the context read other tokens while this text was being generated; "
                     "call generate again to go on from them"
                 )
-            if self._cache.length > len(self._tokens):
-                self._cache.truncate(len(self._tokens))
+            self._state.rewind(len(self._tokens))  # after a call that raised
             yield
 
     def _checked(self, ids: npt.ArrayLike, start: int) -> list[int]:
@@ -182,7 +184,7 @@ class Context:
         values: list[int] = array.tolist()
         if array.dtype.kind not in "iu" and any(type(value) is not int for value in values):
             raise TypeError(f"ids must be integers, not {array.dtype}")
-        size = network.settings.vocabulary
+        size = network.spec.vocabulary
         if not 0 <= min(values) <= max(values) < size:
             stray = next(value for value in values if not 0 <= value < size)
             raise ValueError(f"token id {stray} is out of range: the vocabulary has {size}")
@@ -193,37 +195,25 @@ class Context:
             )
         return values
 
-    def _read(self, new: list[int], wanted: int) -> Floats:
-        """Add tokens, bring the cache up to date, and give the last `wanted` rows of logits."""
-        network, cache = self._network, self._cache
-        cached, known = cache.length, len(self._tokens)
-        long = known + len(new) > network.short_length
-        # A text that outgrows `short_length` needs all of its keys under other frequencies.
-        filled = network.new_cache() if long and cached <= network.short_length else cache
+    def _read(self, new: list[int], wanted: int, *, marked: bool = False) -> Floats:
+        """Add tokens, bring the state up to date, and return the last `wanted` rows of logits."""
+        network, before, known = self._network, self._state, len(self._tokens)
+        state, long = before, known + len(new) > network.short_length
+        if long != state.long:  # LongRoPE needs all of the keys under its other frequencies
+            state = State(network.layout)
+            state.long = long
         try:
-            unread = np.array(self._tokens[filled.length :] + new, np.int64)
-            logits = self._forward(unread, filled, wanted, long)
-            self._cache = filled
+            unread = np.array(self._tokens[state.length :] + new, np.int64)
+            if marked and network.layout.forgets:
+                early, unread = np.split(unread, [max(len(unread) - _MARK_BEFORE_END, 0)])
+                network.step([Feed(state, early, 0)])
+                state.mark()
+            (logits,) = network.step([Feed(state, unread, wanted)])
+            self._state = state
             self._tokens += new
             self._edits += bool(new)
         except BaseException:
             del self._tokens[known:]
-            self._cache = cache
-            cache.truncate(cached)
+            self._state = before
             raise
-        return logits
-
-    def _forward(self, ids: Array, cache: KeyValueCache, wanted: int, long: bool) -> Floats:
-        network = self._network
-        logits = np.empty((wanted, network.settings.vocabulary), np.float32)
-        cache.reserve(cache.length + len(ids))
-        steps = -(-len(ids) // network.step_rows)
-        for step in range(steps):
-            first, end = len(ids) * step // steps, len(ids) * (step + 1) // steps
-            done = max(end - (len(ids) - wanted), 0)  # rows of logits, after this step
-            kept, texts = min(done, end - first), [Rows(end - first, cache)]
-            hidden = network.embed(ids[first:end], texts)
-            network.run(hidden, texts, kept=kept, long=long)
-            if kept:
-                network.logits(hidden[-kept:], logits[done - kept : done])
         return logits

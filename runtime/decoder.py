@@ -11,6 +11,7 @@ from ..format.records import UNSET
 from ..loader.experts.cache import ExpertCache
 from ..loader.opening import Options
 from ..models.errors import UnsupportedModelError
+from ..models.ops.mixture import Mixture
 from .constraints import Constraints
 from .context import Context
 from .experts import unmarked_experts
@@ -47,14 +48,14 @@ class Decoder:
             options = Options(layout, skip_experts=expert_budget is not None)
             mapped, model, binding = open_bound(path, options, opened)
             self._model = model
-            settings = binding.settings
-            if not settings.family.causal:
+            spec = binding.spec
+            if not spec.family.causal:
                 raise UnsupportedModelError(
-                    f"{label}: a {settings.family} model does not generate text; use Encoder"
+                    f"{label}: a {spec.family} model does not generate text; use Encoder"
                 )
             self.expert_cache: ExpertCache | None = None
             if expert_budget is not None:
-                self._check_pageable(label, settings.experts)
+                self._check_pageable(label, len(spec.ops(Mixture)))
                 cache = ExpertCache(mapped, budget=expert_budget, layout=layout)
                 self.expert_cache = opened.enter_context(cache)
                 if cache.content_id != model.content_id:
@@ -65,7 +66,7 @@ class Decoder:
             self._network.check()
             self._opened = opened.pop_all()
         self.text = Text(model.assets, model.metadata, label)  # it loads nothing until it is used
-        self.vocabulary_size: int = settings.vocabulary
+        self.vocabulary_size: int = spec.vocabulary
         self.context_length: int = self._network.context_length
 
     @cached_property
@@ -95,7 +96,7 @@ class Decoder:
 
     def __repr__(self) -> str:
         network = self._network
-        return f"<Decoder '{network.label}': {network.settings.family}, {self._model.dtype}>"
+        return f"<Decoder '{network.label}': {network.spec.family}, {self._model.dtype}>"
 
     def _check_pageable(self, label: str, experts: int) -> None:
         if not experts:

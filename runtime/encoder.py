@@ -29,9 +29,9 @@ class Encoder:
         with ExitStack() as opened:
             _, model, binding = open_bound(path, Options(layout), opened)
             self._model = model
-            if binding.settings.family.causal:
+            if binding.spec.family.causal:
                 raise UnsupportedModelError(
-                    f"{label}: Encoder runs BERT models, and this is a {binding.settings.family}; "
+                    f"{label}: Encoder runs BERT models, and this is a {binding.spec.family}; "
                     "use Decoder"
                 )
             self._network = Network(binding, model, label, threads=threads)
@@ -84,7 +84,7 @@ class Encoder:
             raise ValueError("a text gives no tokens, so it has no vector; leave it out")
         ids = np.fromiter(chain.from_iterable(batch), np.int64)
         lengths = [len(tokens) for tokens in batch]
-        if ids.max() >= network.settings.vocabulary or max(lengths) > network.context_length:
+        if ids.max() >= network.spec.vocabulary or max(lengths) > network.context_length:
             raise FormatError(
                 f"{network.label}: its tokenizer does not fit its embeddings; convert the model "
                 "with its own tokenizer"

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 
 from ..format.errors import FormatError
 from ..format.experts import role_name
 from ..loader.experts.cache import ExpertCache
+from ..models.ops.mixture import Mixture
 from ..native.runtime import CheckedExpert, check_expert
-from .blocks import EXPERT, feed_forward
 from .weights import Weights
 
 Found = tuple["CheckedExpert | None", ...]
@@ -20,7 +21,7 @@ class MappedExperts:
     """Each is looked up when it is first chosen, since a large model has tens of thousands."""
 
     def __init__(self, weights: Weights) -> None:
-        self._weights = weights
+        self._weights, self._ops = weights, weights.binding.spec.ops(Mixture)
         self._checked: dict[tuple[int, int], CheckedExpert] = {}
 
     def fetching(self) -> AbstractContextManager[Fetch]:
@@ -30,7 +31,7 @@ class MappedExperts:
         return tuple([self._checked.get((layer, n)) or self._check(layer, n) for n in wanted])
 
     def _check(self, layer: int, expert: int) -> CheckedExpert:
-        checked = check_expert(feed_forward(self._weights, EXPERT, layer, expert))
+        checked = check_expert(self._weights.expert(layer, self._ops[layer], expert))
         return self._checked.setdefault((layer, expert), checked)
 
 
@@ -38,8 +39,9 @@ class PagedExperts:
     def __init__(self, weights: Weights, cache: ExpertCache) -> None:
         self._weights, self._cache = weights, cache
         self._in_slots: dict[tuple[int, int], tuple[int, CheckedExpert]] = {}
-        for layer in range(weights.binding.settings.layers):
-            for name in weights.names(sum(EXPERT, ()), layer, 0):
+        self._ops = weights.binding.spec.ops(Mixture)
+        for layer in self._ops:
+            for name in self._names(layer, 0):
                 if layer not in cache.layers or role_name(name) not in cache.weights(layer):
                     raise unmarked_experts(weights.label)
 
@@ -63,14 +65,18 @@ class PagedExperts:
         found = {n: self._in_slot(layer, slot, n) for slot, n in zip(slots, order, strict=False)}
         return tuple(map(found.get, wanted))
 
+    def _names(self, layer: int, expert: int) -> list[str]:
+        roles = list(chain(*self._weights.expert_inputs(self._ops[layer]).values()))
+        return list(self._weights.stored(roles, layer, expert).values())
+
     def _in_slot(self, layer: int, slot: int, expert: int) -> CheckedExpert:
         known = self._in_slots.get((layer, slot))
         if not known or known[0] != expert:
             weights, held = self._weights, self._cache.weights(layer)
-            names = weights.names(sum(EXPERT, ()), layer, expert)
+            names = self._names(layer, expert)
             tensors = {name: held[role_name(name)][slot] for name in names}
-            own = Weights(weights.binding, tensors, weights.label, fused=weights.fused)
-            known = expert, check_expert(feed_forward(own, EXPERT, layer, expert))
+            own = Weights(weights.binding, tensors, weights.label, fma=weights.fma)
+            known = expert, check_expert(own.expert(layer, self._ops[layer], expert))
             self._in_slots[layer, slot] = known
         return known[1]
 

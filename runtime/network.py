@@ -1,7 +1,8 @@
 """The forward pass of any family, over rows from one text or from several."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +15,17 @@ from ..loader.experts.cache import ExpertCache
 from ..loader.packed import Floats
 from ..models.binding import Binding, recognise
 from ..models.errors import UnsupportedModelError
-from ..models.roles import Role
+from ..models.ops.attention import Attention
+from ..models.ops.mixture import Mixture
+from ..models.roles import Role, Slot
 from ..native import runtime as kernels
-from . import blocks
-from .cache import CacheShape, KeyValueCache
 from .experts import MappedExperts, PagedExperts
+from .state import State, StateLayout
 from .weights import Inputs, Tensor, Tensors, Weights, as_floats, original_shape, rows_of
 
-# Gets a product's input: the matrices' names, their expert, float32 (rows, inputs) that it may
+# Gets a product's input: the matrices' slots, their expert, float32 (rows, inputs) that it may
 # keep, and for an expert the numbers of those rows in the step.
-Tap = Callable[[tuple[str, ...], int | None, Floats, Array | None], object]
+Hook = Callable[[tuple[Slot, ...], int | None, Floats, Array | None], object]
 
 _STEP_BYTES = 12 << 20  # of working memory; more rows than this allows gain little
 _STEP_ROWS = range(48, 256 + 1)
@@ -33,36 +35,44 @@ class NotFiniteError(FormatError):
     """The model's outputs have NaN or infinity in them."""
 
 
+class Feed(NamedTuple):
+    """Tokens that continue one text, and how many of the last ones' logits are wanted."""
+
+    state: State
+    ids: Array
+    wanted: int = 1
+
+
 class Rows(NamedTuple):
-    """Consecutive rows of a step that continue one text. Without a cache they are all of it."""
+    """Consecutive rows of a step that continue one text. Without a state they are all of it."""
 
     length: int
-    cache: KeyValueCache | None = None
+    state: State | None = None
+    dropped: int = 0  # how many of the first rows need not be finished
 
     @property
     def start(self) -> int:
-        return self.cache.length if self.cache else 0
+        return self.state.length if self.state else 0
 
 
 def bind_tensors(
-    tensors: Tensors,
-    assets: Mapping[str, bytes],
-    metadata: Mapping[str, Any],
-    label: str,
-    shapes: Mapping[str, tuple[int, ...]] | None = None,
+    tensors: Tensors, assets: Mapping[str, bytes], metadata: Mapping[str, Any], label: str
 ) -> Binding:
-    """Recognise a model and check its tensors. With `shapes`, only RoPE's tensors are read.
-
-    Raises UnsupportedModelError if the runtime does not run its family or one of its settings.
-    """
-    shapes = shapes or {name: original_shape(tensor) for name, tensor in tensors.items()}
+    """Recognise a model and check its tensors."""
+    shapes = {name: original_shape(tensor) for name, tensor in tensors.items()}
     binding = recognise(
         shapes, assets, metadata, label, lambda name: as_floats(tensors[name]).tolist()
     )
-    if binding.settings.head_width > kernels.MAX_HEAD_SIZE:
+    return runnable(binding, label)
+
+
+def runnable(binding: Binding, label: str) -> Binding:
+    """Raise UnsupportedModelError for a model that converts, but that the runtime does not run."""
+    widest = max((op.head_width for op in binding.spec.ops(Attention).values()), default=0)
+    if widest > kernels.MAX_HEAD_WIDTH:
         raise UnsupportedModelError(
-            f"{label}: its heads have width {binding.settings.head_width}, and the runtime takes "
-            f"at most {kernels.MAX_HEAD_SIZE}"
+            f"{label}: its heads have width {widest}, and the runtime takes at most "
+            f"{kernels.MAX_HEAD_WIDTH}"
         )
     return binding
 
@@ -71,7 +81,7 @@ class Network:
     """Tensors are looked up when they are first needed, and kept for as long as this object is.
 
     So a caller that wants one layer in memory, or other weights, makes another Network.
-    `fused` lets float matrices use fused multiply-add, whose results depend on the CPU.
+    `fma` lets float matrices use fused multiply-add, whose results depend on the CPU.
     """
 
     def __init__(
@@ -81,16 +91,16 @@ class Network:
         label: str,
         *,
         threads: int | None = None,
-        fused: bool = False,
+        fma: bool = False,
         expert_cache: ExpertCache | None = None,
     ) -> None:
-        self.settings = settings = binding.settings
+        self.spec = spec = binding.spec
         self.label = label
         self.threads = threads or native.usable_cores()
-        self.weights = weights = Weights(binding, tensors, label, fused=fused)
-        self.cache_shape = CacheShape(settings.layers, settings.kv_heads, settings.head_width)
-        self.context_length = min(settings.max_positions, kernels.MAX_POSITIONS)
-        stretched = [rope for rope in settings.ropes if rope and rope.kind == "longrope"]
+        self.weights = weights = Weights(binding, tensors, label, fma=fma)
+        self.layout = StateLayout(spec)
+        self.context_length = min(spec.max_positions, kernels.MAX_POSITIONS)
+        stretched = [rope for rope in spec.ropes if rope.kind == "longrope"]
         # A longer text turns at other frequencies, from its first token on.
         self.short_length = stretched[0].original_context if stretched else self.context_length
         self._experts = (
@@ -101,9 +111,12 @@ class Network:
     @cached_property
     def step_rows(self) -> int:
         """How many rows a step should take, to be fast in little memory."""
-        settings = self.settings
-        experts = settings.experts_used * (3 * settings.expert_width + settings.width)
-        floats = 4 * settings.width + (experts or 3 * settings.feed_forward)
+        spec = self.spec
+        inner = [
+            op.experts_used * (3 * op.expert_width + spec.width)
+            for op in spec.ops(Mixture).values()
+        ]
+        floats = 4 * spec.width + max(inner or [3 * spec.config.count("intermediate_size")])
         rows = _STEP_BYTES // (floats * np.dtype(np.float32).itemsize)
         if isinstance(self._experts, PagedExperts):  # each step may read every expert
             return _STEP_ROWS[-1]
@@ -111,22 +124,54 @@ class Network:
 
     def check(self) -> None:
         """Look all the matrices up now, and so raise any error about their types."""
-        self._blocks_of(range(self.settings.layers), long=False)
-        for layer in range(self.settings.layers if self.settings.experts else 0):
-            blocks.feed_forward(self.weights, blocks.EXPERT, layer, 0)
-        if self.settings.has(Role.HEAD):
+        self._blocks_of(range(len(self.spec.layers)), long=False)
+        for layer, op in self.spec.ops(Mixture).items():
+            self.weights.expert(layer, op, 0)
+        if Role.HEAD in self.spec.family.roles:
             _ = self._head
 
-    def new_cache(self) -> KeyValueCache:
-        return KeyValueCache(self.cache_shape)
+    def step(self, feeds: Sequence[Feed]) -> list[Floats]:
+        """Read tokens into their states, and return each feed's logits, (wanted, vocabulary).
+
+        The feeds share their passes over the weights, and each gets what it would get alone. If
+        this raises, the states must be rewound before they are used again.
+        """
+        order = sorted(range(len(feeds)), key=lambda number: feeds[number].state.long)
+        ends = np.cumsum([feeds[number].wanted for number in order]).tolist()
+        logits, done = np.empty((ends[-1], self.spec.vocabulary), np.float32), 0
+        for long, group in groupby((feeds[number] for number in order), lambda f: f.state.long):
+            for ids, texts in self._passes(list(group)):
+                hidden = self.embed(ids, texts)
+                self.run(hidden, texts, long=long)
+                if kept := sum(text.length - text.dropped for text in texts):
+                    self.logits(hidden[-kept:], logits[done : done + kept])
+                    done += kept
+        found = {n: logits[end - feeds[n].wanted : end] for n, end in zip(order, ends, strict=True)}
+        return [found[number] for number in range(len(feeds))]
+
+    def _passes(self, feeds: list[Feed]) -> Iterator[tuple[Array, list[Rows]]]:
+        """Cut the feeds' rows, one feed after another, into equal passes of at most `step_rows`."""
+        ids, texts = np.concatenate([feed.ids for feed in feeds]), []
+        count, passed, row = -(-len(ids) // self.step_rows), 0, 0
+        for state, own, wanted in feeds:
+            left = len(own)
+            while left:
+                first, end = len(ids) * passed // count, len(ids) * (passed + 1) // count
+                length = min(left, end - row)
+                state.reserve(state.length + length, state.length + left)
+                texts.append(Rows(length, state, min(max(left - wanted, 0), length)))
+                left, row = left - length, row + length
+                if row == end:
+                    yield ids[first:end], texts
+                    passed, texts = passed + 1, []
 
     def embed(self, ids: Array, texts: Iterable[Rows]) -> Floats:
         """Give the first layer's input, (len(ids), width), for ids that are in range."""
         embedding, positions, token_types = self._tables
         assert embedding is not None
         hidden = rows_of(embedding, ids)
-        if self.settings.embedding_scale != 1:
-            hidden *= np.float32(self.settings.embedding_scale)
+        if self.spec.embedding_scale != 1:
+            hidden *= np.float32(self.spec.embedding_scale)
         if token_types is not None:
             hidden += rows_of(token_types, np.zeros(1, np.int64))
         if positions is not None:
@@ -142,35 +187,34 @@ class Network:
         texts: Sequence[Rows],
         *,
         layers: range | None = None,
-        kept: int | None = None,
         long: bool = False,
-        tap: Tap | None = None,
+        hook: Hook | None = None,
     ) -> None:
-        """Take `hidden` through the layers in place, and lengthen the texts' caches.
+        """Take `hidden` through the layers in place, and advance the states, which have room.
 
-        For one text with a cache, `kept` says how many of the last rows need to be finished.
-        `long` is for a text that will have more than `short_length` tokens.
+        The rows that are not dropped end up together at the end of `hidden`.
         """
-        for length, cache in texts:
-            if cache:
-                cache.reserve(cache.length + length)
-        sequences = tuple(
-            (text.length, text.start, text.cache.pages if text.cache else None) for text in texts
-        )
-        chosen = self._blocks_of(layers or range(self.settings.layers), long=long)
-        kept = len(hidden) if kept is None else kept
-        show = partial(_show, tap) if tap else None
+        chosen = self._blocks_of(layers or range(len(self.spec.layers)), long=long)
+        sequences = []
+        for length, state, dropped in texts:
+            start, pages, floats = (
+                (state.length, state.pages, state.recurrent) if state else (0, (), None)
+            )
+            sequences.append((length, start, length - dropped, pages, floats))
+            if state:
+                state.is_spoilt = True
+        show = partial(_show, hook) if hook else None
         try:
             with self._experts.fetching() as fetch:
-                kernels.run_blocks(chosen, hidden, sequences, kept, self.threads, show, fetch)
+                kernels.run_blocks(chosen, hidden, tuple(sequences), self.threads, show, fetch)
         except FloatingPointError:
             raise FormatError(
                 f"{self.label}: attention met a key or value that is not finite, or that overflows "
                 "its f16 cache; run the model in transformers, with load_model"
             ) from None
-        for length, cache in texts:
-            if cache:
-                cache.length += length
+        for length, state, _ in texts:
+            if state:
+                state.advance(length)
 
     def final_norm(self, hidden: Floats) -> Floats:
         """Give the head's input for the last layer's output."""
@@ -182,13 +226,13 @@ class Network:
     def logits(self, hidden: Floats, out: Floats | None = None) -> Floats:
         """Give (rows, vocabulary) for the last layer's output."""
         if out is None:
-            out = np.empty((len(hidden), self.settings.vocabulary), np.float32)
+            out = np.empty((len(hidden), self.spec.vocabulary), np.float32)
         kernels.project_rows(self._head, self.final_norm(hidden), out, self.threads)
-        if self.settings.logit_divisor != 1:
-            out /= np.float32(self.settings.logit_divisor)
+        if self.spec.logit_divisor != 1:
+            out /= np.float32(self.spec.logit_divisor)
         self.check_finite(out)
-        if self.settings.logit_cap:
-            kernels.soft_cap(out, self.settings.logit_cap)
+        if self.spec.logit_cap:
+            kernels.soft_cap(out, self.spec.logit_cap)
         return out
 
     def check_finite(self, outputs: Floats) -> None:
@@ -201,12 +245,12 @@ class Network:
     def _blocks_of(self, layers: range, *, long: bool) -> tuple[kernels.CheckedBlock, ...]:
         if (layers, long) not in self._blocks:
             self._blocks[layers, long] = tuple(
-                kernels.check_block(block)
-                for layer in layers
-                for block in (
-                    blocks.attention_block(self.weights, layer, long=long),
-                    blocks.feed_forward_block(self.weights, layer),
+                kernels.check_block(
+                    self.weights.block(layer, block, long=long)
+                    | self.layout.places.get((layer, number), {})
                 )
+                for layer in layers
+                for number, block in enumerate(self.spec.layers[layer])
             )
         return self._blocks[layers, long]
 
@@ -225,11 +269,11 @@ class Network:
 
     @cached_property
     def _head(self) -> kernels.Projection:
-        return self.weights.projection((Role.HEAD,))
+        return self.weights.projection([Role.HEAD])
 
 
-def _show(tap: Tap, inputs: Inputs, x: bytearray, rows: bytes | None) -> None:
+def _show(hook: Hook, inputs: Inputs, x: bytearray, rows: bytes | None) -> None:
     numbers = None if rows is None else np.frombuffer(rows, np.uint32)
-    tap(
-        inputs.names, inputs.expert, np.frombuffer(x, np.float32).reshape(-1, inputs.width), numbers
+    hook(
+        inputs.slots, inputs.expert, np.frombuffer(x, np.float32).reshape(-1, inputs.width), numbers
     )

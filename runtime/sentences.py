@@ -65,9 +65,9 @@ class SentencePipeline:
         self, assets: Mapping[str, bytes], metadata: Mapping[str, Any], binding: Binding, label: str
     ) -> None:
         if binding.naming.kind == "gguf":
-            assets = {**sentence_files(binding.settings, metadata), **assets}
+            assets = {**sentence_files(binding.spec, metadata), **assets}
         self._assets, self._label = assets, label
-        settings, modules = binding.settings, sentence_modules(assets, label)
+        settings, modules = binding.spec, sentence_modules(assets, label)
         pooling = modules.pooling if modules else "mean"
         self._poolings = [
             self._known("pooling", mode, _POOLINGS) for mode in f"{pooling}".split("+")

@@ -1,7 +1,10 @@
 """A model's tensors by their roles, as the records that the C forward pass reads."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import fields
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +14,14 @@ from ..loader.multiply import kernel_matrix
 from ..loader.packed import Floats, PackedTensor
 from ..models.binding import Binding
 from ..models.errors import UnsupportedModelError
-from ..models.roles import Role, Slot
-from ..native.runtime import Linear, Norm, Projection
+from ..models.moves import undoing
+from ..models.ops import Block
+from ..models.ops.mixture import Mixture
+from ..models.roles import FUSED, Role, Slot
+from ..models.rope import Rope
+from ..native.runtime import MAX_POSITIONS, Linear, Norm, Projection
 
+Record = dict[str, Any]
 Tensor = Array | PackedTensor
 Tensors = Mapping[str, Tensor]
 
@@ -21,7 +29,7 @@ Tensors = Mapping[str, Tensor]
 class Inputs(NamedTuple):
     """The matrices that multiply one input."""
 
-    names: tuple[str, ...]
+    slots: tuple[Slot, ...]  # as the binding has them
     expert: int | None
     width: int
 
@@ -51,53 +59,101 @@ def rows_of(table: Tensor, ids: Array) -> Floats:
 class Weights:
     """Each tensor is taken from `tensors` when it is asked for, and none is kept here.
 
-    `fused` lets float matrices use fused multiply-add, whose results depend on the CPU.
+    `fma` lets float matrices use fused multiply-add, whose results depend on the CPU.
     """
 
-    def __init__(self, binding: Binding, tensors: Tensors, label: str, *, fused: bool) -> None:
-        self.binding, self.tensors, self.label, self.fused = binding, tensors, label, fused
+    def __init__(self, binding: Binding, tensors: Tensors, label: str, *, fma: bool) -> None:
+        self.binding, self.tensors, self.label, self.fma = binding, tensors, label, fma
 
-    def tensor(self, role: Role, layer: int | None = None, *, bias: bool = False) -> Tensor | None:
-        name = self.binding.name(role, layer, bias=bias)
+    def tensor(self, role: Role) -> Tensor | None:
+        name = self.binding.name(role)
         return None if name is None else self.tensors[name]
 
+    def block(self, layer: int, block: Block, *, long: bool) -> Record:
+        """Describe a block, but for its experts and where its state lies.
+
+        `long` asks for LongRoPE's frequencies for texts beyond the original context.
+        """
+        op, width = block.op, self.binding.spec.width
+        record: Record = {"kind": op.KIND, "layer": layer, "width": width}
+        record["residual_scale"] = block.residual_scale
+        for place in ("input_norm", "output_norm", "sum_norm"):
+            record[place] = getattr(block, place) and self.norm(getattr(block, place), layer)
+        for field in fields(op):  # type: ignore[arg-type]
+            value = record[field.name] = getattr(op, field.name)
+            if isinstance(value, Rope):
+                record[field.name] = _frequencies(value, long)
+                record[f"{field.name}_magnitude"] = value.magnitude
+        if record.get("window"):
+            record["window"] = min(record["window"], MAX_POSITIONS)
+        inputs = defaultdict(list)
+        for role, weight in op.tensors(width).items():
+            if weight.other_order:
+                record["reordered"] = isinstance(op, self.binding.naming.reorders)
+            if weight.kind == "norm":
+                record[role.name.lower()] = self.norm(role, layer)
+            elif weight.kind != "matrix":  # a kernel goes to the C tap by tap
+                record[role.name.lower()] = self._floats(Slot(role, layer)).T.tobytes()
+                record[f"{role.name.lower()}_bias"] = self._bias(Slot(role, layer))
+            elif not weight.experts:
+                inputs[weight.input].append(role)
+        record |= {name: self.projection(roles, layer) for name, roles in inputs.items()}
+        return {key: value for key, value in record.items() if value or not key.endswith("_bias")}
+
+    def expert(self, layer: int, op: Mixture, number: int) -> Record:
+        inputs = self.expert_inputs(op).items()
+        projections = {name: self.projection(roles, layer, number) for name, roles in inputs}
+        return {"activation": op.activation, **projections}
+
+    def expert_inputs(self, op: Mixture) -> dict[str, list[Role]]:
+        inputs = defaultdict(list)
+        for role, weight in op.tensors(self.binding.spec.width).items():
+            if weight.experts:
+                inputs[weight.input].append(role)
+        return inputs
+
     def norm(self, role: Role, layer: int | None = None) -> Norm | None:
-        weight, settings = self.tensor(role, layer), self.binding.settings
-        if weight is None:
+        slot, spec = Slot(role, layer), self.binding.spec
+        if slot not in self.binding.names:
             return None
-        scales = as_floats(weight) + np.float32(self.binding.naming.norm_offset)
-        bias = self._bias(role, layer)
-        return Norm(scales.tobytes(), bias, settings.epsilon, settings.family.layer_norm)
+        weight = self._floats(slot).tobytes()
+        return Norm(weight, self._bias(slot), spec.epsilon, spec.family.layer_norm)
 
     def projection(
-        self, roles: tuple[Role, ...], layer: int | None = None, expert: int | None = None
+        self, roles: list[Role], layer: int | None = None, expert: int | None = None
     ) -> Projection:
-        """Join those of the matrices that the model has. They must share their input."""
-        parts, names = [], self.names(roles, layer, expert)
-        for name, slot in names.items():
+        """Join matrices that share their input."""
+        parts, stored = [], self.stored(roles, layer, expert)
+        for slot, name in stored.items():
             tensor = self.tensors[name]
             if expert is not None and len(tensor.shape) == 3:  # a stack
                 tensor = tensor[expert]
             elif len(tensor.shape) == 1:  # how GGUF stores a single row
                 tensor = as_floats(tensor)[np.newaxis]
-            parts.append(Linear(self._matrix(name, tensor, slot), self._bias(slot.role, layer)))
-        width = self.binding.settings.shape(roles[0])[1]
-        return Projection(tuple(parts), Inputs(tuple(names), expert, width))
+            parts.append(Linear(self._matrix(name, tensor, slot), self._bias(slot)))
+        width = self.binding.spec.weights(layer)[roles[0]].shape[1]
+        return Projection(tuple(parts), Inputs(tuple(stored), expert, width))
 
-    def names(
-        self, roles: tuple[Role, ...], layer: int | None, expert: int | None = None
-    ) -> dict[str, Slot]:
-        """Find those of the matrices that the model has. An expert's may be in a stack."""
+    def stored(self, roles: list[Role], layer: int | None, expert: int | None) -> dict[Slot, str]:
+        """Find the tensors that hold these matrices. They may be fused, or in a stack."""
         found = {}
         for role in roles:
-            for number in {expert, None}:
-                if name := self.binding.name(role, layer, number):
-                    found[name] = Slot(role, layer, number)
+            for holder in (role, *(fused for fused, parts in FUSED.items() if role in parts)):
+                for number in {expert, None}:
+                    if name := self.binding.name(holder, layer, number):
+                        found[Slot(holder, layer, number)] = name
         return found
 
-    def _bias(self, role: Role, layer: int | None) -> bytes | None:
-        bias = self.tensor(role, layer, bias=True)
-        return None if bias is None else as_floats(bias).tobytes()
+    def _floats(self, slot: Slot) -> Floats:
+        """Return a small tensor's values as the op uses them."""
+        values, spec = as_floats(self.tensors[self.binding.names[slot]]), self.binding.spec
+        for move in undoing(self.binding.naming.moves(slot, spec.weight(slot))):
+            values = move.apply(values)
+        return values
+
+    def _bias(self, slot: Slot) -> bytes | None:
+        slot = slot._replace(bias=True)
+        return self._floats(slot).tobytes() if slot in self.binding.names else None
 
     def _matrix(self, name: str, tensor: Tensor, slot: Slot) -> native.Matrix:
         transposed = self.binding.naming.is_transposed(slot)
@@ -108,7 +164,7 @@ class Weights:
                 raise self._unusable(name, tensor)
             tensor = tensor.T if transposed else tensor
         try:
-            return kernel_matrix(tensor, fused=self.fused)
+            return kernel_matrix(tensor, fused=self.fma)
         except TypeError:
             raise self._unusable(name, tensor) from None
 
@@ -117,3 +173,9 @@ class Weights:
             f"{self.label}: '{name}' is {tensor.dtype}, which the runtime cannot multiply; "
             "convert the model with --dtype q8_0"
         )
+
+
+# The C works out the angles once for all the layers that have the very same bytes object.
+@lru_cache(maxsize=16)
+def _frequencies(rope: Rope, long: bool) -> bytes:
+    return np.array(rope.frequencies(long=long), np.float32).tobytes()

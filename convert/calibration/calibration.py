@@ -16,12 +16,13 @@ from ...format.wording import counted
 from ...loader.packed import Floats
 from ...models.errors import UnsupportedModelError
 from ..arrays.lazy import swap_last_two
-from ..quantizing.policy import Choice, Choices, warn_of_requantizing
-from ..quantizing.retyping import quantize, quantize_by_importance
+from ..quantizing.policy import Choice, Choices
 from ..reports.divergence import Closeness
 from ..reports.notices import some_tensors
+from ..retyping import quantize, quantize_by_importance
 from ..running.pipeline import Pipeline
-from ..tensors import Source, Tensor
+from ..source import Source
+from ..tensors import Tensor
 from .fallbacks import Fallbacks
 from .guides import Guide, Guides
 from .imatrix import match_imatrix, read_imatrix
@@ -52,7 +53,6 @@ class Calibration:
         size: int | None,
     ) -> None:
         self._source, self._choices, self._pipeline = source, choices, pipeline
-        self.notices: list[str] = []
         self._importance: dict[str, Array] | None = None
         self._from_file: Texts | None = None
         if not (size or _to_blocks(choices.changes)):
@@ -85,7 +85,7 @@ class Calibration:
     @cached_property
     def _texts(self) -> Texts:
         tokens = OWN_TOKENS if self._importance is None else PROBE_TOKENS
-        return self._from_file or write_text(self._model, tokens, self.notices)
+        return self._from_file or write_text(self._model, tokens)
 
     @cached_property
     def _expected(self) -> Floats:
@@ -106,7 +106,7 @@ class Calibration:
             model = self._model
         except UnsupportedModelError:
             model = None
-            self.notices.append(
+            self._source.notices.tell(
                 "the runtime cannot run this model, so its types were chosen by the weights' "
                 "errors, and not by their effect on the output"
             )
@@ -120,9 +120,7 @@ class Calibration:
                 measured = measure_sensitivities(model, windows, groups, menus.free)
             for guides in self._guides(menus.free, "trying types"):
                 menus.estimate(guides, measured)
-        choices = Choices(dict(menus.best(limit, size_of)), self._choices.unquantized)
-        warn_of_requantizing(self._source, choices)
-        return choices
+        return Choices(dict(menus.best(limit, size_of)), self._choices.unquantized)
 
     def round(self, changes: Changes) -> dict[str, Tensor]:
         """Give the tensors that can be rounded better than plainly. Tied ones stay tied."""
@@ -165,7 +163,7 @@ class Calibration:
             unsure.count(guides)
         tokens = counted(sum(map(len, self._texts.calibration)), "token")
         origin = "of the text" if self._from_file else "that the model wrote"
-        self.notices += [f"calibrated on {tokens} {origin}", *unsure.notices()]
+        source.notices.tell(f"calibrated on {tokens} {origin}", *unsure.notices())
         return rounded
 
     def _round_by_importance(
@@ -179,11 +177,11 @@ class Calibration:
         }
         covered = {tensors[name] for name in rounded}
         if others := [name for name in wanted if tensors[name] not in covered]:
-            self.notices.append(
+            self._source.notices.tell(
                 f"the importance matrix has no entry for {some_tensors(others)}: rounded plainly"
             )
         if unseen := sum(int(np.sum(~importance[name].any(-1))) for name in rounded):
-            self.notices.append(
+            self._source.notices.tell(
                 f"the importance matrix saw no tokens for {unseen:,} of the experts' matrices: "
                 "rounded plainly"
             )

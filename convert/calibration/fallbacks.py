@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from ...models.ops.mixture import Mixture
 from ...models.roles import Role
 from ..reports.notices import some_tensors
 from .guides import Guides
@@ -16,7 +17,7 @@ class Fallbacks:
 
     def count(self, guides: Guides) -> None:
         for name, slabs in guides.items():
-            slot = self._model.binding.naming.locate(name)
+            slot = self._model.source.roles.slots.get(name)
             if slot is None or slot.role is Role.EMBEDDING:
                 continue
             for expert, guide in zip(self._model.experts_in(name), slabs, strict=True):
@@ -27,11 +28,11 @@ class Fallbacks:
                     self._experts[slot.layer, expert] = "plain" if is_plain else "diagonal"
 
     def notices(self) -> list[str]:
-        found, settings = [], self._model.settings
-        if settings.experts and not self._experts:
+        found, total = [], sum(op.experts for op in self._model.spec.ops(Mixture).values())
+        if total and not self._experts:
             found.append("every expert saw enough tokens for error feedback; 0 fell back")
         elif self._experts:
-            methods, total = Counter(self._experts.values()), settings.layers * settings.experts
+            methods = Counter(self._experts.values())
             found.append(
                 f"{len(self._experts):,} of {total:,} experts saw too few tokens for error "
                 f"feedback: {methods['diagonal']:,} fell back to the diagonal of their "

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...format.dtypes import Array, DType
 from ...native.rounding import group_size, round_with_feedback
-from ..quantizing.retyping import check_rounding
+from ..retyping import check_rounding
 from .moments import for_strips
 
 _PANEL = 256  # columns factored at a time

@@ -11,24 +11,18 @@ from ...format.dtypes import F32, Array
 from ...format.errors import FETCH_AGAIN, FormatError
 from ...format.gguf.codes import MAGIC
 from ...format.inputs import InputFile
-from ...models.binding import naming_of
+from ...format.lazy import needs_extra
 from ...models.naming import base_name, plain_name
-from ...models.roles import Role, Slot
+from ...models.roles import FUSED, Slot
 from ..arrays.inputs import Reader
+from ..source import Source
 from ..sources.gguf import reader as gguf_reader
-from ..tensors import Source, Tensor
+from ..tensors import Tensor
 
 _MAX_BYTES = 8 << 30  # the largest mixtures' take about 1 GB
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _LAYER = re.compile(r"(?<=\.)[0-9]{1,6}(?=\.)")
 _REMEDY = "make one for this model with llama-imatrix, or use --calibrate"
-# One entry serves all of these, since they multiply the same input. So it doesn't matter whether
-# the model that llama-imatrix ran had them fused.
-_SAME_INPUT = (
-    (Role.QUERY, Role.KEY, Role.VALUE, Role.QKV),
-    (Role.GATE, Role.UP, Role.GATE_UP),
-    (Role.EXPERT_GATE, Role.EXPERT_UP, Role.EXPERT_GATE_UP),
-)
 
 
 def read_imatrix(path: Path) -> dict[str, Array]:
@@ -94,7 +88,7 @@ def match_imatrix(
 
     `shapes` are (…, outputs, inputs), for all of the source's matrices.
     """
-    naming = naming_of(source.tensors, source.assets, source.metadata)
+    naming = source.naming
     places = {name: naming and naming.locate(name) for name in shapes}
     experts = 1 + max((slot.expert or 0 for slot in places.values() if slot), default=0)
     matched, layers = {}, set()
@@ -109,7 +103,7 @@ def match_imatrix(
         values = entries[entry]
         if values.size != rows * shape[-1] or len(values) not in (1, rows):
             raise FormatError(
-                f"{path}: it is for another model: tensor '{name}' has "
+                f"{path}: it is for another model: tensor '{source.given_name(name)}' has "
                 f"{_inputs(rows, shape[-1])}, but entry '{entry}' has "
                 f"{_inputs(*values.shape)}; {_REMEDY}"
             )
@@ -135,17 +129,17 @@ def _inputs(experts: int, width: int) -> str:
 
 
 def _names_for(slot: Slot) -> list[str]:
-    roles = next((roles for roles in _SAME_INPUT if slot.role in roles), ())
+    """The parts of a fused matrix share their input, so an entry for any of them serves all."""
+    groups = ((fused, *parts) for fused, parts in FUSED.items())
+    roles = [slot.role, *(role for group in groups if slot.role in group for role in group)]
     block = "" if slot.layer is None else f"blk.{slot.layer}."
-    return [f"{block}{role.value}.weight" for role in (slot.role, *roles)]
+    return [f"{block}{role.value}.weight" for role in roles]
 
 
 def _usual_names(name: str) -> list[str]:
     """For a family without a record, give what the gguf package would call a tensor."""
-    try:
+    with needs_extra("gguf"):
         from gguf import TENSOR_NAMES, TensorNameMap
-    except ImportError:
-        return []
     module = plain_name(name).removesuffix(".weight")
     templates = {_LAYER.sub("{bid}", form, count=1) for form in (module, base_name(module))}
     layer = next(iter(_LAYER.findall(module)), "")

@@ -15,14 +15,15 @@ from ...format.lazy import cached_property
 from ...format.specs import TensorSpec
 from ...loader.packed import Floats
 from ...models.errors import UnsupportedModelError
-from ...models.roles import KEPT_IN_F32, Role
+from ...models.roles import Role, Slot
 from ...native import system
 from ...runtime import weights
-from ...runtime.network import Network, Rows, Tap, bind_tensors
+from ...runtime.network import Hook, Network, Rows, runnable
 from ...runtime.text import Text
-from ..quantizing.retyping import as_floats, for_kernels, quantize
+from ..retyping import as_floats, for_kernels, quantize
 from ..running.pipeline import Pipeline
-from ..tensors import Source, Tensor
+from ..source import Source
+from ..tensors import Tensor
 from .packing import pack
 
 Windows = Sequence[Array]  # token ids; each window is read without the ones before it
@@ -35,8 +36,8 @@ _USE_IMATRIX = "to weight the rounding without running the model, use --imatrix"
 class _Loaded(dict[str, weights.Tensor]):
     """Reads each tensor when the runtime first asks for it."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], pipeline: Pipeline, label: str) -> None:
-        self._tensors, self._pipeline, self._label = tensors, pipeline, label
+    def __init__(self, tensors: Mapping[str, Tensor], pipeline: Pipeline, source: Source) -> None:
+        self._tensors, self._pipeline, self._source = tensors, pipeline, source
 
     def __missing__(self, name: str) -> weights.Tensor:
         tensor = self._tensors[name]
@@ -50,8 +51,9 @@ class _Loaded(dict[str, weights.Tensor]):
         values = self._pipeline.read(name, for_kernels(as_floats(tensor)).array)
         if not math.isfinite(native.max_abs(values)):
             raise FormatError(
-                f"{self._label}: tensor '{name}' holds NaN or infinity, so the model's activations "
-                "are not finite; start from a sound copy of the model"
+                f"{self._source.path}: tensor '{self._source.given_name(name)}' holds NaN or "
+                "infinity, so the model's activations are not finite; "
+                "start from a sound copy of the model"
             )
         return self.setdefault(name, values)
 
@@ -64,17 +66,14 @@ class Layerwise:
 
     def __init__(self, source: Source, pipeline: Pipeline) -> None:
         self.source, self.pipeline, self.label = source, pipeline, str(source.path)
-        shapes = {name: tensor.model_shape for name, tensor in source.tensors.items()}
         try:
-            self.binding = bind_tensors(
-                self.load(source.tensors), source.assets, source.metadata, self.label, shapes
-            )
+            self.binding = runnable(source.binding, self.label)
         except UnsupportedModelError as error:
             raise UnsupportedModelError(f"cannot calibrate {error}; {_USE_IMATRIX}") from None
-        self.settings = self.binding.settings
-        if not self.settings.family.causal:
+        self.spec = self.binding.spec
+        if not self.spec.family.causal:
             raise UnsupportedModelError(
-                f"cannot calibrate {self.label}: a {self.settings.family} model does not predict "
+                f"cannot calibrate {self.label}: a {self.spec.family} model does not predict "
                 f"text; {_USE_IMATRIX}"
             )
         self.text = Text(source.assets, source.metadata, self.label)
@@ -85,36 +84,39 @@ class Layerwise:
     @cached_property
     def matrices(self) -> list[list[str]]:
         """Name what each layer multiplies by, and last the head."""
-        stages: list[list[str]] = [[] for _ in range(self.settings.layers)]
+        stages: list[list[str]] = [[] for _ in range(len(self.spec.layers))]
         for slot, name in self.binding.names.items():
-            if slot.layer is not None and not slot.bias and slot.role not in KEPT_IN_F32:
+            if slot.layer is not None and self._is_quantizable(slot):
                 stages[slot.layer].append(name)
         return [*stages, [self.head]]
 
+    def _is_quantizable(self, slot: Slot) -> bool:
+        return not slot.bias and self.spec.weight(slot).is_quantizable
+
     def experts_in(self, name: str) -> Sequence[int | None]:
         """Give the expert that each matrix of a tensor belongs to, if any."""
-        shape, slot = self.source.tensors[name].shape, self.binding.naming.locate(name)
+        shape, slot = self.source.tensors[name].shape, self.source.roles.slots.get(name)
         return range(shape[0]) if len(shape) > 2 else [slot and slot.expert]
 
     @cached_property
-    def draft(self) -> dict[str, Tensor]:
+    def in_q8_0(self) -> dict[str, Tensor]:
         """The model in q8_0, whose activations are nearly the same and several times as cheap."""
         tensors = {name: self.source.tensors[name] for name in self.binding.names.values()}
         for slot, name in self.binding.names.items():
             tensor = as_floats(tensors[name])
-            if not slot.bias and slot.role not in KEPT_IN_F32:
+            if self._is_quantizable(slot):
                 transpose = self.binding.naming.is_transposed(slot)
-                if self.settings.shape(slot.role)[-1] % Q8_0.block_elements == 0:
+                if self.spec.weight(slot).shape[-1] % Q8_0.block_elements == 0:
                     tensor = quantize(tensor, Q8_0, transpose=transpose)
             tensors[name] = tensor
         return tensors
 
     def load(self, tensors: Mapping[str, Tensor]) -> dict[str, weights.Tensor]:
-        return _Loaded(tensors, self.pipeline, self.label)
+        return _Loaded(tensors, self.pipeline, self.source)
 
     def network(self, loaded: weights.Tensors) -> Network:
         threads = self.pipeline.local_threads
-        return Network(self.binding, loaded, self.label, threads=threads, fused=True)
+        return Network(self.binding, loaded, self.label, threads=threads, fma=True)
 
     def scratch_array(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
         """Return zeros that lie in a nameless file beside the output, and not in private memory.
@@ -138,7 +140,7 @@ class Layerwise:
     def embed(self, tensors: Mapping[str, Tensor], windows: Windows) -> Floats:
         network = self.network(self.load(tensors))
         ids = np.concatenate(windows)
-        hidden = np.empty((len(ids), self.settings.width), np.float32)
+        hidden = np.empty((len(ids), self.spec.width), np.float32)
         for span, texts in steps(windows):
             hidden[span] = network.embed(ids[span], texts)
         return hidden
@@ -149,9 +151,14 @@ class Layerwise:
             self.run_step(network, layer, hidden[span], texts)
 
     def run_step(
-        self, network: Network, layer: int, rows: Floats, texts: list[Rows], tap: Tap | None = None
+        self,
+        network: Network,
+        layer: int,
+        rows: Floats,
+        texts: list[Rows],
+        hook: Hook | None = None,
     ) -> None:
-        network.run(rows, texts, layers=range(layer, layer + 1), tap=tap)
+        network.run(rows, texts, layers=range(layer, layer + 1), hook=hook)
         if not math.isfinite(native.max_abs(rows)):
             raise self.not_finite(f"layer {layer}")
 
@@ -164,8 +171,8 @@ class Layerwise:
     def run(self, tensors: Mapping[str, Tensor], windows: Windows, title: str) -> Floats:
         """Give the last layer's output."""
         hidden = self.embed(tensors, windows)
-        with self.pipeline.progress(title, self.settings.layers) as advance:
-            for layer in range(self.settings.layers):
+        with self.pipeline.progress(title, len(self.spec.layers)) as advance:
+            for layer in range(len(self.spec.layers)):
                 self.run_layer(self.network(self.load(tensors)), layer, hidden, windows)
                 advance(1)
         return hidden

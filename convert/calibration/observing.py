@@ -8,7 +8,7 @@ import numpy as np
 
 from ...format.dtypes import Array
 from ...loader.packed import Floats
-from ...models.roles import Role
+from ...models.roles import Role, Slot
 from ..quantizing.policy import Choice
 from .attention_sinks import find_sinks
 from .guides import Guide, Guides, guide_from
@@ -26,7 +26,7 @@ def observe(
     An embedding that is only looked up comes last, with all of its columns counting alike.
     Each dict is emptied when the next is asked for.
     """
-    hidden = model.embed(model.draft, windows)
+    hidden = model.embed(model.in_q8_0, windows)
     with model.pipeline.progress(title, len(model.matrices)) as advance:
         for stage, names in enumerate(model.matrices):
             seen = _gather(model, _products(model, stage, hidden, windows), wanted)
@@ -44,13 +44,13 @@ def observe(
     if model.embedding in wanted and not (
         is_head and wanted[model.head] == wanted[model.embedding]
     ):
-        yield {model.embedding: [Guide(np.ones(model.settings.width, np.float32))]}
+        yield {model.embedding: [Guide(np.ones(model.spec.width, np.float32))]}
 
 
 class _Product(NamedTuple):
-    """What the runtime's tap is given."""
+    """What the runtime's hook is given."""
 
-    names: tuple[str, ...]
+    slots: tuple[Slot, ...]
     expert: int | None
     inputs: Floats
     rows: Array | None  # of the step, for an expert
@@ -60,12 +60,12 @@ def _products(
     model: Layerwise, stage: int, hidden: Floats, windows: Windows
 ) -> Iterator[tuple[_Product, Array]]:
     """Run a layer, and yield each product with a bool for each token that is an attention sink."""
-    network = model.network(model.load(model.draft))
+    network = model.network(model.load(model.in_q8_0))
     products: list[_Product] = []
     for span, texts in steps(windows):
         rows = hidden[span]
-        if stage == model.settings.layers:
-            products.append(_Product((model.head,), None, network.final_norm(rows), None))
+        if stage == len(model.spec.layers):
+            products.append(_Product((Slot(Role.HEAD),), None, network.final_norm(rows), None))
             sinks = np.zeros(len(rows), bool)
         else:
             sinks = find_sinks(rows)
@@ -80,11 +80,12 @@ def _gather(
     model: Layerwise, products: Iterable[tuple[_Product, Array]], wanted: Collection[str]
 ) -> dict[str, dict[int | None, Guide]]:
     inputs: dict[tuple[tuple[str, ...], int | None], Moments] = {}
-    for (names, expert, rows, _), sinks in products:
+    for (slots, expert, rows, _), sinks in products:
+        names = tuple(model.binding.names.get(slot, model.head) for slot in slots)
         if any(name in wanted for name in names):
             if (names, expert) not in inputs:
-                slot, threads = model.binding.naming.locate(names[0]), model.pipeline.local_threads
-                is_inner = slot is not None and slot.role in _READ_INNER_ACTIVATIONS
+                threads = model.pipeline.local_threads
+                is_inner = slots[0].role in _READ_INNER_ACTIVATIONS
                 inputs[names, expert] = Moments(rows.shape[1], threads, is_inner=is_inner)
             try:
                 inputs[names, expert].add(rows, sinks)

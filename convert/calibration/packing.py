@@ -8,7 +8,7 @@ from ...format.layouts import ROW_MAJOR
 from ...format.pieces import Planes, block_fields, retile, retile_blocks
 from ...format.specs import TensorSpec
 from ...loader.packed import PackedTensor
-from ..quantizing.retyping import round_to_nearest
+from ..retyping import round_to_nearest
 from ..tensors import element_dtype
 
 

@@ -15,10 +15,11 @@ from ...format.sinks import Sink
 from ..arrays.inputs import Reader
 from ..arrays.strided import strided
 from ..quantizing.policy import Choice
-from ..quantizing.retyping import for_kernels, quantize, round_to_nearest
+from ..retyping import for_kernels, quantize, round_to_nearest
 from ..running.pipeline import Pipeline
 from ..running.tasks import Task
-from ..tensors import Source, Tensor
+from ..source import Source
+from ..tensors import Tensor
 from .feedback import Factor, round_with_factor
 from .guides import Guides, Method, spans_of
 

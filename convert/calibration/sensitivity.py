@@ -9,7 +9,7 @@ import numpy as np
 
 from ...format.dtypes import Q4_0
 from ..quantizing.policy import Choice
-from ..quantizing.retyping import as_floats, quantize
+from ..retyping import as_floats, quantize
 from ..tensors import Tensor
 from .layerwise import Layerwise, Windows
 from .quality import closeness
@@ -38,7 +38,7 @@ def measure_sensitivities(
     windows = [w[:_WINDOW_TOKENS] for w in windows[:: (len(windows) // _WINDOWS - 1) | 1]][
         :_WINDOWS
     ]
-    tensors, layers = model.source.tensors, model.settings.layers
+    tensors, layers = model.source.tensors, len(model.spec.layers)
     stage_of = {name: stage for stage, names in enumerate(model.matrices) for name in names}
     stages: list[list[Group]] = [[] for _ in model.matrices]
     for group in groups:

@@ -9,12 +9,11 @@ import numpy as np
 from ...format.dtypes import DTYPES, Q8_0, DType
 from ...format.errors import FormatError
 from ...loader.packed import Floats, dequantize_blocks
-from ...models.binding import naming_of
 from ..arrays.lazy import LazyArray
 from ..quantizing.policy import Choice, Choices
-from ..quantizing.retyping import KERNEL_FLOATS, for_kernels
+from ..retyping import KERNEL_FLOATS, for_kernels
 from ..running.pipeline import Pipeline, naming_tensor
-from ..tensors import Source
+from ..source import Source
 from .budget import Option, allocate, fill
 from .guides import Guide, Guides
 from .rounding import round_rows
@@ -31,7 +30,7 @@ _UNMEASURED_TABLE = 30
 
 def groups_of(source: Source, names: Iterable[str]) -> list[Group]:
     """GGUF and the expert cache stack a layer's experts, so those need one type, as ties do."""
-    naming = naming_of(source.tensors, source.assets, source.metadata)
+    naming = source.naming
     groups: dict[object, list[str]] = defaultdict(list)
     for name in names:
         slot = naming.locate(name) if naming else None

@@ -16,10 +16,11 @@ from ...format.errors import FormatError
 from ...loader import load
 from ...loader.packed import Floats
 from ...native.runtime import SPAN
-from ...runtime.network import Network, Rows
+from ...runtime.network import Feed, Network
+from ...runtime.state import State
 from ..running.destination import write_output
 from ..running.pipeline import Advance
-from ..targets import OURS, TARGETS
+from ..targets import container
 from ..targets.output_plan import Request
 from .layerwise import Layerwise, Windows
 
@@ -82,18 +83,18 @@ def read_text(path: Path, model: Layerwise) -> Texts:
     return Texts([whole[number] for number in kept], windows(ids[-held_out:]))
 
 
-def write_text(model: Layerwise, tokens: int, notices: list[str]) -> Texts:
+def write_text(model: Layerwise, tokens: int) -> Texts:
     """Sample rows at temperature 1, each from a random first token or from a chat's opening."""
     length, random = min(SPAN, model.longest_window), np.random.default_rng(_SEED)
     held_out = math.ceil(_HELD_OUT_TOKENS / length)
     rows = np.full((math.ceil(tokens / length) + held_out, length), _UNWRITTEN)
     opening = _opening(model)
-    known = model.settings.vocabulary
+    known = model.spec.vocabulary
     if model.text.has_tokenizer:
         known = min(known, model.text.tokenizer.get_vocab_size())
     rows[:, : len(opening)] = opening
     rows[:, len(opening)] = random.integers(known, size=len(rows))
-    chat = _chat_opening(model, notices)
+    chat = _chat_opening(model)
     if 0 < len(chat) < length:
         rows[::_CHAT_SHARE] = np.pad(chat, (0, length - len(chat)), constant_values=_UNWRITTEN)
     _check_ids([rows.max()], model)
@@ -101,11 +102,11 @@ def write_text(model: Layerwise, tokens: int, notices: list[str]) -> Texts:
     # Every token needs every layer. Mapped from files, they and the cache take no private memory.
     pipeline, layout = model.pipeline, native.native_layout()
     with scratch_folder(pipeline.near) as folder:
-        path, draft = folder / "draft", replace(model.source, tensors=model.draft)
-        write_output(path, TARGETS[OURS](draft, Request(str(path), None, layout)), pipeline)
+        path, copy = folder / "copy", replace(model.source, tensors=model.in_q8_0)
+        write_output(path, container.plan(copy, Request(str(path), None, layout)), pipeline)
         with load(path, layout=layout) as mapped:
             network = model.network(mapped)
-            together = _CACHE_BYTES // (SPAN * network.cache_shape.bytes_per_token)
+            together = _CACHE_BYTES // max(network.layout.first_page_bytes, 1)
             batches = np.array_split(rows, math.ceil(len(rows) / np.clip(together, 1, _MOST_ROWS)))
             with pipeline.progress("writing text", len(batches) * (length - 1)) as advance:
                 for batch in batches:
@@ -121,15 +122,16 @@ def _write_rows(
     random: np.random.Generator,
     advance: Advance,
 ) -> None:
-    texts, page_bytes = [], SPAN * network.cache_shape.bytes_per_token
-    for page in model.scratch_array((len(rows), page_bytes), np.uint8):
-        cache = network.new_cache()
-        cache.pages = (page,)
-        texts.append(Rows(1, cache))
+    memory, used = model.scratch_array((len(rows) * network.layout.first_page_bytes,), np.uint8), 0
+
+    def allocate(size: int, will_fill: bool) -> Array:
+        nonlocal used
+        return memory[used : (used := used + size)]
+
+    states = [State(network.layout, allocate) for _ in rows]
     for position in range(1, rows.shape[1]):
-        hidden = network.embed(rows[:, position - 1], texts)
-        network.run(hidden, texts)
-        drawn = [_draw(logits, random.random()) for logits in network.logits(hidden)]
+        feeds = list(map(Feed, states, rows[:, position - 1, np.newaxis]))
+        drawn = [_draw(logits[0], random.random()) for logits in network.step(feeds)]
         rows[:, position] = np.where(rows[:, position] == _UNWRITTEN, drawn, rows[:, position])
         advance(1)
 
@@ -147,7 +149,7 @@ def _opening(model: Layerwise) -> Array:
     return np.array([token for token in marked[:1] if [token] != bare[:1]], np.int64)
 
 
-def _chat_opening(model: Layerwise, notices: list[str]) -> list[int]:
+def _chat_opening(model: Layerwise) -> list[int]:
     """Give a chat up to the user's first word. The model then writes both parts."""
     if not (model.text.has_tokenizer and model.text.has_chat_template):
         return []
@@ -155,14 +157,16 @@ def _chat_opening(model: Layerwise, notices: list[str]) -> list[int]:
     try:
         chat = model.text.render_chat([{"role": "user", "content": mark}])
     except FormatError:
-        notices.append("the chat template does not render, so the calibration text has no chats")
+        model.source.notices.tell(
+            "the chat template does not render, so the calibration text has no chats"
+        )
         return []
     return model.text.tokenize(chat.partition(mark)[0], add_special_tokens=False)
 
 
 def _check_ids(ids: list[int], model: Layerwise) -> None:
-    if max(ids) >= model.settings.vocabulary:
+    if max(ids) >= model.spec.vocabulary:
         raise FormatError(
             f"{model.label}: its tokenizer gives token {max(ids)}, but the model has only "
-            f"{model.settings.vocabulary}; convert it with its own tokenizer"
+            f"{model.spec.vocabulary}; convert it with its own tokenizer"
         )

@@ -9,8 +9,8 @@ import click
 from ...format.wording import counted
 from ..reports.comparison import Comparison, compare, named_alike
 from ..reports.settings_comparison import compare_settings
+from ..source import Source
 from ..sources import open_source
-from ..tensors import Source
 from .options import no_limits_option
 from .printing import say, say_json, say_table, shape_text
 

@@ -12,10 +12,11 @@ from ...format.sinks import Sink
 from ...models.jsonfiles import parse_json_object
 from ..arrays.inputs import Reader
 from ..arrays.lazy import Constant
-from ..quantizing.retyping import as_floats
+from ..retyping import as_floats
 from ..running.pipeline import Pipeline
 from ..running.tasks import Task
-from ..tensors import Source, Tensor
+from ..source import Source
+from ..tensors import Tensor
 from .layout import ALPHA_SUFFIX, SHORTLIST_ALPHA, alpha_names
 
 Alphas = dict[str, float]  # by the name of the item, which ends in ALPHA_SUFFIX

@@ -6,8 +6,8 @@ from pathlib import Path
 from ...format.errors import FormatError
 from ..quantizing.conventions import is_marian
 from ..quantizing.policy import Choice
+from ..source import Source
 from ..sources import open_source
-from ..tensors import Source
 from .alphas import (
     Alphas,
     activation_multipliers,
@@ -45,10 +45,9 @@ def choose_alphas(
     return activation_multipliers(source, weights, given, near)
 
 
-def accuracy_warnings(source: Source, changes: Mapping[str, Choice]) -> list[str]:
-    if not any(choice.dtype.has_multiplier for choice in changes.values()) or is_marian(source):
-        return []
-    return [
-        f"{source.path} is not a Marian model, and intgemm's types, with one multiplier for a "
-        "whole matrix, can ruin other models' accuracy; use q8_0"
-    ]
+def warn_of_accuracy(source: Source, changes: Mapping[str, Choice]) -> None:
+    if any(choice.dtype.has_multiplier for choice in changes.values()) and not is_marian(source):
+        source.notices.warn(
+            f"{source.path} is not a Marian model, and intgemm's types, with one multiplier for a "
+            "whole matrix, can ruin other models' accuracy; use q8_0"
+        )

@@ -12,11 +12,12 @@ from ...format.dtypes import DType
 from ...format.sinks import Sink
 from ..arrays.inputs import Reader
 from ..marian.layout import INTGEMM16
+from ..retyping import UnrepresentableError, cast, for_kernels, keeps_integers, not_finite, quantize
 from ..running.pipeline import Pipeline
 from ..running.tasks import Task
-from ..tensors import Source, Tensor
+from ..source import Source
+from ..tensors import Tensor
 from .policy import Choice
-from .retyping import UnrepresentableError, cast, for_kernels, keeps_integers, not_finite, quantize
 
 _INT8_LIMIT = np.float32(127)
 _INT16_LIMIT = np.iinfo(np.int16).max

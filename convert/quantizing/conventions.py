@@ -1,37 +1,10 @@
 """What a tensor's name and its model's family say about how to quantise it."""
 
-import re
-from typing import Protocol
-
-from ...format.dtypes import F32, Q4_0, Q8_0, DType
+from ...format.dtypes import F32, DType
 from ...format.lazy import cached_property
-from ...models.binding import naming_of
-from ...models.jsonfiles import parse_json_object
-from ...models.naming import plain_name
 from ..marian import layout as marian
-from ..tensors import Source
+from ..source import Source
 
-OUTPUT_HEAD = re.compile(
-    r"((.*\.)?(lm_head|embed_out|predictions\.decoder)|(model\.)?(output|head|proj_out))\.weight"
-)
-TOKEN_EMBEDDING = re.compile(
-    r"(.*\.)?(embed_tokens|tok_embeddings|token_embd|wte|shared|word_embeddings)\.weight"
-)
-# Small, and the model is far more sensitive to them than to its matrices.
-_SENSITIVE = {
-    "router": re.compile(r"(^|\.)(gate|router|shared_expert_gate|ffn_gate_inp\w*)(\.|$)"),
-    "norm": re.compile(r"(norm\w*|(^|\.)ln(_\w+|[0-9]*))(\.\w+)?$", re.IGNORECASE),
-    "bias": re.compile(r"bias(\.weight)?$"),
-    "scale": re.compile(rf"(scales?(_inv)?|{marian.ALPHA_SUFFIX})$"),
-}
-# transformers holds these in f32 in any model. A routing bias is far larger than the differences
-# between the scores that it is added to, so rounding it changes which experts are chosen.
-_STAYS_F32 = re.compile(
-    r".*\.(e_score_correction_bias|expert_bias|exp_probs_b\.bias|sinks|dt_bias)"
-)
-_EXPERT_STACK = re.compile(r"expert|_exps|moe|attn_[kv]_b")  # the last has a matrix for each head
-_CONV1D_MODELS = ("openai-gpt", "imagegpt", "decision_transformer")  # besides the known families
-_CONV1D_WEIGHT = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _MARIAN_OUTPUT_LAYERS = (
     "decoder_ff_logit_out_W",
     "decoder_ff_logit_out_Wt",
@@ -42,68 +15,38 @@ _MARIAN_TARGETS = ("marian", "bergamot")
 DOES_NOT_FIT = "shape does not fit"
 
 
-class Conventions(Protocol):
-    def is_head(self, name: str) -> bool:
-        """Whether this matrix gives the logits."""
-
-    def type_for(self, name: str, dtype: DType) -> DType:
-        """Give the type that stands in for the model's `dtype` in this tensor."""
-
-    def reason_to_keep(self, name: str, shape: tuple[int, ...], dtype: DType) -> str | None:
-        """Say why a tensor is not quantised by default, unless it is."""
-
-    def is_transposed(self, name: str) -> bool:
-        """Whether the model has this matrix as (inputs, outputs)."""
-
-
-class TorchConventions:
+class Conventions:
     """Those of PyTorch, Hugging Face and GGUF."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        config = parse_json_object(
-            source.assets.get("config.json", b"{}"), source.path, "config.json"
-        )
-        naming = naming_of(source.tensors, source.assets, source.metadata)
-        self._has_conv1d = naming.conv1d if naming else config.get("model_type") in _CONV1D_MODELS
 
-    @cached_property
-    def _heads(self) -> set[str]:
-        """A model that has no head of its own multiplies by its embedding instead."""
-        return self._named(OUTPUT_HEAD) or self._named(TOKEN_EMBEDDING)
+    def is_head(self, name: str) -> bool:
+        """Whether this matrix gives the logits."""
+        return name in self._source.roles.heads
+
+    def type_for(self, name: str, dtype: DType) -> DType:
+        """Return the type that stands in for the model's `dtype` in this tensor."""
+        return F32 if dtype.is_plain and name in self._staying_f32 else dtype
+
+    def reason_to_keep(self, name: str, shape: tuple[int, ...], dtype: DType) -> str | None:
+        """Say why a tensor is not quantised by default, unless it is."""
+        return self._source.roles.reason_to_keep(name)
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether the model has this matrix as (inputs, outputs)."""
+        return self._source.roles.is_transposed(name)
 
     @cached_property
     def _staying_f32(self) -> set[str]:
         """A router is kept too in a model that has such tensors, or that is otherwise narrower."""
-        tensors, names = self._source.tensors, self._named(_STAYS_F32)
+        tensors, names = self._source.tensors, self._source.roles.staying_f32
         if names or any(t.dtype.is_float and t.dtype.block_bytes == 2 for t in tensors.values()):
-            names |= set(filter(_SENSITIVE["router"].search, tensors))
+            names = names | self._source.roles.routers
         return {name for name in names if tensors[name].dtype is F32}
 
-    def _named(self, pattern: re.Pattern[str]) -> set[str]:
-        return {name for name in self._source.tensors if pattern.fullmatch(plain_name(name))}
 
-    def is_head(self, name: str) -> bool:
-        return name in self._heads
-
-    def type_for(self, name: str, dtype: DType) -> DType:
-        if dtype.is_plain:
-            return F32 if name in self._staying_f32 else dtype
-        return _for_output_layer(dtype) if self.is_head(name) else dtype
-
-    def reason_to_keep(self, name: str, shape: tuple[int, ...], dtype: DType) -> str | None:
-        name = plain_name(name)
-        for reason, pattern in _SENSITIVE.items():
-            if pattern.search(name):
-                return reason
-        is_matrix = len(shape) == 2 or (len(shape) == 3 and _EXPERT_STACK.search(name))
-        return None if is_matrix else "not a matrix"
-
-    def is_transposed(self, name: str) -> bool:
-        return self._has_conv1d and bool(_CONV1D_WEIGHT.search(plain_name(name)))
-
-
-class MarianConventions:
+class MarianConventions(Conventions):
     """Those of marian-conv. `target` names the output's format."""
 
     def __init__(self, source: Source, target: str) -> None:
@@ -118,7 +61,7 @@ class MarianConventions:
 
     def type_for(self, name: str, dtype: DType) -> DType:
         if self.is_head(name):
-            return _for_output_layer(dtype)
+            return dtype
         # Neither an alpha nor a table that is only looked up is multiplied by activations.
         is_operand = not (marian.is_embedding(name) or name.endswith(marian.ALPHA_SUFFIX))
         return dtype if is_operand or not dtype.shifted else marian.INTGEMM8
@@ -145,10 +88,6 @@ class MarianConventions:
         return not marian.has_row_per_word(name)
 
 
-def _for_output_layer(dtype: DType) -> DType:
-    return Q8_0 if dtype is Q4_0 else dtype  # its errors go straight into the logits
-
-
 def is_marian(source: Source) -> bool:
     return (
         source.format.startswith("Marian")
@@ -160,4 +99,4 @@ def is_marian(source: Source) -> bool:
 def conventions_of(source: Source, target: str) -> Conventions:
     if is_marian(source) or target in _MARIAN_TARGETS:
         return MarianConventions(source, target)
-    return TorchConventions(source)
+    return Conventions(source)

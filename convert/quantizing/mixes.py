@@ -61,13 +61,18 @@ class Mix:
     name: str
     base: str  # the type of a matrix to which no rule applies
     rules: tuple[Rule, ...] = ()  # the last that applies wins
+    # Whether it has what all of llama-quantize's have: rules for the head and for eight experts,
+    # other types for rows that fit no block, and tables of positions in floats.
+    is_llamas: bool = True
 
     def type_for(self, part: Part, layer: int, inputs: int, model: ModelShape) -> DType:
         """Give the type of a matrix whose rows have `inputs` weights."""
         name = self.base
-        for rule in (*self.rules, *_EVERY_MIX):
+        for rule in (*self.rules, *_EVERY_MIX * self.is_llamas):
             if rule.part == part and rule.applies(layer, model):
                 name = rule.dtype
+        if not self.is_llamas:
+            return DTYPES[name]
         if part == "value" and name in ("q3_K", "q4_K") and _like_70b(layer, model):
             name = "q5_K"
         if inputs % DTYPES[name].block_elements:
@@ -121,6 +126,8 @@ _Q5_0 = (Rule("down", "q5_1", lambda n, model: _first_eighth(n, model) and model
 MIXES = {
     mix.name: mix
     for mix in (
+        Mix("q8_0", "q8_0", is_llamas=False),
+        Mix("q4_0", "q4_0", (Rule("head", "q8_0"),), is_llamas=False),
         Mix("q4_1", "q4_1"),
         Mix("q5_0", "q5_0", _Q5_0),
         Mix("q5_1", "q5_1"),

@@ -28,7 +28,8 @@ class TypeOptions:
 
     @property
     def mix_name(self) -> str | None:
-        return MIXES[self.dtype].name if self.dtype in MIXES else None
+        mix = MIXES.get(self.dtype or "")
+        return mix.name if mix and mix.is_llamas else None
 
     @property
     def main_type(self) -> str | None:

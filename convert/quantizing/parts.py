@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 
 from ...format.dtypes import DType
-from ...models.binding import naming_of, stated_family
-from ...models.families import FAMILIES
+from ...models.binding import stated_family
 from ...models.gguf_metadata import ARCHITECTURE_KEY
-from ...models.naming import gguf_naming, hugging_face_naming
-from ...models.roles import KEPT_IN_F32, Role, Slot
-from ..tensors import Source
+from ...models.roles import Role, Slot
+from ..source import Source
 from .mixes import Mix, ModelShape, Part
 
 _PARTS: dict[Role, Part] = {
@@ -20,26 +18,13 @@ _PARTS: dict[Role, Part] = {
     Role.EXPERT_DOWN: "down",
     Role.SHARED_DOWN: "down",
 }
-# A model of no known family most likely names its tensors as one of these does.
-_USUAL_NAMINGS = [
-    naming(FAMILIES[model_type])
-    for model_type in ("llama", "qwen2_moe", "phi3", "gpt2")
-    for naming in (hugging_face_naming, gguf_naming)
-]
 
 
 class MixedTypes:
     """The types that a mix gives to one model's matrices."""
 
     def __init__(self, mix: Mix, source: Source, *, has_importance: bool) -> None:
-        known = naming_of(source.tensors, source.assets, source.metadata)
-        namings = [known] if known else _USUAL_NAMINGS
-        self._mix = mix
-        self._slots = {
-            name: slot
-            for name in source.tensors
-            if (slot := next(filter(None, (naming.locate(name) for naming in namings)), None))
-        }
+        self.mix, self._slots = mix, source.roles.slots if mix.is_llamas else {}
         shapes = {
             slot.role: source.tensors[name].shape
             for name, slot in self._slots.items()
@@ -48,7 +33,7 @@ class MixedTypes:
         layers = (slot.layer + 1 for slot in self._slots.values() if slot.layer is not None)
         experts = shapes[Role.ROUTER][0] if Role.ROUTER in shapes else 0
         family = stated_family(source.assets)
-        stated = family.gguf.architecture if family else source.metadata.get(ARCHITECTURE_KEY)
+        stated = family.gguf.name if family else source.metadata.get(ARCHITECTURE_KEY)
         self._shape = ModelShape(
             max(layers, default=0),
             _queries_per_key(shapes),
@@ -58,12 +43,12 @@ class MixedTypes:
         )
 
     def keeps(self, name: str) -> bool:
-        return name in self._slots and self._slots[name].role in KEPT_IN_F32
+        return name in self._slots and self._slots[name].role in (Role.POSITIONS, Role.TOKEN_TYPES)
 
     def type_for(self, name: str, inputs: int, *, is_head: bool) -> DType:
         slot = self._slots.get(name, Slot(Role.UP))  # to which no rule applies
         part = "head" if is_head else _PARTS.get(slot.role, "other")
-        return self._mix.type_for(part, slot.layer or 0, inputs, self._shape)
+        return self.mix.type_for(part, slot.layer or 0, inputs, self._shape)
 
 
 def _queries_per_key(shapes: Mapping[Role, tuple[int, ...]]) -> int:

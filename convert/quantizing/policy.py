@@ -13,14 +13,13 @@ from ...format.specs import TensorSpec
 from ...models.naming import gguf_naming
 from ...models.translation import translate
 from ..arrays.lazy import swap_last_two
-from ..steps.text_model import text_model
-from ..steps.translating import recognise_source
-from ..tensors import Source, Tensor
+from ..retyping import keeps_integers
+from ..source import Source
+from ..tensors import Tensor
 from .conventions import DOES_NOT_FIT, Conventions
 from .fragile_head import has_fragile_head
 from .mixes import MIXES
 from .parts import MixedTypes
-from .retyping import keeps_integers
 from .type_names import KEEP, TYPE_NAMES, checked_name
 
 
@@ -33,8 +32,6 @@ class Choice(NamedTuple):
 class Choices:
     changes: dict[str, Choice] = field(default_factory=dict)
     unquantized: dict[str, str] = field(default_factory=dict)  # name: reason
-    notices: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     pinned: set[str] = field(default_factory=set)  # names whose type a pattern gave
 
 
@@ -60,6 +57,11 @@ def choose_types(
 
     for tensor, names in ties.items():
         shared = next((overrides[name] for name in names if name in overrides), None)
+        if source.fixed.issuperset(names):
+            choices.pinned.update(names)
+            if defaults and not shared:
+                defaults.explain(names, tensor)
+            continue
         if shared:
             choices.pinned.update(names)
         elif defaults:
@@ -69,7 +71,6 @@ def choose_types(
             if choice and choice.dtype != tensor.dtype:
                 choices.changes[name] = choice
 
-    warn_of_requantizing(source, choices)
     return choices
 
 
@@ -83,9 +84,7 @@ def warn_of_requantizing(source: Source, choices: Choices) -> None:
     ]
     if again:
         some = "1 tensor was" if len(again) == 1 else f"{len(again)} tensors were"
-        loss = f"{some} quantised already; starting from floats would lose less"
-        choices.notices.append(loss)
-        choices.warnings.append(loss)
+        source.notices.caution(f"{some} quantised already; starting from floats would lose less")
 
 
 class _Defaults:
@@ -120,15 +119,22 @@ class _Defaults:
             return self._for_fragile_head(names[0], tensor)
         return choice
 
+    def explain(self, names: list[str], tensor: Tensor) -> None:
+        """Give the reason for a tensor whose type the target fixes."""
+        if self._dtype.is_quantized:
+            reason = self._reason_to_keep(names[0], tensor, self._dtype)
+            self._choices.unquantized |= dict.fromkeys(names, reason or "llama.cpp needs it in f32")
+
     def _type_for(self, names: list[str], tensor: Tensor) -> DType:
         dtype, conventions = self._dtype, self._conventions
+        is_done = tensor.dtype is dtype and not (self._mixed and self._mixed.mix.is_llamas)
+        if is_done:
+            return dtype
         if self._mixed and len(tensor.shape) >= 2:
             is_transposed = not tensor.transposed and conventions.is_transposed(names[0])
             inputs = tensor.shape[-2 if is_transposed else -1]
             is_head = any(map(conventions.is_head, names))
             return self._mixed.type_for(names[0], inputs, is_head=is_head)
-        if tensor.dtype is dtype:
-            return dtype
         stand_ins = (conventions.type_for(name, dtype) for name in names)
         return next((other for other in stand_ins if other is not dtype), dtype)
 
@@ -146,8 +152,9 @@ class _Defaults:
         if tensor.dtype.is_quantized:  # the damage is done, and rounding again would add to it
             self._choices.unquantized[name] = "fragile head"
             return None
-        cause = f"'{name}' gives the logits, and this model's final norm magnifies its errors"
-        self._choices.notices.append(f"{cause}, so it stays in 16-bit floats")
+        given = self._source.given_name(name)
+        cause = f"'{given}' gives the logits, and this model's final norm magnifies its errors"
+        self._source.notices.tell(f"{cause}, so it stays in 16-bit floats")
         return None if tensor.dtype is BF16 else Choice(F16)
 
 
@@ -169,11 +176,9 @@ def _match_patterns(
 ) -> dict[str, Choice]:
     """A pattern applies to the matching tensors that can take its type; later patterns win."""
     overrides: dict[str, Choice] = {}
-    in_gguf = _gguf_names(source) if patterns else {}
     for pattern, type_name in patterns.items():
         dtype = DTYPES.get(checked_name(type_name, (*TYPE_NAMES, KEEP)))
-        names = _matching(pattern, {name: [name] for name in source.tensors})
-        tensors = {name: source.tensors[name] for name in names or _matching(pattern, in_gguf)}
+        tensors = {name: source.tensors[name] for name in _matching(pattern, source)}
         fits = {
             name: _fit(name, tensor, dtype, conventions) if dtype else Choice(tensor.dtype)
             for name, tensor in tensors.items()
@@ -193,20 +198,25 @@ def _match_patterns(
     return overrides
 
 
-def _matching(pattern: str, spellings: Mapping[str, list[str]]) -> list[str]:
-    return [
-        name
-        for name, others in spellings.items()
-        if pattern in others or any(fnmatch.fnmatchcase(other, pattern) for other in others)
-    ]
+def _matching(pattern: str, source: Source) -> list[str]:
+    """Go by the input's names or, if none of those match, by the output's or by GGUF's."""
 
+    def matches(name: str) -> bool:
+        return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
-def _gguf_names(source: Source) -> dict[str, list[str]]:
-    """Return GGUF's names for each tensor. A pattern that matches none of its own may mean them."""
-    names = defaultdict(list)
+    found = []
+    for name in source.tensors:
+        origins = source.origins.get(name, [name])
+        if hits := list(filter(matches, origins)):
+            if others := [origin for origin in origins if not matches(origin)]:
+                raise FormatError(
+                    f"{source.path}: '{pattern}' matches '{hits[0]}' but not '{others[0]}', and "
+                    "the output holds them in one tensor; give all the experts of a layer one type"
+                )
+            found.append(name)
+    if found := found or list(filter(matches, source.tensors)):
+        return found
     with suppress(FormatError):
-        binding = recognise_source(text_model(source))
-        for name, recipe in translate(binding, gguf_naming(binding.settings.family)).items():
-            for part in sum(recipe.parts, ()):
-                names[part.name].append(name)
-    return names
+        recipes = translate(source.binding, gguf_naming(source.binding.spec.family))
+        found = [origin for name in filter(matches, recipes) for origin in recipes[name].origins]
+    return found

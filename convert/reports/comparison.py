@@ -10,21 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...format.dtypes import Array
+from ...format.dtypes import F32, Array
 from ...format.errors import FormatError
 from ...format.inputs import Region
 from ...format.sinks import Sink
 from ...models.binding import has_gguf_names
-from ...models.gguf_metadata import ROPE_TENSORS
 from ...models.naming import gguf_naming
-from ...models.roles import KEPT_IN_F32
+from ...models.rope import ROPE_TENSORS
 from ..arrays.inputs import Reader
 from ..arrays.lazy import LazyArray
-from ..quantizing.retyping import as_floats, unrounded_f32
+from ..retyping import as_floats, cast
 from ..running.pipeline import Pipeline
 from ..running.tasks import Task
-from ..steps.translating import recognise_source, translated
-from ..tensors import Source, Tensor
+from ..source import Source
+from ..steps.translating import translated
+from ..tensors import Tensor
 
 _SLICE_ELEMENTS = 1 << 16  # widened to doubles at once; they stay in L2
 
@@ -104,15 +104,12 @@ def named_alike(a: Source, b: Source) -> tuple[Source, Source]:
 def _as_in_gguf(source: Source, gguf: Source) -> tuple[Source, Source]:
     """What GGUF only stores otherwise is no difference: f32 norms, a tied head, RoPE's tensors."""
     try:
-        binding = recognise_source(source)
+        binding = source.binding
     except FormatError:  # a model of no known family is compared by the names that it has
         return source, gguf
-    widened = {
-        name: unrounded_f32(source.tensors[name])
-        for slot, name in binding.names.items()
-        if slot.bias or slot.role in KEPT_IN_F32
-    }
-    ours = translated(source.tensors | widened, binding, gguf_naming(binding.settings.family))
+    arranged = translated(source, gguf_naming(binding.spec.family))
+    needs_f32 = arranged.roles.needs_f32_in_gguf
+    ours = {name: cast(t, F32) if needs_f32(name) else t for name, t in arranged.tensors.items()}
     ours |= {name: source.tensors[name] for name in binding.left_out}
     theirs = {name: t for name, t in gguf.tensors.items() if name not in ROPE_TENSORS}
     for tensors, other in ((ours, theirs), (theirs, ours)):

@@ -8,9 +8,10 @@ from ...format.container import map_container
 from ...format.header import HEADER_BYTES, VERSION
 from ...native import system
 from ..provenance import take_provenance
+from ..source import Source
 from ..sources import container, open_source
 from ..steps.completeness import what_is_lacking
-from ..tensors import Source, Tensor
+from ..tensors import Tensor
 from .overview import overview
 
 
@@ -43,7 +44,7 @@ def describe(path: str, key: str | None = None) -> dict[str, Any]:
         "metadata": source.metadata,
         "assets": {name: len(content) for name, content in source.assets.items()},
         "left_out": source.left_out,
-        "warnings": source.warnings + what_is_lacking(source),
+        "warnings": source.notices.warnings + what_is_lacking(source),
         "tensors": tensors,
     }
     if source.format == container.FORMAT:

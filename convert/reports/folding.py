@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ..targets.ordering import forward_order
+from ...models.guessing import forward_order
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])|(?<=_l)[0-9]{1,9}(?=_)")  # and Marian's _l3_
 

@@ -9,8 +9,8 @@ from ...models.config import family_of
 from ...models.gguf_metadata import ARCHITECTURE_KEY
 from ...models.tokenizers import gguf_keys
 from ..quantizing.mixes import FILE_TYPE_KEY, FILE_TYPES
+from ..source import Source
 from ..sources.folders.asset_names import parsed_json
-from ..tensors import Source
 
 _CONTEXT = "max_position_embeddings"
 _GGUF_TOKENIZERS = {"gpt2": "BPE", "llama": "SentencePiece", "bert": "WordPiece", "t5": "Unigram"}
@@ -54,7 +54,7 @@ def _family_and_context(source: Source) -> tuple[Any, Any]:
     family = family_of(config)
     text = config.get("text_config")
     settings = text if isinstance(text, dict) else config
-    key = family.config_keys.get(_CONTEXT, _CONTEXT) if family else _CONTEXT
+    key = family.config_keys.get(_CONTEXT, [_CONTEXT])[-1] if family else _CONTEXT
     return config.get("model_type") or (family and family.model_type), settings.get(key)
 
 

@@ -13,17 +13,16 @@ from ...models.config import CONFIG
 from ...models.differences import differences
 from ...models.generation import generation_settings, in_effect
 from ...models.sentence import sentence_files, sentence_modules, sentence_settings
-from ...models.settings import Settings
+from ...models.spec import ModelSpec
 from ...models.tokenizers.files import VOCABULARY_FILE
 from ...models.tokenizers.from_gguf import gguf_vocabulary, has_gguf_tokenizer
 from ...models.tokenizers.loading import ModelTokenizer
 from ...models.tokenizers.reading import read_vocabulary
 from ...models.tokenizers.vocabulary import ADDED_KINDS, UNUSED, Algorithm, Vocabulary
+from ..source import Source
 from ..sources import container
 from ..sources.folders.asset_names import parsed_json
 from ..steps.text_model import text_model
-from ..steps.translating import recognise_source
-from ..tensors import Source
 
 # Keys of config.json and of GGUF that say how a file was made, not what its model does.
 _LABELS = re.compile(
@@ -50,17 +49,16 @@ def compare_settings(a: Source, b: Source) -> list[str] | None:
     return found + _tokenizer_changes(a, b, left, right)
 
 
-def _recognised(source: Source) -> Settings | None:
+def _recognised(source: Source) -> ModelSpec | None:
     with suppress(FormatError):
-        return recognise_source(text_model(source)).settings
+        return text_model(source).binding.spec
     return None
 
 
-def _alike(right: Settings, left: Settings) -> Settings:
+def _alike(right: ModelSpec, left: ModelSpec) -> ModelSpec:
     """Leave out what only names differ in. Whether a head is tied shows in the tensors."""
-    same_architecture = right.family.gguf.architecture == left.family.gguf.architecture
-    family = left.family if same_architecture else right.family
-    return replace(right, family=family, tied_head=left.tied_head)
+    config = right.config.changed(tie_word_embeddings=left.tied_head)
+    return replace(right, config=config, tied_head=left.tied_head)
 
 
 def _changes(what: str, a: Facts, b: Facts, *, show: bool = True) -> list[str]:
@@ -91,7 +89,7 @@ def _decoding(source: Source) -> Facts:
     return settings | {"do_sample": bool(settings.get("do_sample"))}
 
 
-def _embedding(source: Source, settings: Settings | None) -> Facts:
+def _embedding(source: Source, settings: ModelSpec | None) -> Facts:
     if not settings or not settings.pooling:
         return {}
     assets = source.assets
@@ -119,7 +117,7 @@ def _other_files(source: Source) -> Facts:
 
 
 def _tokenizer_changes(
-    a: Source, b: Source, left: Settings | None, right: Settings | None
+    a: Source, b: Source, left: ModelSpec | None, right: ModelSpec | None
 ) -> list[str]:
     pair = [ModelTokenizer(source.assets, source.metadata, source.path) for source in (a, b)]
     found = _changes("chat template", *(own.chat_templates for own in pair), show=False)
@@ -153,7 +151,7 @@ def _special(own: ModelTokenizer) -> Facts:
     return {"stop tokens": sorted(own.stop_tokens), **used}
 
 
-def _vocabulary(source: Source, own: ModelTokenizer, settings: Settings | None) -> Vocabulary:
+def _vocabulary(source: Source, own: ModelTokenizer, settings: ModelSpec | None) -> Vocabulary:
     if has_gguf_tokenizer(source.metadata) and not any(
         map(VOCABULARY_FILE.fullmatch, source.assets)
     ):

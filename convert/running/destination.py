@@ -26,8 +26,8 @@ from ...format.header import MAGIC
 from ...format.sinks import FileSink
 from ...format.wording import listed
 from ...native import system
+from ..source import Source
 from ..targets.output_plan import OutputPlan, PlannedFile
-from ..tensors import Source
 from .pipeline import Pipeline
 
 _ADD_FORCE = "choose another name, or add --force to replace it"

@@ -24,8 +24,8 @@ from ...format.wording import quoted
 from ...native import system
 from ..arrays.inputs import CrcSpans, Reader
 from ..arrays.lazy import LazyArray
-from ..quantizing.retyping import UnrepresentableError
-from ..tensors import Source
+from ..retyping import UnrepresentableError
+from ..source import Source
 from .crc import CrcLedger
 from .inflating import inflate
 from .tasks import Task
@@ -200,7 +200,8 @@ class Pipeline:
     @contextmanager
     def _reading(self, name: str, array: LazyArray) -> Iterator[Reader]:
         self._inflate(array.regions())
-        with Reader(self._inflated) as reader, naming_tensor(self._label, name):
+        given = self._sources[0].given_name(name)
+        with Reader(self._inflated) as reader, naming_tensor(self._label, given):
             yield reader
 
     def check_inputs(self) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ...format.inputs import InputFile, limits_lifted
-from ..tensors import Source
+from ..source import Source
 from . import container, safetensors, zipped
 from .bad_input import read_head, unrecognised
 from .distributed import dcp, deepspeed

@@ -16,7 +16,8 @@ from ..arrays.inputs import Reader
 from ..arrays.lazy import LazyArray
 from ..arrays.strided import row_major_strides, strided
 from ..arrays.tiled import JoinedBlocks, Untiled
-from ..tensors import Source, Tensor, element_dtype
+from ..source import Source
+from ..tensors import Tensor, element_dtype
 
 FORMAT = "llama-convert"
 

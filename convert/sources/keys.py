@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...format.errors import FETCH_AGAIN, FormatError
 from ...format.wording import A_FEW, listed, with_count
-from ..tensors import Source
+from ..source import Source
 
 EVERYTHING = "."
 

@@ -7,7 +7,7 @@ from ...format.gguf.codes import TYPES_ASSET
 from ...format.inputs import LIFT, InputFile, allowed
 from ...format.records import MAX_NAME_BYTES
 from ...format.specs import MAX_RANK, TensorSpec
-from ..tensors import Source
+from ..source import Source
 
 MAX_HEADER_BYTES = 100_000_000  # of safetensors, as in its own library; also of a shard index
 MAX_PICKLE_BYTES = 256 << 20

@@ -9,7 +9,8 @@ from ...format.errors import FETCH_AGAIN, UPGRADE
 from ...format.inputs import LIFT, InputFile, allowed
 from ...models.jsonfiles import parse_json_object
 from ..arrays.strided import strided
-from ..tensors import Source, Tensor
+from ..source import Source
+from ..tensors import Tensor
 from .limits import MAX_HEADER_BYTES, are_sizes, check_json_size, checked_shape
 
 # safetensors' name: our type. An F4 shape counts single values where ours counts pairs.

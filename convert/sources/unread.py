@@ -4,7 +4,7 @@ import re
 
 from ...format.inputs import InputFile
 from ...format.wording import counted
-from ..tensors import Source
+from ..source import Source
 from .bad_input import HEAD_BYTES
 
 # How a zip archive, a GGUF file, an .npy and the first pickle of a legacy checkpoint start.

@@ -2,7 +2,7 @@
 
 from ...format.inputs import InputFile
 from ...format.wording import listed
-from ..tensors import Source
+from ..source import Source
 from .archive import SIGNATURE, Archive
 from .keys import within_key
 from .numpy import npz

@@ -8,17 +8,18 @@ from pathlib import Path
 
 from ...format.errors import FormatError
 from ...format.wording import A_FEW, listed
-from ...models.binding import match, misfit, naming_of, stated_family
-from ...models.config import CONFIG, settings_for_shapes
-from ...models.gguf_metadata import ROPE_TENSORS, settings_from_gguf
+from ...models.binding import match, misfit, stated_family
+from ...models.config import CONFIG, spec_for_shapes
+from ...models.gguf_metadata import spec_from_gguf
+from ...models.guessing import TOKEN_EMBEDDING
 from ...models.meta import FIRST_QUERY, config_of, has_meta_names
 from ...models.naming import base_name, plain_name
 from ...models.roles import Role
+from ...models.rope import ROPE_TENSORS
 from ...models.tokenizers.files import TokenizerFiles
-from ..quantizing.conventions import TOKEN_EMBEDDING
+from ..source import Source
 from ..sources.folders.asset_names import MODULES, module_folders, parsed_json
 from ..sources.folders.assets import Folder
-from ..tensors import Source
 from .editing import json_asset
 
 _HEAD_CLASS = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
@@ -48,21 +49,20 @@ def what_is_lacking(source: Source) -> list[str]:
 
 def _against_settings(source: Source) -> tuple[str | None, bool]:
     """Return what a model of a known family lacks, and whether it is known to be whole."""
-    shapes = {name: tensor.model_shape for name, tensor in source.tensors.items()}
-    naming = naming_of(shapes, source.assets, source.metadata)
+    shapes, naming = source.shapes, source.naming
     if not naming or not any(map(naming.locate, shapes)):
         return None, False
     try:
         config = json_asset(source, CONFIG)
         if naming.kind == "gguf":
             weights = {name: shape for name, shape in shapes.items() if name not in ROPE_TENSORS}
-            settings = settings_from_gguf(source.metadata, weights, lambda name: [])
+            settings = spec_from_gguf(source.metadata, weights, lambda name: [])
         else:
             if naming.kind == "meta" and not stated_family(source.assets):
                 plain = {plain_name(name): shape for name, shape in shapes.items()}
                 translation = config_of(plain, source.assets, source.metadata, source.path)
                 config = translation.config if translation else {}
-            settings = settings_for_shapes(config)
+            settings = spec_for_shapes(config)
         found = match(settings, naming, shapes)
     except FormatError:  # what reads the settings refuses them; a copy need not
         return None, False

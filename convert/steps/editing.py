@@ -11,7 +11,7 @@ from typing import Any
 
 from ...format.errors import FormatError
 from ...format.gguf.codes import TYPES_ASSET
-from ...models.config import CONFIG, CONFIG_KEYS, settings_from_config
+from ...models.config import CONFIG, CONFIG_KEYS, spec_from_config
 from ...models.errors import UnsupportedModelError
 from ...models.families import FAMILIES
 from ...models.generation import (
@@ -25,16 +25,15 @@ from ...models.gguf_metadata import ARCHITECTURE_KEY
 from ...models.jsonfiles import parse_json_object
 from ...models.meta import KNOWN_PARAMS, PARAMS
 from ...models.sentence import CARRIED, MODULES
-from ...models.settings import Settings
+from ...models.spec import ModelSpec
 from ...models.tokenizers.files import stated_ids
 from ...models.tokenizers.vocabulary import Json
 from ...runtime.constraints import Constraints
 from ...runtime.sampling import Sampler
+from ..source import Source
 from ..sources.folders.assets import TEMPLATES_FOLDER
-from ..tensors import Source
 from .gguf_values import check_gguf_edits, check_spelling, gguf_value
 from .text_model import text_model
-from .translating import recognise_source
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _EDITABLE = (CONFIG, PARAMS, GENERATION_CONFIG, _TOKENIZER_CONFIG, *CARRIED)
@@ -43,7 +42,7 @@ _TOKENIZER_KEYS = ("bos_token", "eos_token", "pad_token", "model_max_length", "t
 _COUNT = re.compile(
     r"(vocab|hidden|intermediate)_size$|num_(hidden_layers|attention_heads)$|^max_position_embeddings$"
 )
-_ARCHITECTURES = "|".join({family.gguf.architecture for family in FAMILIES.values()})
+_ARCHITECTURES = "|".join({family.gguf.name for family in FAMILIES.values()})
 _GGUF_SETTING = re.compile(rf"({_ARCHITECTURES}|tokenizer|general\.sampling)\.")
 _GGUF_KEY = re.compile(rf"{_GGUF_SETTING.pattern}|sentence_transformers\.")
 _GGUF_TEMPLATE = "tokenizer.chat_template"
@@ -185,7 +184,7 @@ def _check_count(key: str, old: Any, new: Any) -> None:
 def _check_still_sound(before: Source, after: Source) -> None:
     def problem(source: Source) -> FormatError | None:
         try:
-            settings = recognise_source(text_model(source)).settings
+            settings = text_model(source).binding.spec
             decoding = generation_settings(source.assets, source.metadata, source.path)
             Constraints(decoding, (), settings.vocabulary, source.path)
             Sampler(temperature=1, settings=decoding, label=source.path)
@@ -205,9 +204,9 @@ def _check_still_sound(before: Source, after: Source) -> None:
 def _check_read(config: Json, edited: list[tuple[str, Json, str]]) -> None:
     """A number is read if the settings follow it when it changes."""
 
-    def settings() -> Settings | None:
+    def settings() -> ModelSpec | None:
         with suppress(FormatError):
-            return settings_from_config(config)
+            return spec_from_config(config)
         return None
 
     wanted = settings()

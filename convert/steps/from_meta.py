@@ -3,31 +3,29 @@
 import json
 from dataclasses import replace
 
-from ...format.errors import FormatError, printable
+from ...format.errors import FormatError
 from ...models.config import CONFIG
 from ...models.meta import PARAMS
 from ...models.naming import hugging_face_naming
 from ...models.tokenizers.files import has_vocabulary
 from ...models.tokenizers.from_meta import with_hugging_face_tokenizer
-from ..tensors import Source
-from .translating import recognise_source, translated
+from ..source import Source
+from .translating import translated
 
 
-def from_meta(source: Source) -> tuple[Source, list[str]]:
-    """Give the translated model, and notices of what had to be assumed."""
+def from_meta(source: Source) -> Source:
     if source.assets.keys().isdisjoint((PARAMS, CONFIG)):
         raise FormatError(
             f"{source.path}: it has Meta's names but no {PARAMS} to make a {CONFIG} from; "
             f"convert a folder that holds consolidated.00.pth and its {PARAMS}"
         )
-    binding = recognise_source(source)
-    settings, notices = binding.settings, list(binding.notices)
-    tensors = translated(source.tensors, binding, hugging_face_naming(settings.family))
-
+    binding = source.binding
+    source.notices.tell(*binding.notices)
+    arranged = translated(source, hugging_face_naming(binding.spec.family))
     assets = source.assets | {CONFIG: json.dumps(binding.config, indent=1).encode()}
     if not has_vocabulary(assets):
-        notices.append("the model has no tokenizer.model, so the folder has no tokenizer")
+        source.notices.tell("the model has no tokenizer.model, so the folder has no tokenizer")
     elif "tokenizer.json" not in assets:
-        assets = with_hugging_face_tokenizer(assets, settings.vocabulary, source.path)
+        assets = with_hugging_face_tokenizer(assets, binding.spec.vocabulary, source.path)
     assets.pop(PARAMS, None)  # with it beside them, some engines would expect Meta's names
-    return replace(source, tensors=tensors, assets=assets), list(map(printable, notices))
+    return replace(arranged, assets=assets)

@@ -14,8 +14,9 @@ from ...models.binding import has_gguf_names
 from ..arrays.inputs import Reader
 from ..arrays.lazy import Derived, LazyArray
 from ..arrays.views import Stacked
-from ..quantizing.retyping import cast, computed
-from ..tensors import Source, Tensor
+from ..retyping import cast, computed
+from ..source import Source
+from ..tensors import Tensor
 
 # Until April 2024, each of a mixture's experts was a tensor of its own.
 _ONE_EXPERT = re.compile(r"(blk\.[0-9]+\.ffn_(?:gate|up|down))\.([0-9]{1,6})\.weight")
@@ -34,8 +35,9 @@ def apply_gguf_scales(source: Source) -> Source:
             tensors[name], count = computed(scaled, BF16), count + 1
             del tensors[f"{module}.scale"]
             tensors.pop(f"{module}.input_scale", None)  # for engines that quantise activations
-    notices = [f"applied the scales of {counted(count, 'weight')}"] if count else []
-    return replace(source, tensors=tensors, notices=source.notices + notices)
+    if count:
+        source.notices.tell(f"applied the scales of {counted(count, 'weight')}")
+    return replace(source, tensors=tensors)
 
 
 @dataclass(frozen=True)

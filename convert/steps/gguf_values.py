@@ -13,7 +13,8 @@ from ...format.lazy import needs_extra
 from ...models.binding import recognise
 from ...models.config import CONFIG_KEYS
 from ...models.generation import SUPPRESSED_KEY
-from ...models.gguf_metadata import ARCHITECTURE_KEY, ROPE_TENSORS
+from ...models.gguf_metadata import ARCHITECTURE_KEY
+from ...models.rope import ROPE_TENSORS
 from ...models.sentence import CARRIED, GGUF_PREFIX
 from ...models.tokenizers.gguf_keys import ALL_STOPS, CLEAN_SPACES, PREFIX, TEMPLATE
 from ..tensors import Tensor

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...format.wording import with_count
 from ...models.binding import has_gguf_names, other_part, stated_family
-from ..tensors import Source
+from ..source import Source
 
 
 def text_model(source: Source) -> Source:

@@ -1,14 +1,13 @@
 """The steps that a conversion asks for, in the order that they need."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from ...format.container import StrPath
 from ...format.errors import FormatError
-from ..tensors import Source
+from ..source import Source
 from .adapters import Adapter, merge_adapter, note_if_adapter
 from .completeness import what_is_lacking
 from .editing import edit, set_chat_template
@@ -39,7 +38,7 @@ def transform(
     if lacks := what_is_lacking(source):
         if not partial:
             raise FormatError(f"{lacks[0]}. To convert only what is there, add --partial")
-        source = replace(source, warnings=source.warnings + lacks)
+        source.notices.warn(*lacks)
     if target == "gguf":
         source = stack_gguf_experts(text_model(source))
     return source, others

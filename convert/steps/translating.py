@@ -1,110 +1,96 @@
 """Giving a model's tensors the names and the arrangement of another format, lazily."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numpy as np
-
-from ...format.boxes import Box
-from ...format.dtypes import F32, Array
-from ...format.errors import FormatError
-from ...models.binding import Binding, recognise
+from ...format.dtypes import F32
+from ...models.moves import Interleave, Move, Reshape, Transpose
 from ...models.naming import Naming
 from ...models.translation import Part, Recipe, translate
-from ..arrays.inputs import Reader
-from ..arrays.lazy import Concatenated, Derived, Transposed
-from ..arrays.rotary import deinterleave_rows, interleave_rows
-from ..arrays.views import Member, Rows, Stacked
-from ..quantizing.retyping import as_floats, cast, unrounded_f32
-from ..tensors import Source, Tensor
+from ..arrays.lazy import Concatenated, Transposed
+from ..arrays.views import Interleaved, Mapped, Member, Reshaped, Rows, Stacked
+from ..retyping import as_floats, cast, computed, is_computed
+from ..source import Source
+from ..tensors import Tensor
 
 
-def recognise_source(source: Source) -> Binding:
-    """Find the model's family and settings, and check every tensor against them."""
-
-    def read(name: str) -> list[float]:
-        array = unrounded_f32(source.tensors[name]).array
-        with Reader() as reader:
-            return list(map(float, array.read_flat(0, array.shape[0], reader)))
-
-    shapes = {name: tensor.model_shape for name, tensor in source.tensors.items()}
-    binding = recognise(shapes, source.assets, source.metadata, source.path, read)
-    for name in binding.names.values():
-        dtype = source.tensors[name].dtype
-        if dtype.is_plain and not dtype.is_float:
-            raise FormatError(
-                f"{source.path}: '{name}' is {dtype}, not floating point; "
-                "start from the float model"
-            )
-    return binding
-
-
-def translated(
-    tensors: Mapping[str, Tensor], binding: Binding, target: Naming
-) -> dict[str, Tensor]:
-    """Quantised tensors keep their blocks, since only whole rows move.
+def translated(source: Source, target: Naming) -> Source:
+    """Quantised tensors keep their blocks wherever only whole blocks move.
 
     Parts of one result that differ in type become f32, which holds each of them exactly.
     """
-    as_multiplied = {
-        name: _transposed(tensors[name]) if binding.naming.is_transposed(slot) else tensors[name]
-        for slot, name in binding.names.items()
-    }
-    return {
-        name: _follow(recipe, as_multiplied, target)
-        for name, recipe in translate(binding, target).items()
-    }
+    recipes = translate(source.binding, target)
+    tensors = {name: _follow(recipe, source.tensors) for name, recipe in recipes.items()}
+    names = {recipe.slot: name for name, recipe in recipes.items()}
+    bound = replace(source.binding, naming=target, names=names, left_out=())
+    origins = {name: recipe.origins for name, recipe in recipes.items()}
+    return replace(source, tensors=tensors, bound=bound, origins=origins)
 
 
-def _follow(recipe: Recipe, tensors: Mapping[str, Tensor], target: Naming) -> Tensor:
-    members = [
-        [_part(part, tensors[part.name], target) for part in parts] for parts in recipe.parts
-    ]
-    types = {(part.dtype, part.multiplier) for parts in members for part in parts}
-    if len(types) > 1:
-        members = [[cast(part, F32) for part in parts] for parts in members]
+def _follow(recipe: Recipe, tensors: dict[str, Tensor]) -> Tensor:
+    members = [[_part(part, tensors[part.name]) for part in parts] for parts in recipe.parts]
+    pieces = [piece for parts in members for piece in parts]
+    is_alike = len({(piece.dtype, piece.multiplier, piece.transposed) for piece in pieces}) == 1
+    in_f32 = pieces[1:] and (not is_alike or any(map(is_computed, pieces)) or pieces[0].transposed)
+    if in_f32:
+        members = [[cast(piece, F32) for piece in parts] for parts in members]
+    axis = len(pieces[0].shape) + recipe.parts[0][0].axis
     arrays = [
-        parts[0].array
-        if len(parts) == 1
-        else Concatenated(tuple(part.array for part in parts), _output_axis(parts[0]))
+        Concatenated(tuple(piece.array for piece in parts), axis) if parts[1:] else parts[0].array
         for parts in members
     ]
+    tensor = replace(
+        members[0][0], array=Stacked(arrays[0], tuple(arrays)) if arrays[1:] else arrays[0]
+    )
+    tensor = computed(tensor.array, pieces[0].dtype) if in_f32 and is_alike else tensor
+    for move in recipe.moves:
+        tensor = _moved(tensor, move)
     # A mixture may have one expert, and GGUF stores a matrix of one row as a vector.
-    lacks_an_axis = len(arrays[0].shape) < len(recipe.shape)
-    array = Stacked(arrays[0], tuple(arrays)) if lacks_an_axis else arrays[0]
-    tensor = replace(members[0][0], array=array)
-    if recipe.add:
-        shifted = Tensor(F32, _Shifted(unrounded_f32(tensor).array, recipe.add))
-        tensor = cast(shifted, tensor.dtype) if tensor.dtype.is_plain else shifted
-    return _transposed(tensor) if recipe.transpose else tensor
+    if len(tensor.shape) < len(recipe.shape):
+        return replace(tensor, array=Stacked(tensor.array, (tensor.array,)))
+    return tensor
 
 
-def _part(part: Part, tensor: Tensor, target: Naming) -> Tensor:
-    if tensor.transposed or (part.rows and len(tensor.shape) == 1):
-        tensor = as_floats(tensor)  # its blocks run across the outputs
+def _part(part: Part, tensor: Tensor) -> Tensor:
+    if is_computed(tensor):
+        return computed(_part(part, as_floats(tensor)).array, tensor.dtype)
     if part.expert is not None:
         tensor = replace(tensor, array=Member(tensor.array, part.expert))
+    for move in part.before:
+        tensor = _moved(tensor, move)
     if part.rows is not None:
-        tensor = replace(tensor, array=Rows(tensor.array, part.rows, _output_axis(tensor)))
-    if not part.reorder_heads:
-        return tensor
-    reorder = interleave_rows if target.adjacent_pairs else deinterleave_rows
-    return reorder(tensor, part.reorder_heads)
+        if tensor.transposed or part.axis == -1:  # its blocks run across the outputs
+            tensor = as_floats(tensor)
+        tensor = replace(tensor, array=Rows(tensor.array, part.rows, len(tensor.shape) + part.axis))
+    for move in part.after:
+        tensor = _moved(tensor, move)
+    return tensor
 
 
-def _output_axis(tensor: Tensor) -> int:
-    return max(len(tensor.shape) - 2, 0)
-
-
-def _transposed(tensor: Tensor) -> Tensor:
-    if tensor.dtype.is_quantized:
-        return replace(tensor, transposed=not tensor.transposed)
-    return replace(tensor, array=Transposed(tensor.array))
-
-
-@dataclass(frozen=True)
-class _Shifted(Derived):
-    offset: float
-
-    def read_into(self, box: Box, out: Array, reader: Reader) -> None:
-        np.add(self.inner.read(box, reader), np.float32(self.offset), out=out)
+def _moved(tensor: Tensor, move: Move) -> Tensor:
+    if is_computed(tensor):
+        return computed(_moved(as_floats(tensor), move).array, tensor.dtype)
+    array, block = tensor.array, tensor.dtype.block_elements
+    match move:
+        case Transpose() if tensor.dtype.is_quantized:
+            return replace(tensor, transposed=not tensor.transposed)
+        case Transpose():
+            return replace(
+                tensor, array=array.inner if isinstance(array, Transposed) else Transposed(array)
+            )
+        case Interleave() | Reshape() if tensor.transposed:
+            pass
+        case Interleave(axis=-1):
+            if not any(
+                n % block for n in (move.start, *(size // move.groups for size in move.sizes))
+            ):
+                sizes = tuple(size // block for size in move.sizes)
+                move = replace(move, sizes=sizes, start=move.start // block)
+                return replace(tensor, array=Interleaved(array, move))
+        case Interleave():
+            return replace(tensor, array=Interleaved(array, move))
+        case Reshape(old, new):
+            if block == 1 or old[-1] == new[-1]:
+                return replace(tensor, array=Reshaped(array, (*new[:-1], new[-1] // block)))
+        case _:
+            return computed(Mapped(cast(tensor, F32).array, move), tensor.dtype)
+    return _moved(as_floats(tensor), move)  # its blocks cannot stay whole

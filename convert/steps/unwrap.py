@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from ...format.errors import FormatError, printable
-from ...models.binding import naming_of
+from ...format.errors import FormatError
 from ...models.naming import plain_name
-from ..tensors import Source
+from ..source import Source
 
 
-def unwrap(source: Source) -> tuple[Source, list[str]]:
-    """Give the model under its plain names, and a notice if any changed."""
-    is_known = naming_of(source.tensors, source.assets, source.metadata) is not None
+def unwrap(source: Source) -> Source:
+    """Return the model under its plain names."""
+    is_known = source.naming is not None
     originals: dict[str, str] = {}
     for name in source.tensors:
         first = originals.setdefault(plain_name(name, inner_modules=is_known), name)
@@ -21,8 +20,9 @@ def unwrap(source: Source) -> tuple[Source, list[str]]:
             )
     changed = [(old, new) for new, old in originals.items() if old != new]
     if not changed:
-        return source, []
-    old, new = map(printable, changed[0])
+        return source
+    old, new = changed[0]
     tensors = {new: source.tensors[old] for new, old in originals.items()}
-    notice = f"took the wrappers out of {len(changed)} names: '{old}' is now '{new}'"
-    return replace(source, tensors=tensors), [notice]
+    source.notices.tell(f"took the wrappers out of {len(changed)} names: '{old}' is now '{new}'")
+    origins = {new: [old] for new, old in originals.items()}
+    return replace(source, tensors=tensors, origins=origins)

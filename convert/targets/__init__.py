@@ -1,6 +1,7 @@
-"""The output formats: a module each, with `plan(source, request) -> OutputPlan`.
+"""The output formats: a module each.
 
-The source that `plan` gets already has the types that the user asked for.
+A target first arranges the source, under its own names and before any type is chosen. With that
+it returns the function that plans the output, once the tensors have their types.
 """
 
 import os
@@ -12,19 +13,26 @@ from ...format.container import StrPath
 from ...format.dtypes import DTYPES, F16, F32, DType
 from ...format.wording import listed
 from ..quantizing.type_names import TYPE_NAMES
-from ..tensors import Source
+from ..source import Source
 from . import container, gguf, hf, marian, npz, safetensors
-from .output_plan import OutputPlan, Request
+from .output_plan import Planner, Request
 
 OURS = "llama-convert"
-TARGETS: dict[str, Callable[[Source, Request], OutputPlan]] = {
-    OURS: container.plan,
-    "safetensors": safetensors.plan,
-    "hf": hf.plan,
-    "gguf": gguf.plan,
-    "npz": npz.plan,
-    "marian": marian.plan_upstream,
-    "bergamot": marian.plan_fork,
+Target = Callable[[Source, Request], tuple[Source, Planner]]
+
+
+def _as_it_is(plan: Planner) -> Target:
+    return lambda source, request: (source, plan)
+
+
+TARGETS: dict[str, Target] = {
+    OURS: _as_it_is(container.plan),
+    "safetensors": _as_it_is(safetensors.plan),
+    "hf": hf.arrange,
+    "gguf": gguf.arrange,
+    "npz": _as_it_is(npz.plan),
+    "marian": _as_it_is(marian.plan_upstream),
+    "bergamot": _as_it_is(marian.plan_fork),
 }
 _BY_SUFFIX = {".safetensors": "safetensors", ".gguf": "gguf", ".npz": "npz"}
 # Names that other programs open, and would fail on if the file were one of ours.

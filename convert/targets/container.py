@@ -9,13 +9,14 @@ from ...format.placement import FilePlan
 from ...format.records import PROVENANCE_ASSET, Entry
 from ...format.sinks import Sink, write_piece
 from ...format.specs import TensorSpec
+from ...models.guessing import forward_order
 from ..arrays.inputs import Reader
 from ..provenance import encode_provenance
 from ..reports.notices import padding_notices
 from ..running.tasks import Task
+from ..source import Source
 from ..steps.editing import with_edits
-from ..tensors import Source, Tensor
-from .ordering import forward_order
+from ..tensors import Tensor
 from .output_plan import OutputPlan, PlannedFile, Request
 
 
@@ -43,7 +44,8 @@ def plan(source: Source, request: Request) -> OutputPlan:
     )
     tasks = [_Store(e.name, tensors[e.name].array, e.spec, offset) for e, offset in file.owners()]
     planned = PlannedFile(file.size, tasks, file.finish, lambda _, digests: file.note(digests))
-    return OutputPlan(tensors, [planned], padding_notices(tensors))
+    source.notices.tell(*padding_notices(tensors))
+    return OutputPlan(tensors, [planned])
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,17 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from ...format.dtypes import F32
-from ...format.errors import FormatError, printable
+from ...format.errors import FormatError
 from ...format.sinks import Sink
-from ..quantizing.retyping import cast
 from ..reports.notices import some_tensors
-from ..tensors import Source, Tensor
+from ..retyping import cast
+from ..source import Source
+from ..tensors import Tensor
 
 
 def storable_tensors(
     source: Source, format_name: str, holds: Callable[[str, Tensor], bool]
-) -> tuple[dict[str, Tensor], list[str]]:
+) -> dict[str, Tensor]:
     """Make f32 of each real-valued tensor that the format cannot hold, and say so."""
     tensors = dict(source.tensors)
     changed = defaultdict(list)
@@ -29,12 +30,12 @@ def storable_tensors(
             )
         tensors[name] = cast(tensor, F32)
         changed[tensor.dtype].append(name)
-    notices = [
-        f"{'widened' if dtype.is_float else 'dequantised'} from {dtype} to f32, since "
-        f"{format_name} cannot hold it: {some_tensors(names)}"
-        for dtype, names in changed.items()
-    ]
-    return tensors, notices
+    for dtype, names in changed.items():
+        source.notices.tell(
+            f"{'widened' if dtype.is_float else 'dequantised'} from {dtype} to f32, since "
+            f"{format_name} cannot hold it: {some_tensors(names)}"
+        )
+    return tensors
 
 
 def encode_name(source: Source, name: str, format_name: str, limit: int) -> bytes:
@@ -55,11 +56,9 @@ def unusable_name(source: Source, name: str, format_name: str) -> FormatError:
     )
 
 
-def omission_notices(format_name: str, assets: list[str], *, metadata: bool) -> list[str]:
-    omitted = [*map(printable, assets), *(["the metadata"] if metadata else [])]
-    if not omitted:
-        return []
-    return [f"not written, since {format_name} has no place for it: {', '.join(omitted)}"]
+def tell_omissions(source: Source, format_name: str, assets: list[str], *, metadata: bool) -> None:
+    if omitted := ", ".join([*assets, *(["the metadata"] if metadata else [])]):
+        source.notices.tell(f"not written, since {format_name} has no place for it: {omitted}")
 
 
 def write_bytes(contents: Mapping[int, bytes], sink: Sink) -> None:

@@ -11,8 +11,10 @@ from ...format.filenames import stays_inside
 from ...models.binding import has_gguf_names
 from ...models.jsonfiles import parse_json_object
 from ...models.meta import has_meta_names
+from ...models.naming import plain_name
 from ..provenance import METADATA_KEY, encode_provenance
 from ..quantizing.conventions import is_marian
+from ..source import Source
 from ..sources.folders.asset_names import (
     MODULES,
     TEMPLATES_FOLDER,
@@ -24,9 +26,9 @@ from ..steps.editing import edit_files
 from ..steps.from_gguf import from_gguf
 from ..steps.from_meta import from_meta
 from ..steps.unwrap import unwrap
-from ..tensors import Source, Tensor
+from ..tensors import Tensor
 from . import safetensors
-from .output_plan import OutputPlan, Request
+from .output_plan import OutputPlan, Planner, Request
 from .shards import shard_name, shard_pattern
 
 _STEM, _SUFFIX, _CONFIG = "model", ".safetensors", "config.json"
@@ -39,19 +41,25 @@ _WEIGHTS_KEY = "transformers_weights"  # names a file to open in place of model.
 _TORCH_FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 
-def plan(source: Source, request: Request) -> OutputPlan:
-    source, notices = unwrap(source)
+def arrange(source: Source, request: Request) -> tuple[Source, Planner]:
     if has_gguf_names(source.tensors, source.metadata):
-        source, notices = from_gguf(source)
-    elif has_meta_names(source.tensors):
-        source, notices = from_meta(source)
-    _check_openable(source)
-    source, _ = edit_files(source, request.metadata, "hf")  # the files may be new
-    tensors, widened = safetensors.storable(source)
+        arranged = from_gguf(source)
+    else:
+        is_metas = has_meta_names(set(map(plain_name, source.tensors)))
+        arranged = from_meta(source) if is_metas else unwrap(source)
+    _check_openable(arranged)
+    source, _ = edit_files(arranged, request.metadata, "hf")  # the files may be new
+    return source, _plan
+
+
+def _plan(source: Source, request: Request) -> OutputPlan:
+    tensors = safetensors.storable(source)
     companions = _companions(source)
     companions[_CONFIG] = _truthful_config(source, tensors, request)
     if omitted := [printable(name) for name in source.assets if name not in companions]:
-        notices.append(f"not written, since the name is unsafe in a folder: {', '.join(omitted)}")
+        source.notices.tell(
+            f"not written, since the name is unsafe in a folder: {', '.join(omitted)}"
+        )
 
     metadata = source.metadata | {"format": "pt"}
     if request.provenance:
@@ -59,8 +67,7 @@ def plan(source: Source, request: Request) -> OutputPlan:
     source = replace(source, metadata=metadata)
     shards = [list(tensors)]
     if request.max_shard_size is not None:
-        shards, oversized = safetensors.split(source, tensors, request.max_shard_size)
-        notices += oversized
+        shards = safetensors.split(source, tensors, request.max_shard_size)
     if len(shards) == 1:
         files = {_STEM + _SUFFIX: shards[0]}
     else:
@@ -70,7 +77,7 @@ def plan(source: Source, request: Request) -> OutputPlan:
         safetensors.plan_file(source, {name: tensors[name] for name in names}, file)
         for file, names in files.items()
     ]
-    return OutputPlan(tensors, planned, notices + widened, True, companions, _belongs_to_a_model)
+    return OutputPlan(tensors, planned, True, companions, _belongs_to_a_model)
 
 
 def _index(tensors: dict[str, Tensor], files: dict[str, list[str]]) -> bytes:

@@ -20,8 +20,9 @@ from ..marian import layout as marian
 from ..marian.alphas import alpha_tensor
 from ..marian.layout import ITEM_ALIGNMENT, ItemType
 from ..running.tasks import Copy, Task
-from ..tensors import Source, Tensor
-from .exporting import encode_name, omission_notices, storable_tensors, write_bytes
+from ..source import Source
+from ..tensors import Tensor
+from .exporting import encode_name, storable_tensors, tell_omissions, write_bytes
 from .output_plan import OutputPlan, PlannedFile, Request
 
 # Where two codes mean the same, the first.
@@ -72,7 +73,7 @@ def config_item(source: Source, alignment: int = 1) -> dict[str, Tensor]:
 
 
 def _plan(source: Source, request: Request, dialect: _Dialect) -> OutputPlan:
-    tensors, notices = storable_tensors(source, "Marian", dialect.holds)
+    tensors = storable_tensors(source, "Marian", dialect.holds)
     for name, tensor in source.tensors.items():
         if tensor.dtype.has_alpha:
             for item in marian.alpha_names(name):
@@ -97,9 +98,9 @@ def _plan(source: Source, request: Request, dialect: _Dialect) -> OutputPlan:
             small_writes[offset + tensor.nbytes] = marian.MULTIPLIER.pack(tensor.multiplier)
         offset += dialect.data_length(name, tensor)
 
-    notices += _usage_notices(source, request, items)
+    _tell_usage(source, request, items)
     file = PlannedFile(offset, tasks, partial(write_bytes, small_writes))
-    return OutputPlan(tensors, [file], notices)
+    return OutputPlan(tensors, [file])
 
 
 def _header(source: Source, items: dict[str, Tensor], dialect: _Dialect) -> bytes:
@@ -120,16 +121,17 @@ def _header(source: Source, items: dict[str, Tensor], dialect: _Dialect) -> byte
     return table + marian.PADDING_LENGTH.pack(padding) + bytes(padding)
 
 
-def _usage_notices(source: Source, request: Request, items: dict[str, Tensor]) -> list[str]:
+def _tell_usage(source: Source, request: Request, items: dict[str, Tensor]) -> None:
     others = [name for name in source.assets if name != marian.CONFIG]
-    notices = omission_notices("Marian", others, metadata=bool(source.metadata))
+    tell_omissions(source, "Marian", others, metadata=bool(source.metadata))
     if marian.CONFIG not in items:
-        notices.append(f"the model has no {marian.CONFIG}, so Marian must be given its settings")
+        source.notices.tell(
+            f"the model has no {marian.CONFIG}, so Marian must be given its settings"
+        )
     if not request.label.endswith(".bin"):
-        notices.append("Marian opens this file only if its name ends in .bin")
+        source.notices.tell("Marian opens this file only if its name ends in .bin")
     if request.layout != "portable" and not any(item.dtype.in_planes for item in items.values()):
-        notices.append("the layout changed nothing, since no tensor has an intgemm type")
-    return notices
+        source.notices.tell("the layout changed nothing, since no tensor has an intgemm type")
 
 
 @dataclass(frozen=True)

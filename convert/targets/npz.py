@@ -11,8 +11,9 @@ from zlib_ng import zlib_ng
 from ...format.sinks import Sink
 from ..marian import layout as marian
 from ..running.tasks import Copy
-from ..tensors import Source, Tensor
-from .exporting import encode_name, omission_notices, storable_tensors, unusable_name, write_bytes
+from ..source import Source
+from ..tensors import Tensor
+from .exporting import encode_name, storable_tensors, tell_omissions, unusable_name, write_bytes
 from .marian import config_item
 from .output_plan import OutputPlan, PlannedFile, Request
 
@@ -68,9 +69,9 @@ class _Member:
 
 
 def plan(source: Source, request: Request) -> OutputPlan:
-    tensors, notices = storable_tensors(source, ".npz", _holds)
+    tensors = storable_tensors(source, ".npz", _holds)
     others = [name for name in source.assets if name != marian.CONFIG]
-    notices += omission_notices(".npz", others, metadata=bool(source.metadata))
+    tell_omissions(source, ".npz", others, metadata=bool(source.metadata))
     members: dict[str, _Member] = {}
     tasks, offset = [], 0
     for name, tensor in (config_item(source) | tensors).items():
@@ -96,7 +97,7 @@ def plan(source: Source, request: Request) -> OutputPlan:
         write_bytes({offset: _directory(list(members.values()), offset)}, sink)
 
     size = offset + len(_directory(list(members.values()), offset))
-    return OutputPlan(tensors, [PlannedFile(size, tasks, finish, extend_crc)], notices)
+    return OutputPlan(tensors, [PlannedFile(size, tasks, finish, extend_crc)])
 
 
 def _holds(name: str, tensor: Tensor) -> bool:

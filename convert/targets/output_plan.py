@@ -6,6 +6,7 @@ from typing import Any
 
 from ...format.sinks import Sink
 from ..running.tasks import Task
+from ..source import Source
 from ..tensors import Tensor
 
 
@@ -17,7 +18,6 @@ class Request:
     file_type: str | None = None  # the name of the mix of types, such as "q4_k_m"
     max_shard_size: int | None = None  # bytes
     metadata: Mapping[str, Any] = field(default_factory=dict)  # to set in the target's own way
-    from_gguf: bool = False  # the model has GGUF's own names and keys already
     provenance: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -38,14 +38,15 @@ class OutputPlan:
 
     tensors: dict[str, Tensor]  # as they will be written
     files: list[PlannedFile]
-    notices: list[str] = field(default_factory=list)
     is_folder: bool = False  # otherwise named files lie beside the output's path
     companions: dict[str, bytes] = field(default_factory=dict)  # small files, by relative path
     # Whether an existing file of this relative path would be taken for part of the new model.
     supersedes: Callable[[str], object] = lambda name: False
-    # Where the format's own engine will compute otherwise, and no file can mend that.
-    differences: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files) + sum(map(len, self.companions.values()))
+
+
+# Plans the output for an arranged source whose tensors have got their types.
+Planner = Callable[[Source, Request], OutputPlan]

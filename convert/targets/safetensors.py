@@ -9,10 +9,11 @@ from typing import Any
 from ...format.errors import FormatError
 from ...format.specs import ALIGNMENT, round_up
 from ..running.tasks import Copy
+from ..source import Source
 from ..sources.limits import MAX_HEADER_BYTES
 from ..sources.safetensors import SAFETENSORS_DTYPES
-from ..tensors import Source, Tensor
-from .exporting import omission_notices, storable_tensors, unusable_name, write_bytes
+from ..tensors import Tensor
+from .exporting import storable_tensors, tell_omissions, unusable_name, write_bytes
 from .output_plan import OutputPlan, PlannedFile, Request
 from .shards import split_by_size
 
@@ -22,13 +23,13 @@ _LENGTH = struct.Struct("<Q")
 
 
 def plan(source: Source, request: Request) -> OutputPlan:
-    tensors, notices = storable(source)
-    notices += omission_notices("safetensors", list(source.assets), metadata=False)
+    tensors = storable(source)
+    tell_omissions(source, "safetensors", list(source.assets), metadata=False)
     source = replace(source, metadata={**source.metadata, **request.metadata})
-    return OutputPlan(tensors, [plan_file(source, tensors)], notices)
+    return OutputPlan(tensors, [plan_file(source, tensors)])
 
 
-def storable(source: Source) -> tuple[dict[str, Tensor], list[str]]:
+def storable(source: Source) -> dict[str, Tensor]:
     if _METADATA in source.tensors:
         raise unusable_name(source, _METADATA, "safetensors")
     return storable_tensors(source, "safetensors", _holds)
@@ -49,16 +50,14 @@ def plan_file(source: Source, tensors: dict[str, Tensor], name: str | None = Non
     return PlannedFile(len(header) + size, tasks, partial(write_bytes, {0: header}), name=name)
 
 
-def split(
-    source: Source, tensors: dict[str, Tensor], limit: int
-) -> tuple[list[list[str]], list[str]]:
-    """Give the names in each shard, and notices. No offset has more digits than the limit."""
+def split(source: Source, tensors: dict[str, Tensor], limit: int) -> list[list[str]]:
+    """Return the names in each shard. No offset has more digits than the limit."""
     sizes = {
         name: tensor.nbytes + len(json.dumps({name: _entry(source, name, tensor, limit)}))
         for name, tensor in tensors.items()
     }
     overhead = len(_header(source, {})) + ALIGNMENT
-    return split_by_size(sizes, limit, overhead, overhead)
+    return split_by_size(source.notices, sizes, limit, overhead, overhead)
 
 
 def _holds(name: str, tensor: Tensor) -> bool:

@@ -4,12 +4,13 @@ import re
 from collections.abc import Mapping
 
 from ..reports.notices import some_tensors
+from ..source import Notices
 
 
 def split_by_size(
-    sizes: Mapping[str, int], limit: int, first_overhead: int, overhead: int
-) -> tuple[list[list[str]], list[str]]:
-    """Give the names in each shard, in order, and a notice of what cannot keep to the limit.
+    notices: Notices, sizes: Mapping[str, int], limit: int, first_overhead: int, overhead: int
+) -> list[list[str]]:
+    """Return the names in each shard, in order, and tell of what cannot keep to the limit.
 
     `sizes` include each tensor's entry in the header; the overheads are the rest of a header.
     """
@@ -23,12 +24,11 @@ def split_by_size(
         shards[-1].append(name)
         used += size
     oversized = [name for name, size in sizes.items() if overhead + size > limit]
-    notices = []
     if oversized:
-        notices.append(f"over --max-shard-size, as tensors are not cut: {some_tensors(oversized)}")
+        notices.tell(f"over --max-shard-size, as tensors are not cut: {some_tensors(oversized)}")
     if first_overhead > limit:
-        notices.append("the first shard is over --max-shard-size, as the metadata is not cut")
-    return shards, notices
+        notices.tell("the first shard is over --max-shard-size, as the metadata is not cut")
+    return shards
 
 
 def shard_name(stem: str, number: int, count: int, suffix: str) -> str:

@@ -19,7 +19,7 @@ from transformers.utils import logging
 from ...format.errors import FormatError, printable
 from ...models import meta as meta_llama
 from ...models.binding import has_gguf_names, recognise
-from ...models.gguf_configs import config_for_gguf
+from ...models.differences import config_for_gguf
 from ...models.naming import hugging_face_naming, plain_name
 from ...models.translation import Recipe, translate
 from ..model import Model
@@ -160,8 +160,8 @@ def _translate(
     for notice in binding.notices:
         warnings.warn(printable(f"{model._label}: {notice}"), stacklevel=_CALLER_OF_LOAD_MODEL)
     if config is None:
-        config = config_for_gguf(binding.settings, model.metadata, model._label)
-    naming = hugging_face_naming(binding.settings.family, stacked=True)
+        config = config_for_gguf(binding.spec, model.metadata, model._label)
+    naming = hugging_face_naming(binding.spec.family, stacked=True)
     return Description(config, translate(binding, naming))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...format.errors import FormatError
-from ...models.meta import hugging_face_row_order
+from ...models.moves import Interleave, Move, Reshape, Transpose
 from ...models.naming import plain_name
 from ...models.translation import Part, Recipe
 from ..model import Model
@@ -56,36 +56,52 @@ def translated(
 
 
 def _follow(recipe: Recipe, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-    if len(recipe.shape) == 3:  # experts in a module that only transformers can run
-        members = [[dense(tensors[part.name]) for part in parts] for parts in recipe.parts]
-        stacks = [torch.cat(member, dim=-2) for member in members]
-        return torch.stack(stacks).reshape(recipe.shape)
-    parts = [_part(part, tensors[part.name], dtype) for part in recipe.parts[0]]
-    weight = parts[0]
-    if len(parts) > 1 and weight.ndim == 1:
-        weight = torch.cat(parts)
-    elif len(parts) > 1:
-        joined = JoinedRows(recipe.parts[0][0].name, [part.to(dtype) for part in parts])
-        weight = LazyWeight(joined, dtype)
-    if recipe.add:
-        weight = weight.float() + recipe.add
-    if weight.ndim < len(recipe.shape):  # GGUF stores a matrix of one row as a vector
-        weight = weight[None]
-    return weight.t() if recipe.transpose else weight
+    name, members = recipe.parts[0][0].name, []
+    for parts in recipe.parts:
+        pieces = [_part(part, tensors[part.name], dtype) for part in parts]
+        if len(pieces) == 1:
+            members += pieces
+        elif pieces[0].ndim == len(recipe.shape) == 2 and not recipe.slot.bias:
+            members.append(
+                LazyWeight(JoinedRows(name, [piece.to(dtype) for piece in pieces]), dtype)
+            )
+        else:
+            members.append(torch.cat(list(map(dense, pieces)), dim=-1 if recipe.slot.bias else -2))
+    # Stacks are for experts in a module that only transformers can run.
+    weight = torch.stack(list(map(dense, members))) if members[1:] else members[0]
+    for move in recipe.moves:
+        weight = _moved(name, weight, move, dtype)
+    weight = dense(weight) if len(recipe.shape) == 3 else weight
+    # GGUF stores a matrix of one row as a vector, and a mixture may have one expert.
+    return weight[None] if weight.ndim < len(recipe.shape) else weight
 
 
 def _part(part: Part, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if part.rows is None and not part.reorder_heads:
-        return tensor
-    wanted = part.rows or range(len(tensor))
-    if not part.reorder_heads and not isinstance(tensor, LazyWeight):
-        return tensor[wanted.start : wanted.stop]
-    rows = torch.arange(wanted.start, wanted.stop)
-    if part.reorder_heads:
-        rows = rows[torch.from_numpy(hugging_face_row_order(len(rows), part.reorder_heads))]
-    if tensor.ndim == 1:
-        return tensor[rows]
-    return LazyWeight(SelectedRows(part.name, tensor.to(dtype), rows), dtype)
+    tensor = tensor if part.expert is None else dense(tensor)[part.expert]
+    for move in part.before:
+        tensor = _moved(part.name, tensor, move, dtype)
+    if part.rows is not None and isinstance(tensor, LazyWeight) and tensor.ndim == 2:
+        rows = torch.arange(part.rows.start, part.rows.stop)
+        tensor = LazyWeight(SelectedRows(part.name, tensor.to(dtype), rows), dtype)
+    elif part.rows is not None:
+        tensor = dense(tensor).narrow(part.axis, part.rows.start, len(part.rows))
+    for move in part.after:
+        tensor = _moved(part.name, tensor, move, dtype)
+    return tensor
+
+
+def _moved(name: str, tensor: Tensor, move: Move, dtype: torch.dtype) -> Tensor:
+    match move:
+        case Interleave(axis=axis):
+            order = torch.from_numpy(move.order(tensor.shape[axis]))
+            if (axis, tensor.ndim) == (-2, 2):
+                return LazyWeight(SelectedRows(name, tensor.to(dtype), order), dtype)
+            return dense(tensor).index_select(axis, order)
+        case Transpose():
+            return tensor.t() if tensor.ndim == 2 else dense(tensor).mT
+        case Reshape():
+            return dense(tensor).reshape(move.new)
+    return torch.from_numpy(move.apply(dense(tensor).float().numpy()))
 
 
 def keep_half_floats(weights: Mapping[str, Tensor], skeleton: Any) -> dict[str, Tensor]:

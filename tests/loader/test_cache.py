@@ -60,7 +60,7 @@ def test_nothing_is_written_unless_needed(path, tmp_path):
     load(tmp_path / "floats.bin", "avx2", cache_dir=folder)
     load(path, "portable", cache_dir=folder)
     load(path, "avx2", reorder="memory", cache_dir=folder)
-    assert not folder.exists()
+    assert all(file.suffix == ".checked" for file in folder.glob("*"))
 
 
 def test_copies_and_other_layouts_share_one_variant(path, tmp_path, expected, builds):

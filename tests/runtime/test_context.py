@@ -110,7 +110,7 @@ def test_ctrl_c_stops_a_long_prompt(tmp_path, request):
     before = saved(context)
 
     def interrupt():
-        while context._cache.length <= 5:
+        while context._state.length <= 5:
             time.sleep(0.001)
         _thread.interrupt_main()
 
@@ -171,12 +171,12 @@ def test_state_of_other_weights_or_settings_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "metadata", "message"),
     [
-        ({}, {"llama_convert.context": 2}, "later release"),
+        ({}, {"llama_convert.context": 3}, "later release"),
         ({}, {"settings": "0"}, "other settings"),
         ({}, {"cached": 6}, "do not fit"),
         ({}, {"cached": "5"}, "do not fit"),
         ({"tokens": np.full(5, VOCABULARY, np.int32)}, {}, "do not fit"),
-        ({"keys.0": np.zeros(1 << 16, np.float16)}, {}, "do not fit"),
+        ({"keys.0.0": np.zeros(1 << 16, np.float16)}, {}, "do not fit"),
     ],
 )
 def test_state_that_was_edited_is_refused(decoder, arrays, metadata, message, tmp_path):

@@ -42,6 +42,10 @@ SETTINGS = {
     "window": ("mistral", {"sliding_window": 5}),
     "window in later layers": ("qwen3", QWEN_WINDOW),
     "experts not renormalised": ("qwen3_moe", {"norm_topk_prob": False}),
+    "dense layers by number": ("qwen3_moe", {"mlp_only_layers": [0]}),
+    "dense layers by step": ("qwen2_moe", {"decoder_sparse_step": 2, "num_hidden_layers": 3}),
+    "convolutions with biases": ("lfm2", {"conv_bias": True, "conv_L_cache": 5}),
+    "a convolution last": ("lfm2", {"full_attn_idxs": [0], "block_auto_adjust_ff_dim": False}),
     "stacked experts": ("mixtral", {"fused": True}),
 }
 

@@ -7,9 +7,8 @@ import numpy as np
 from llama_convert.convert import convert
 from llama_convert.format import save
 from llama_convert.models.binding import slots, stored_shape
-from llama_convert.models.config import settings_from_config
+from llama_convert.models.config import spec_from_config
 from llama_convert.models.naming import hugging_face_naming
-from llama_convert.models.roles import NORMS
 
 VOCABULARY = 96
 SHAPE = {
@@ -35,13 +34,13 @@ def random_tokens(count, seed=0):
 
 
 def random_tensors(config, seed=0):
-    settings, rng = settings_from_config(config), np.random.default_rng(seed)
-    naming, tensors = hugging_face_naming(settings.family), {}
-    for slot in slots(settings, naming.names, numbered=naming.numbers_experts()):
+    spec, rng = spec_from_config(config), np.random.default_rng(seed)
+    naming, tensors = hugging_face_naming(spec.family), {}
+    for slot in slots(spec, naming, numbered=naming.numbers_experts()):
         # Normal variates go through libm, so they could differ between platforms.
-        values = rng.integers(-1000, 1001, stored_shape(settings, naming, slot)) / 4096
-        is_scale = slot.role in NORMS and not slot.bias
-        tensors[naming.name(slot)] = np.float32(values + is_scale * (1 - naming.norm_offset))
+        values = rng.integers(-1000, 1001, stored_shape(spec, naming, slot)) / 4096
+        is_scale = spec.weight(slot).kind == "norm" and not slot.bias
+        tensors[naming.name(slot)] = np.float32(values + (is_scale and not naming.norms_add_one))
     return tensors
 
 

@@ -104,6 +104,10 @@ FAMILY_ROWS = {
     "smollm3": ("SmolLM3ForCausalLM", SHAPE | {"num_hidden_layers": 4}),
     "granite": ("GraniteForCausalLM", SHAPE | _GRANITE),
     "granitemoe": ("GraniteMoeForCausalLM", SHAPE | _GRANITE | _MIXTURE | {"num_local_experts": 4}),
+    "lfm2": (
+        "Lfm2ForCausalLM",
+        SHAPE | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 32},
+    ),
     "gpt2": (
         "GPT2LMHeadModel",
         {key: value for key, value in _NO_KEY_HEADS.items() if key != "intermediate_size"},

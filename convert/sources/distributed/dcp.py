@@ -15,7 +15,8 @@ from ....format.errors import FormatError
 from ....format.inputs import InputFile, gaps
 from ....format.wording import counted, listed
 from ...arrays.lazy import Constant
-from ...tensors import Source, Tensor
+from ...source import Source
+from ...tensors import Tensor
 from ..archive import SIGNATURE, Archive
 from ..bad_input import check_not_stand_in, read_head
 from ..folders.assets import Folder, check_inside

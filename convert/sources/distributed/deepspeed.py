@@ -18,7 +18,8 @@ from ....format.specs import round_up
 from ....format.wording import A_FEW, counted, listed
 from ...arrays.lazy import Concatenated, Constant
 from ...arrays.strided import Strided
-from ...tensors import Source, Tensor
+from ...source import Source
+from ...tensors import Tensor
 from ..archive import SIGNATURE, Archive
 from ..bad_input import read_head, unrecognised
 from ..folders.assets import Folder, check_inside

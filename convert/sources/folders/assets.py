@@ -9,7 +9,7 @@ from ....format.errors import FETCH_AGAIN, FormatError
 from ....format.filenames import stays_inside
 from ....format.inputs import InputFile
 from ....models.jsonfiles import as_plain_utf8, parse_json_object
-from ...tensors import Source
+from ...source import Source
 from ..bad_input import HEAD_BYTES, check_not_stand_in
 from ..limits import MAX_ASSET_BYTES, check_json_size, read_whole
 from .asset_names import MODULES, TEMPLATES_FOLDER, asset_names, is_asset_name, module_folders

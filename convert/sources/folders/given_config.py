@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ....format.errors import FormatError
 from ....format.wording import listed
-from ...tensors import Source
+from ...source import Source
 from . import hub
 from .asset_names import MODULES, asset_names, is_asset_name
 from .assets import Folder, add_assets, embed

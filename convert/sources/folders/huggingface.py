@@ -12,7 +12,7 @@ from ....format.inputs import InputFile
 from ....format.wording import listed
 from ....models.errors import UnsupportedModelError
 from ....models.jsonfiles import parse_json_object
-from ...tensors import Source
+from ...source import Source
 from ..bad_input import HEAD_BYTES, check_not_stand_in
 from ..keys import EVERYTHING
 from ..limits import MAX_HEADER_BYTES, check_json_size, read_whole
@@ -81,7 +81,7 @@ def read_indexed(index: InputFile, read_file: ReadFile) -> Source:
             else:
                 source.left_out.append(f"a second {name} in {shard}")
     if unlisted:
-        source.warnings.append(f"{index.path} does not list {listed(unlisted)}, kept all the same")
+        source.notices.warn(f"{index.path} does not list {listed(unlisted)}, kept all the same")
     _compare_size(source, total_size)
     return with_assets(source, index.path)
 
@@ -94,7 +94,7 @@ def _compare_size(source: Source, stated: Any) -> None:
     if stated != size:
         least = sum(tensor.nbytes for tensor in set(source.tensors.values()))
         if not least <= stated <= max(size, sum(file.size for file in source.files)):
-            source.warnings.append(
+            source.notices.warn(
                 f"{source.path} states {stated} bytes of tensors but the shards hold {size}; "
                 "they may come from different revisions"
             )
@@ -135,7 +135,7 @@ def _joined(path: Path, parts: dict[str, Source]) -> Source:
         source.files += part.files
         source.metadata |= part.metadata
         source.left_out += part.left_out
-        source.warnings += part.warnings
+        source.notices.warn(*part.notices.warnings)
         source.lacks += part.lacks
 
     def verify() -> None:

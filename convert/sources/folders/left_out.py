@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ....format.wording import listed
-from ...tensors import Source
+from ...source import Source
 from .names import WEIGHTS_SUFFIXES
 
 # What version control, download tools and file managers keep for themselves.

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ....format.errors import FormatError
-from ...tensors import Source
+from ...source import Source
 from .assets import Folder
 
 MODEL_CARD = "README.md"

@@ -15,7 +15,8 @@ from ....models.jsonfiles import parse_json_object
 from ...arrays.inputs import Reader
 from ...arrays.lazy import Concatenated, LazyArray
 from ...arrays.strided import strided
-from ...tensors import Source, Tensor
+from ...source import Source
+from ...tensors import Tensor
 from ..folders.assets import Folder, drop_asset, embed
 from .ggml_blocks import has_scales_in_blocks, modernised, stored_element
 
@@ -73,7 +74,7 @@ def read(file: InputFile) -> Source:
     )
     _embed_neighbours(source, first)
     if any(source.tensors[name].dtype != dtype for name, (dtype, _) in first.tensors.items()):
-        source.warnings.append(
+        source.notices.warn(
             f"{file.path} has blocks with f32 scales, which are read exactly, as f32; "
             "without --dtype the output is several times as large"
         )

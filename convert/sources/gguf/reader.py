@@ -15,7 +15,8 @@ from ....native import BLOCK_TYPES
 from ...arrays.inputs import Reader
 from ...arrays.lazy import Constant, Derived
 from ...arrays.strided import strided
-from ...tensors import Source, Tensor, element_dtype
+from ...source import Source
+from ...tensors import Tensor, element_dtype
 from ..unread import note_unread
 
 FORMAT = "GGUF"
@@ -60,7 +61,7 @@ def read(file: InputFile) -> Source:
     for part in parts:
         note_unread(source, part.file, part.unread)
     if metadata.get("general.type") == "imatrix":
-        source.warnings.append(
+        source.notices.warn(
             f"{file.path} is an importance matrix, not a model; give it to --imatrix"
         )
     return source

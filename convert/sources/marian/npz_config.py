@@ -1,7 +1,7 @@
 """Marian's .npz files, which are ordinary ones but for an array that holds the settings."""
 
 from ...marian.layout import CONFIG
-from ...tensors import Source
+from ...source import Source
 from ..archive import Archive
 from ..numpy.npy import HEAD_BYTES
 from .reader import MAX_CONFIG_BYTES, check_config, config_text

@@ -16,8 +16,9 @@ from ...arrays.strided import strided
 from ...arrays.tiled import Untiled
 from ...marian import layout as marian
 from ...marian.alphas import as_alpha, holds_alpha
-from ...quantizing.retyping import as_floats
-from ...tensors import Source, Tensor
+from ...retyping import as_floats
+from ...source import Source
+from ...tensors import Tensor
 from .header import Item, damaged, read_items, recognises
 
 __all__ = ["read", "recognises"]
@@ -109,6 +110,6 @@ def _attach_alphas(source: Source, reader: Reader) -> None:
                 tensor, dtype=marian.INTGEMM8_ALPHA, activation_multiplier=alpha
             )
         else:
-            source.warnings.append(
+            source.notices.warn(
                 f"{source.path}: '{item}' is not one positive number, so '{name}' stays intgemm8"
             )

@@ -12,7 +12,8 @@ from ....format.dtypes import DType, dtype_named, dtype_of
 from ....format.errors import FETCH_AGAIN
 from ....format.inputs import InputFile, Region
 from ...arrays.strided import row_major_strides, strided
-from ...tensors import Source, Tensor
+from ...source import Source
+from ...tensors import Tensor
 from ..limits import checked_shape
 
 HEAD_BYTES = 4096  # the header of any supported array is far shorter

@@ -1,6 +1,6 @@
 """Reading NumPy's .npz: a zip archive of .npy files."""
 
-from ...tensors import Source
+from ...source import Source
 from ..archive import Archive
 from ..marian.npz_config import with_marian_config
 from ..unread import note_unread

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from ....format.errors import FETCH_AGAIN, UPGRADE
 from ....format.inputs import InputFile, Region, gaps
-from ...tensors import Source
+from ...source import Source
 from ..unread import check_one_save, note_unread
 from . import unpickling
 from .tensors import Rebuilder, storage_id

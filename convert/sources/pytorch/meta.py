@@ -15,7 +15,8 @@ from ....models.jsonfiles import parse_json_object
 from ....models.meta import FIRST_QUERY
 from ...arrays.inputs import Reader
 from ...arrays.lazy import Concatenated, Derived, LazyArray
-from ...tensors import Source, Tensor
+from ...source import Source
+from ...tensors import Tensor
 from ..folders.assets import Folder, add_assets, embed
 from ..folders.huggingface import ReadFile
 from ..folders.names import META_SHARD

@@ -11,7 +11,7 @@ from ....format.errors import FETCH_AGAIN, FormatError
 from ....format.inputs import InputFile, Region
 from ....format.wording import A_FEW, listed
 from ...arrays.inputs import Reader
-from ...tensors import Source
+from ...source import Source
 from ..archive import Archive
 from ..keys import with_key_advice
 from ..limits import pickle_limit
@@ -144,7 +144,7 @@ def source_of(
         except FormatError as error:
             raise with_key_advice(error, name, model.tensors, model.key) from None
     if rebuilder.dequantized:
-        source.warnings.append(
+        source.notices.warn(
             f"{file.path}: quantised tensors are read as f32: {listed(rebuilder.dequantized)}"
         )
     return source

@@ -7,12 +7,13 @@ from typing import Any
 from ....format.dtypes import F32
 from ....format.errors import FormatError
 from ....format.wording import A_FEW, counted, listed
-from ....models.binding import has_gguf_names, naming_of
+from ....models.binding import has_gguf_names
 from ....models.config import CONFIG
 from ....models.naming import base_name, plain_name
 from ...arrays.lazy import LazyArray, Transposed
-from ...quantizing.retyping import cast, computed
-from ...tensors import Source, Tensor
+from ...retyping import cast, computed
+from ...source import Source
+from ...tensors import Tensor
 from ..editing import json_asset, with_json_asset
 from .reading import Adapter, Update
 from .sums import LowRankSum, Rescaled
@@ -39,14 +40,16 @@ def merge_adapter(source: Source, adapter: Adapter) -> Source:
         tensors[names[name]] = _updated(adapter, name, tensors[names[name]], update, transposed)
 
     changed = set(names.values())
-    notices = [f"merged {adapter.name} into {counted(len(changed), 'tensor')}"]
+    tell = source.notices.tell
+    tell(f"merged {adapter.name} into {counted(len(changed), 'tensor')}")
     if any(source.tensors[name].dtype.is_quantized for name in changed & source.tensors.keys()):
-        notices.append("quantised tensors that were merged are f32 now, unless --dtype is given")
+        tell("quantised tensors that were merged are f32 now, unless --dtype is given")
     trained_on = adapter.settings.base
     if trained_on and source.hub_name and trained_on != source.hub_name:
-        notices.append(f"the adapter was trained on {trained_on:.200}, not on {source.hub_name}")
+        tell(f"the adapter was trained on {trained_on:.200}, not on {source.hub_name}")
     tensors, new_config, more = vocabulary.settle(tensors, adapter)
-    merged = _joined(source, adapter.source, tensors, notices + more)
+    tell(*more)
+    merged = _joined(source, adapter.source, tensors)
     if new_config != config:
         merged = with_json_asset(merged, CONFIG, new_config)
     return take_tokenizer(merged, adapter.source, vocabulary.size(source.tensors), vocabulary)
@@ -103,7 +106,7 @@ def _floats(tensor: Tensor) -> LazyArray:
 
 def _is_transposed(source: Source, adapter: Adapter, name: str) -> bool:
     """PEFT goes by each layer's class, and saves the flag of whichever layer came last."""
-    naming = naming_of(source.tensors, source.assets, source.metadata)
+    naming = source.naming
     if naming and (slot := naming.locate(name)):
         return naming.is_transposed(slot)
     return adapter.settings.fan_in_fan_out
@@ -134,13 +137,12 @@ def _misfit(adapter: Adapter, name: str, ours: Any, theirs: Any) -> FormatError:
     )
 
 
-def _joined(
-    base: Source, adapter: Source, tensors: dict[str, Tensor], notices: list[str]
-) -> Source:
+def _joined(base: Source, adapter: Source, tensors: dict[str, Tensor]) -> Source:
     def verify() -> None:
         base.verify()
         adapter.verify()
 
+    base.notices.warn(*adapter.notices.warnings)
     beside = base.adapter_beside
     is_the_one_beside = beside and beside.samefile(adapter.files[0].path.parent)
     return replace(
@@ -148,8 +150,6 @@ def _joined(
         tensors=tensors,
         files=base.files + adapter.files,
         left_out=base.left_out + [f"the adapter's {what}" for what in adapter.left_out],
-        warnings=base.warnings + adapter.warnings,
-        notices=base.notices + notices,
         adapter_beside=None if is_the_one_beside else base.adapter_beside,
         verify=verify,
     )

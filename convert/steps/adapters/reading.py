@@ -2,17 +2,18 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ....format.errors import FormatError
 from ....models.jsonfiles import parse_json_object
 from ....models.naming import plain_name
+from ...source import Source
 from ...sources import open_source
 from ...sources.folders import hub
 from ...sources.folders.huggingface import ADAPTER_WEIGHTS
 from ...sources.folders.left_out import note_unused_files
-from ...tensors import Source, Tensor
+from ...tensors import Tensor
 from ..peeking import hold_same_bytes
 from .settings import ADAPTER_CONFIG, LoraSettings, base_of, parse_settings
 
@@ -140,8 +141,6 @@ def note_if_adapter(source: Source) -> Source:
     base = base_of(parse_json_object(source.assets[ADAPTER_CONFIG], source.path, ADAPTER_CONFIG))
     base = f"{base:.200}" if base else "its base model"
     remedy = f"for a whole model, give {base} as IN and the adapter with --adapter"
-    return replace(
-        source,
-        warnings=[*source.warnings, f"{source.path} is only an adapter, not a whole model"],
-        notices=[*source.notices, f"the adapter is converted as it is; {remedy}"],
-    )
+    source.notices.warn(f"{source.path} is only an adapter, not a whole model")
+    source.notices.tell(f"the adapter is converted as it is; {remedy}")
+    return source

@@ -8,11 +8,12 @@ from typing import Any
 from ....format.errors import FormatError
 from ....format.wording import listed
 from ....models.config import CONFIG
+from ....models.guessing import OUTPUT_HEAD, TOKEN_EMBEDDING
 from ....models.naming import plain_name
 from ....models.tokenizers.files import has_vocabulary
-from ...quantizing.conventions import OUTPUT_HEAD, TOKEN_EMBEDDING
+from ...source import Source
 from ...sources.folders.given_config import is_tokenizer_file
-from ...tensors import Source, Tensor
+from ...tensors import Tensor
 from ..peeking import hold_same_bytes
 from .reading import Adapter
 from .settings import ADAPTER_CONFIG
@@ -121,9 +122,9 @@ def take_tokenizer(model: Source, adapter: Source, old_size: int, vocabulary: Vo
 
     kept = {name: content for name, content in model.assets.items() if not is_superseded(name)}
     assets = kept | dict(sorted(given.items()))
-    notices, warnings, left_out, lacks = [], [], [], []
+    left_out, lacks = [], []
     if taken := sorted(name for name in given if given[name] != model.assets.get(name)):
-        notices.append(f"took the adapter's {listed(taken)}")
+        model.notices.tell(f"took the adapter's {listed(taken)}")
     if dropped := sorted(model.assets.keys() - assets.keys()):
         left_out.append(f"the base's {listed(dropped)}, which the adapter's tokenizer replaces")
     if adapter.assets.get(CONFIG) not in (None, model.assets.get(CONFIG)):
@@ -138,15 +139,13 @@ def take_tokenizer(model: Source, adapter: Source, old_size: int, vocabulary: Vo
             "save its tokenizer into that folder"
         )
     if 0 < size <= last_id and not is_same:
-        warnings.append(
+        model.notices.warn(
             f"{adapter.path}: its tokenizer has {last_id + 1} tokens but the model only {size}; "
             "save the adapter with save_embedding_layers=True"
         )
     return replace(
         model,
         assets=assets,
-        notices=model.notices + notices,
-        warnings=model.warnings + warnings,
         lacks=model.lacks + lacks,
         left_out=model.left_out + left_out,
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ....models.config import CONFIG
-from ...tensors import Source
+from ...source import Source
 from ..editing import json_asset, with_json_asset
 from .layouts import Layout
 

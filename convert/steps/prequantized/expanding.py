@@ -7,12 +7,12 @@ from dataclasses import replace
 from ....format.dtypes import F32, DType
 from ....format.errors import FormatError
 from ....format.wording import A_FEW, counted, listed
-from ....models.binding import naming_of
-from ....models.config import CONFIG, settings_from_config
+from ....models.config import CONFIG, spec_from_config
 from ....models.naming import Naming
 from ...arrays.lazy import LazyArray, Transposed
-from ...quantizing.retyping import KERNEL_FLOATS, computed
-from ...tensors import Source, Tensor
+from ...retyping import KERNEL_FLOATS, computed
+from ...source import Source
+from ...tensors import Tensor
 from ..editing import json_asset
 from ..peeking import pieces
 from .declarations import Declaration, declaration_of, undeclared
@@ -33,7 +33,7 @@ def expand_weights(source: Source) -> Source:
     """
     declared = declaration_of(source)
     layouts = _layouts(source, declared)
-    naming = naming_of(source.tensors, source.assets, source.metadata)
+    naming = source.naming
     weights: dict[str, LazyArray] = {}
     owners: dict[str, str] = {}  # the name of each part: that of its weight
     found: list[Layout] = []
@@ -70,12 +70,8 @@ def expand_weights(source: Source) -> Source:
             tensors[owners[name]] = computed(weights[owners[name]], dtype)
     kinds = " and ".join(sorted({layout.name for layout in found}))
     unused = [f"{listed(left_out, A_FEW)}, which only the quantised model needs"] * bool(left_out)
-    return replace(
-        undeclared(source),
-        tensors=tensors,
-        left_out=source.left_out + unused,
-        notices=[*source.notices, f"expanded {counted(len(weights), f'{kinds} weight')}"],
-    )
+    source.notices.tell(f"expanded {counted(len(weights), f'{kinds} weight')}")
+    return replace(undeclared(source), tensors=tensors, left_out=source.left_out + unused)
 
 
 def _layouts(source: Source, declared: Declaration | None) -> list[Layout]:
@@ -101,7 +97,7 @@ def _idle_biases(source: Source, naming: Naming | None, weights: dict[str, LazyA
     names = [name.removesuffix("weight") + "bias" for name in weights]
     slots = {name: naming.locate(name) for name in names if naming and name in source.tensors}
     with suppress(FormatError):  # without its settings, what the model has is unknown
-        settings = settings_from_config(json_asset(undeclared(source), CONFIG))
+        settings = spec_from_config(json_asset(undeclared(source), CONFIG))
         return [
             name
             for name, slot in slots.items()

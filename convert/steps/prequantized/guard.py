@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from ....format.wording import A_FEW, listed
 from ...quantizing.policy import Choices
-from ...tensors import Source, Tensor
+from ...source import Source
+from ...tensors import Tensor
 
 # A module's name ends before its `weight`, under which some tools put more tensors.
 _NAME = re.compile(r"(?:(?P<module>.*?)\.)??(?P<leaf>weight(\..*)?|[^.]*)", re.DOTALL)
@@ -59,7 +60,7 @@ def keep_packed_weights(source: Source, choices: Choices) -> None:
     packed = packed_names(source.tensors) if choices.changes else ()
     if kept := [name for name in packed if choices.changes.pop(name, None)]:
         choices.unquantized |= dict.fromkeys(kept, _REASON)
-        choices.notices.append(
+        source.notices.tell(
             f"kept as they are, since they belong to weights that another tool quantised: "
             f"{listed(kept, A_FEW)}"
         )

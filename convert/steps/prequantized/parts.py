@@ -8,7 +8,7 @@ import numpy as np
 from ....format.dtypes import DTYPES, Array
 from ....format.errors import FETCH_AGAIN, FormatError
 from ...arrays.lazy import LazyArray
-from ...tensors import Source
+from ...source import Source
 from ..peeking import pieces
 from .arrays import Grid, Reshaped, Unpacked, Viewed
 

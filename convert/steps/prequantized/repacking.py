@@ -1,8 +1,9 @@
 """Moving another tool's codes into GGUF's blocks, where they fit without being rounded again."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ import numpy as np
 from ....format.boxes import Box
 from ....format.dtypes import DTYPES, Q4_0, Q8_0, Array, DType
 from ....format.wording import counted
+from ....models.moves import Interleave
 from ...arrays.inputs import Reader
-from ...arrays.lazy import Derived, Transposed
+from ...arrays.lazy import Concatenated, Derived, LazyArray, Transposed
+from ...arrays.views import Interleaved, Member, Rows, Stacked
 from ...quantizing.policy import Choice, Choices
-from ...quantizing.retyping import UnrepresentableError, as_floats
-from ...tensors import Source, Tensor, element_dtype
+from ...retyping import UnrepresentableError, as_floats
+from ...source import Source
+from ...tensors import Tensor, element_dtype
 from ..peeking import pieces
 from .arrays import Scaled
 from .layouts import E2M1
@@ -110,11 +114,41 @@ def _has_exact_scales(weight: Scaled) -> bool:
     return all(np.array_equal(_as_f16(piece), piece) for piece in floats)
 
 
-def _expanded(tensor: Tensor) -> tuple[Scaled, bool] | None:
-    """Give the codes and scales behind a tensor, and whether the model has them transposed."""
+def _expanded(tensor: Tensor) -> tuple[LazyArray, list[Scaled], bool] | None:
+    """Find the codes and scales behind a tensor that is made of whole rows of them.
+
+    Return its floats as (…, outputs, inputs), those, and whether the model has it transposed.
+    """
     array = as_floats(tensor).array
-    inner = array.inner if isinstance(array, Transposed) else array
-    return (inner, inner is not array) if isinstance(inner, Scaled) else None
+    rows, found = array.inner if isinstance(array, Transposed) else array, list[Scaled]()
+
+    def note(weight: Scaled) -> LazyArray:
+        found.append(weight)
+        return weight
+
+    try:
+        _rebuilt(rows, note)
+    except LookupError:
+        return None
+    return rows, found, rows is not array
+
+
+def _rebuilt(array: LazyArray, change: Callable[[Scaled], LazyArray]) -> LazyArray:
+    """Make the same arrangement of rows from other arrays. Raise LookupError if it is none."""
+    last = len(array.shape) - 1
+    match array:
+        case Scaled():
+            return change(array)
+        case Stacked():
+            members = tuple(_rebuilt(member, change) for member in array.members)
+            return Stacked(members[0], members)
+        case Concatenated(parts, axis) if axis < last:
+            return Concatenated(tuple(_rebuilt(part, change) for part in parts), axis)
+        case Rows(inner, _, axis) if axis < last:
+            return replace(array, inner=_rebuilt(inner, change))
+        case Member(inner) | Interleaved(inner, Interleave(axis=-2)):
+            return replace(array, inner=_rebuilt(inner, change))
+    raise LookupError
 
 
 def repack_weights(source: Source, choices: Choices, *, choose_type: bool) -> Source:
@@ -124,29 +158,34 @@ def repack_weights(source: Source, choices: Choices, *, choose_type: bool) -> So
     """
     if not choose_type and not any(new.dtype.has_blocks for new in choices.changes.values()):
         return source
-    weights = {name: found for name, t in source.tensors.items() if (found := _expanded(t))}
-    holders = {name: _types_that_hold(weight) for name, (weight, _) in weights.items()}
-    exact = {name for name in weights if holders[name] and _has_exact_scales(weights[name][0])}
+    weights = {name: coded for name, t in source.tensors.items() if (coded := _expanded(t))}
+    each = {weight for _, found, _ in weights.values() for weight in found}
+    holding = {weight: _types_that_hold(weight) for weight in each}
+    is_exact = {weight for weight in each if holding[weight] and _has_exact_scales(weight)}
+    holders = {
+        name: [dtype for dtype in holding[found[0]] if all(dtype in holding[w] for w in found)]
+        for name, (_, found, _) in weights.items()
+    }
+    exact = {name for name, (_, found, _) in weights.items() if is_exact.issuperset(found)}
     # One type for all, since a layer's experts are stacked into one tensor.
     shared = [t for t in next(iter(holders.values()), []) if all(t in h for h in holders.values())]
     smallest = shared[0] if shared and len(exact) == len(weights) else None
 
-    tensors, done = dict(source.tensors), Counter[tuple[DType, bool]]()
-    for name, (weight, transposed) in weights.items():
+    tensors, done = dict(source.tensors), defaultdict[tuple[DType, bool], set[Scaled]](set)
+    for name, (rows, found, transposed) in weights.items():
         unasked = Choice(smallest, transposed) if choose_type and smallest else None
         choice = choices.changes.get(name, unasked)
         if choice and choice.dtype in holders[name] and choice.transpose == transposed:
-            tensors[name] = Tensor(choice.dtype, _Repacked(weight, choice.dtype), transposed)
+            blocks = _rebuilt(rows, partial(_Repacked, target=choice.dtype))
+            tensors[name] = Tensor(choice.dtype, blocks, transposed)
             choices.changes.pop(name, None)
-            done[choice.dtype, name in exact] += 1
-    choices.notices += (
-        f"repacked {counted(count, 'weight')} as {dtype} "
-        + ("exactly" if is_exact else "with the same codes, and scales rounded to f16")
-        for (dtype, is_exact), count in done.items()
-    )
+            done[choice.dtype, name in exact].update(found)
+    for (dtype, exactly), repacked in done.items():
+        how = "exactly" if exactly else "with the same codes, and scales rounded to f16"
+        source.notices.tell(f"repacked {counted(len(repacked), 'weight')} as {dtype} {how}")
     if again := [
         n for n in weights if n in choices.changes and choices.changes[n].dtype.has_blocks
     ]:
         better = f"; {smallest} would hold them exactly" if smallest else ""
-        choices.notices.append(f"quantised {counted(len(again), 'weight')} a second time{better}")
+        source.notices.tell(f"quantised {counted(len(again), 'weight')} a second time{better}")
     return replace(source, tensors=tensors)

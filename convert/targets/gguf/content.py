@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,10 @@ from ....format.dtypes import F32, DType
 from ....format.gguf.codes import ValueType
 from ....models.jsonfiles import parse_json_object
 from ....models.malformed import raising_if_malformed
-from ...quantizing.retyping import as_floats
-from ...tensors import Source, Tensor
+from ...quantizing.mixes import FILE_TYPE_KEY
+from ...source import Source
+from ...tensors import Tensor
 
-FILE_TYPE_KEY = "general.file_type"
 QUANTIZATION_KEY = "general.quantization_version"
 
 Fields = dict[str, tuple[Any, ValueType]]
@@ -23,34 +22,12 @@ class RefusalError(Exception):
     """GGUF cannot hold the model, or llama.cpp would run it wrongly."""
 
 
-@dataclass
-class Content:
-    fields: Fields
-    tensors: dict[str, Tensor]
-    notices: list[str]
-    differences: list[str] = field(default_factory=list)  # where llama.cpp will do otherwise
-
-
 def json_asset(source: Source, name: str) -> dict[str, Any]:
     """Parse an asset; one that is absent is empty."""
     return parse_json_object(source.assets.get(name, b"{}"), source.path, name)
 
 
 well_formed = partial(raising_if_malformed, RefusalError)
-
-
-def without_foreign_packing(tensors: dict[str, Tensor], notices: list[str]) -> dict[str, Tensor]:
-    foreign = {
-        name: as_floats(tensor)
-        for name, tensor in tensors.items()
-        if tensor.dtype.has_multiplier or tensor.transposed
-    }
-    if foreign:
-        notices.append(
-            f"GGUF has no intgemm or transposed types, so {len(foreign)} tensors are dequantised "
-            "to f32; --dtype q8_0 gives a smaller file"
-        )
-    return tensors | foreign
 
 
 def type_fields(tensors: Iterable[Tensor]) -> Fields:

@@ -1,105 +1,85 @@
 """Exporting a model of a known family, under Hugging Face's names or Meta's, for llama.cpp."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ....format.dtypes import BF16, F16, F32
+from ....format.dtypes import F32
 from ....format.wording import listed
 from ....models.binding import Binding
 from ....models.generation import generation_fields, generation_settings
-from ....models.gguf_metadata import gguf_from_settings
+from ....models.gguf_metadata import gguf_metadata
 from ....models.naming import gguf_naming
-from ....models.roles import EXPERTS, KEPT_IN_F32, Slot
+from ....models.roles import Role, Slot
 from ....models.sentence import sentence_keys, sentence_settings
-from ....models.settings import Settings
 from ....models.tokenizers.files import TokenizerFiles
 from ....models.tokenizers.to_gguf import tokenizer_fields
 from ...arrays.lazy import Constant
-from ...quantizing.retyping import unrounded_f32
-from ...steps.translating import recognise_source, translated
-from ...tensors import Source, Tensor
-from .content import Content, Fields, RefusalError, type_fields, without_foreign_packing
-from .fidelity import check_sentence_modules, check_settings, within_window
+from ...source import Source
+from ...steps.translating import translated
+from ...tensors import Tensor
+from .content import Fields, RefusalError, type_fields
+from .fidelity import check_config, check_sentence_modules, within_window
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _VALUE_TYPES = {bool: "bool", int: "u32", float: "f32", str: "string"}
+_ITEM_TYPES = _VALUE_TYPES | {int: "i32"}  # in lists
 
 
-def export_content(source: Source) -> Content:
-    binding = recognise_source(source)
-    settings, differences = within_window(binding.settings)
-    differences += binding.notices
-    notices: list[str] = []
-    metadata, divisors = gguf_from_settings(settings)
+def export(source: Source) -> tuple[Source, Fields]:
+    binding, caution = source.binding, source.notices.caution
+    spec = within_window(binding.spec, source.notices)
+    caution(*binding.notices)
+    arranged = _with_llamas_head(translated(source, gguf_naming(spec.family)))
+    metadata, divisors = gguf_metadata(spec)
     tensors = {name: Tensor(F32, Constant.of(np.array(divisors[name], "f4"))) for name in divisors}
-    tensors |= _weights(source, binding, notices)
-    notices += _settle_head(tensors, settings)
-
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    differences += check_settings(settings, metadata, shapes, divisors)
+    model = replace(arranged, tensors=tensors | arranged.tensors)
+    caution(*check_config(spec, metadata, model.shapes, divisors))
     tokenizer = tokenizer_fields(
-        source.assets, source.metadata, _tokenizer_config(binding), settings.vocabulary, source.path
+        source.assets, source.metadata, _tokenizer_config(binding), spec.vocabulary, source.path
     )
-    fields = _typed(metadata) | tokenizer.fields | type_fields(tensors.values())
-    if settings.pooling or not settings.family.causal:
+    fields = _typed(metadata) | tokenizer.fields | type_fields(model.tensors.values())
+    if spec.pooling or not spec.family.causal:
         options = TokenizerFiles(source.assets, source.path).kept_options()
-        stated = sentence_settings(source.assets, options, settings.context, source.path)
+        stated = sentence_settings(source.assets, options, spec.context, source.path)
         fields |= _typed(sentence_keys(source.assets, stated, source.path))
-        differences += check_sentence_modules(source, settings, stated)
+        caution(*check_sentence_modules(source, spec, stated))
     else:
         decoding = generation_settings(source.assets, source.metadata, source.path)
-        sampling, unapplied = generation_fields(decoding, settings.context)
+        sampling, unapplied = generation_fields(decoding, spec.context)
         fields |= sampling
         if unapplied:
-            differences.append(f"llama.cpp does not apply the model's {listed(unapplied)}")
-    notices += tokenizer.notices
-    return Content(fields, tensors, notices, differences + tokenizer.differences)
+            caution(f"llama.cpp does not apply the model's {listed(unapplied)}")
+    source.notices.tell(*tokenizer.notices)
+    caution(*tokenizer.differences)
+    fixed = frozenset(filter(model.roles.needs_f32_in_gguf, model.tensors))
+    return replace(model, fixed=fixed), fields
 
 
-def _weights(source: Source, binding: Binding, notices: list[str]) -> dict[str, Tensor]:
-    _check_expert_types(source, binding)
-    tensors = {name: _runnable(slot, source.tensors[name]) for slot, name in binding.names.items()}
-    tensors = translated(tensors, binding, gguf_naming(binding.settings.family))
-    return without_foreign_packing(tensors, notices)
-
-
-def _check_expert_types(source: Source, binding: Binding) -> None:
-    for slot, name in binding.names.items():
-        if slot.role in EXPERTS and slot.expert:
-            first = binding.names[slot._replace(expert=0)]
-            if source.tensors[name].dtype != source.tensors[first].dtype:
-                raise RefusalError(
-                    f"'{name}' is {source.tensors[name].dtype} but '{first}' is "
-                    f"{source.tensors[first].dtype}, and GGUF holds them in one tensor; give all "
-                    "the experts of a layer one type"
-                )
-
-
-def _runnable(slot: Slot, tensor: Tensor) -> Tensor:
-    """llama.cpp aborts on a norm or a bias that is not f32."""
-    is_multipliable = tensor.dtype.is_quantized or tensor.dtype in (F32, F16, BF16)
-    is_multiplied = not slot.bias and slot.role not in KEPT_IN_F32
-    return tensor if is_multiplied and is_multipliable else unrounded_f32(tensor)
-
-
-def _settle_head(tensors: dict[str, Tensor], settings: Settings) -> list[str]:
+def _with_llamas_head(source: Source) -> Source:
     """Without a head, llama.cpp multiplies by the embedding, in most families."""
-    form = settings.family.gguf
-    if form.needs_head:
+    spec = source.binding.spec
+    tensors, names = dict(source.tensors), dict(source.binding.names)
+    rule, is_tied = spec.family.gguf.head, tensors.get(_HEAD) == tensors[_EMBEDDING]
+    if rule == "required":
         tensors.setdefault(_HEAD, tensors[_EMBEDDING])
-    elif tensors.get(_HEAD) == tensors[_EMBEDDING]:
-        del tensors[_HEAD]
-    elif _HEAD in tensors and not form.takes_head:
-        if not settings.tied_head:
+        names[Slot(Role.HEAD)] = _HEAD
+    elif is_tied or (rule == "never" and _HEAD in tensors):
+        if not (is_tied or spec.tied_head):
             raise RefusalError(
-                f"llama.cpp ties the head of a {settings.family} to its embedding, and "
+                f"llama.cpp ties the head of a {spec.family} to its embedding, and "
                 "'tie_word_embeddings' is false; export to another format"
             )
-        del tensors[_HEAD]
-        return ["the stored head is left out: config.json and llama.cpp tie it to the embedding"]
-    return []
+        if not is_tied:
+            source.notices.tell(
+                "the stored head is left out: config.json and llama.cpp tie it to the embedding"
+            )
+        del tensors[_HEAD], names[Slot(Role.HEAD)]
+        spec = replace(spec, tied_head=True)
+    bound = replace(source.binding, spec=spec, names=names)
+    return replace(source, tensors=tensors, bound=bound)
 
 
 def _tokenizer_config(binding: Binding) -> Mapping[str, Any]:
@@ -110,4 +90,8 @@ def _tokenizer_config(binding: Binding) -> Mapping[str, Any]:
 
 
 def _typed(metadata: Mapping[str, Any]) -> Fields:
-    return {key: (value, _VALUE_TYPES[type(value)]) for key, value in metadata.items()}
+    def kind(value: Any) -> str:
+        is_list = isinstance(value, list)
+        return f"{_ITEM_TYPES[type(value[0])]}[]" if is_list else _VALUE_TYPES[type(value)]
+
+    return {key: (value, kind(value)) for key, value in metadata.items()}

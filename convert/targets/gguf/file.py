@@ -19,10 +19,11 @@ from ....format.gguf.codes import (
 )
 from ....format.specs import round_up
 from ...running.tasks import Copy
+from ...source import Notices
 from ...tensors import Tensor
 from ..output_plan import OutputPlan, PlannedFile, Request
 from ..shards import shard_name, shard_pattern, split_by_size
-from .content import Content, Fields, RefusalError, well_formed
+from .content import Fields, RefusalError, well_formed
 
 _VERSION = 3
 _MAX_PARTS = 0xFFFF  # split.count is a u16
@@ -31,12 +32,13 @@ _TENSOR_CODES = {dtype: code for code, dtype in TENSOR_TYPES.items()}
 _LENGTH = struct.Struct("<Q")
 
 
-def plan_file(content: Content, request: Request) -> OutputPlan:
-    fields, tensors, notices = content.fields, content.tensors, content.notices
+def plan_file(
+    fields: Fields, tensors: dict[str, Tensor], request: Request, notices: Notices
+) -> OutputPlan:
     alignment = fields[ALIGNMENT_KEY][0] if ALIGNMENT_KEY in fields else DEFAULT_ALIGNMENT
     whole = _plan_part(fields, tensors, alignment)
     if request.max_shard_size is None or whole.size <= request.max_shard_size:
-        return OutputPlan(tensors, [whole], notices)
+        return OutputPlan(tensors, [whole])
 
     def part_fields(number: int, count: int) -> Fields:
         """Only the first part has the model's metadata, but each states its own alignment."""
@@ -52,9 +54,9 @@ def plan_file(content: Content, request: Request) -> OutputPlan:
         for name, tensor in tensors.items()
     }
     overheads = (_plan_part(part_fields(n, 2), {}, alignment).size + alignment for n in (0, 1))
-    shards, oversized = split_by_size(sizes, request.max_shard_size, *overheads)
+    shards = split_by_size(notices, sizes, request.max_shard_size, *overheads)
     if len(shards) == 1:
-        return OutputPlan(tensors, [whole], notices + oversized)
+        return OutputPlan(tensors, [whole])
     if len(shards) > _MAX_PARTS:
         raise RefusalError(f"it would take over {_MAX_PARTS} parts; raise --max-shard-size")
     stem, files = re.sub(r"(?i)\.gguf$", "", Path(request.label).name), []
@@ -63,7 +65,7 @@ def plan_file(content: Content, request: Request) -> OutputPlan:
         files.append(_plan_part(part_fields(number, len(shards)), part, alignment))
         files[-1].name = shard_name(stem, number, len(shards), ".gguf")
     earlier = shard_pattern(stem, ".gguf").fullmatch
-    return OutputPlan(tensors, files, notices + oversized, supersedes=earlier)
+    return OutputPlan(tensors, files, supersedes=earlier)
 
 
 def _plan_part(fields: Fields, tensors: dict[str, Tensor], alignment: int) -> PlannedFile:

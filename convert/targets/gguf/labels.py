@@ -2,10 +2,10 @@
 
 from ....models.tokenizers.gguf_keys import is_phi3
 from ...provenance import CHANGES, METADATA_KEY, encode_provenance
-from ...quantizing.mixes import FILE_TYPE_KEY, FILE_TYPES
+from ...source import Source
 from ...steps.gguf_values import check_gguf_edits, gguf_value
 from ..output_plan import Request
-from .content import Content, Fields
+from .content import Fields
 
 _NAME = "general.name"
 _LICENCE_KEYS = {
@@ -15,13 +15,11 @@ _LICENCE_KEYS = {
 }
 
 
-def final_fields(content: Content, request: Request) -> tuple[Fields, list[str]]:
-    """Add the mix, the name, the licence, the provenance and `--set`'s keys, with warnings."""
-    record, fields, notices = request.provenance, dict(content.fields), []
-    if request.file_type:
-        fields[FILE_TYPE_KEY] = FILE_TYPES[request.file_type], "u32"
+def labelled(fields: Fields, source: Source, request: Request, *, is_copy: bool) -> Fields:
+    """Add the name, the licence, the provenance and `--set`'s keys."""
+    record, fields = request.provenance, dict(fields)
     # Another tool's file, copied with its weights unchanged, keeps exactly the keys that it had.
-    if record and (not request.from_gguf or any(map(record.get, CHANGES))):
+    if record and (not is_copy or any(map(record.get, CHANGES))):
         name = str(record.get("name") or record.get("source", "")).rpartition("/")[2]
         # llama.cpp would tokenize differently, or fail to load, under Phi-3's name.
         fields.setdefault("general.basename" if is_phi3(name) else _NAME, (name, "string"))
@@ -34,10 +32,10 @@ def final_fields(content: Content, request: Request) -> tuple[Fields, list[str]]
         old, kind = fields.get(key, ("", None))
         fields[key] = gguf_value(key, value, kind)
         if key == _NAME:
-            notices += renaming_notices(old, str(value))
+            source.notices.caution(*renaming_notices(old, str(value)))
     edited = {key: fields[key][0] for key in request.metadata}
-    check_gguf_edits(before, edited, content.tensors)
-    return fields, notices
+    check_gguf_edits(before, edited, source.tensors)
+    return fields
 
 
 def renaming_notices(old: str, new: str) -> list[str]:

@@ -10,7 +10,7 @@
 #define SPAN 256        /* positions that share a softmax peak, and a page of the cache */
 #define KEY_GROUP 32    /* positions whose keys are stored side by side */
 #define HEAD_STEP 16    /* cached heads are padded with zeros to a multiple of this size */
-#define MAX_HEAD_SIZE 512
+#define MAX_HEAD_WIDTH 512
 
 typedef struct {
     const float *weight, *bias; /* no weight means no norm; the bias is optional */
@@ -25,7 +25,7 @@ typedef enum { SILU, GELU_TANH, GELU_ERF, ACTIVATIONS } Activation;
 typedef struct {
     const float *cosines, *sines;
     size_t pairs;
-    bool neighbours; /* a pair is (2i, 2i + 1), not (i, i + pairs) */
+    bool interleaved; /* a pair is (2i, 2i + 1), not (i, i + pairs) */
 } Rotation;
 
 /* One head's f16 keys and values for up to SPAN positions. */
@@ -53,7 +53,8 @@ typedef struct {
     /* Activate `width` values. If `gated`, multiply them by the `width` that follow. */
     void (*activate)(Activation, bool gated, const float *x, size_t width, float *out);
     void (*add_scaled)(float *sums, const float *x, size_t count, float scale);
-    /* Give cap * tanh(x / cap). */
+    void (*add_products)(float *sums, const float *x, const float *y, size_t count);
+    /* Return cap * tanh(x / cap). */
     void (*soft_cap)(float *x, size_t count, float cap);
     void (*rotate)(const Rotation *, float *head);
     /* These two give false for a number that is too large, or NaN. */

@@ -6,11 +6,57 @@
 #define _GNU_SOURCE /* POSIX, under -std=c11 */
 #endif
 #include "../sync.h"
-#include "step.h"
+#include "fields.h"
 
 #define QUERIES_PER_ITEM 48 /* a multiple of a tile, that reads a span while it is in the cache */
 #define MOST_ROWS_TO_SPLIT 4 /* with more, the queries alone give every thread work */
 #define WORK_TO_SHARE (32 << 10) /* multiplications; fewer are done before a thread could help */
+
+typedef struct {
+    Projection in, out; /* `in` gives the queries, then the keys, then the values */
+    size_t heads, kv_heads, head_width;
+    Norm query_norm, key_norm; /* as wide as one head, or as all of them */
+    const float *frequencies;  /* RoPE's, in radians a position, one a pair; NULL for none */
+    size_t pairs;
+    float rope_factor; /* of the cosines and sines */
+    bool interleaved, causal;
+    float scale, cap; /* of the scores; a cap of 0 is none */
+    size_t window;    /* positions that a query sees, its own included; 0 for all */
+} Attention;
+
+static void read_attention(Record *record, Block *block, void *op) {
+    Attention *a = op;
+    a->in = take_projection(record, "in");
+    a->out = take_projection(record, "out");
+    size_t heads = a->heads = take_count(record, "heads");
+    size_t kv_heads = a->kv_heads = take_count(record, "kv_heads");
+    size_t size = a->head_width = take_count(record, "head_width");
+    a->query_norm = take_norm(record, "query_norm");
+    a->key_norm = take_norm(record, "key_norm");
+    Vector frequencies = take_vector(record, "rope");
+    a->frequencies = frequencies.values;
+    a->pairs = frequencies.count;
+    a->rope_factor = a->pairs ? take_float(record, "rope_magnitude") : 1;
+    a->interleaved = take_flag(record, "reordered");
+    a->causal = take_flag(record, "causal");
+    a->scale = take_float(record, "scale");
+    a->cap = take_float(record, "cap");
+    a->window = take_count(record, "window");
+    bool normed = take_flag(record, "normed_heads"), spans = take_flag(record, "norms_span_heads");
+    expect(record, size && size <= MAX_HEAD_WIDTH, "the heads are too large");
+    expect(record, kv_heads && heads % kv_heads == 0, "the heads do not form equal groups");
+    expect(record,
+           projects(&a->in, block->width, ((uint64_t)heads + 2 * kv_heads) * size) &&
+               projects(&a->out, heads * size, block->width),
+           "the projections do not fit the heads");
+    expect(record,
+           a->query_norm.width == normed * (spans ? heads : 1) * size &&
+               a->key_norm.width == normed * (spans ? kv_heads : 1) * size,
+           "a norm does not fit the heads");
+    expect(record, 2 * a->pairs <= size, "RoPE turns more than a head");
+    size_t halves = kv_heads * 2 * SPAN * round_up(size, HEAD_STEP);
+    block->state = (BlockState){PAGED, .size = halves, .window = a->window};
+}
 
 /* Some queries of one sequence that read the same keys. They are counted by row, then by head. */
 typedef struct {
@@ -21,9 +67,9 @@ typedef struct {
 typedef struct {
     Step *step;
     const Attention *attention;
+    const BlockState *state;
     size_t padded_size, group; /* `group` query heads read each head of keys */
     float *projected;          /* each row's queries, keys and values */
-    const Sequence **sequence_of;
     float *rotations; /* each row's cosines, then its sines */
     uint16_t *temporary;
     Item *items;
@@ -38,7 +84,7 @@ INLINE size_t position_of(const Sequence *sequence, size_t row) {
 }
 
 INLINE float *head_at(const Attending *job, size_t row, size_t head) {
-    return job->projected + row * job->attention->in.outputs + head * job->attention->head_size;
+    return job->projected + row * job->attention->in.outputs + head * job->attention->head_width;
 }
 
 INLINE Softmax *softmax_at(const Attending *job, size_t row, size_t head, size_t slot) {
@@ -57,20 +103,21 @@ INLINE size_t end_seen(const Attention *attention, const Sequence *sequence, siz
 static Span span_at(const Attending *job, const Sequence *sequence, size_t head, size_t number) {
     size_t heads = job->attention->kv_heads, size = job->padded_size, positions = SPAN;
     uint16_t *keys;
-    if (sequence->pages) {
-        keys = sequence->pages[number] + (job->attention->layer * heads + head) * 2 * SPAN * size;
+    uint16_t **pages = sequence->pages[job->state->pool];
+    if (pages) {
+        keys = pages[number] + job->state->offset + head * 2 * SPAN * size;
     } else {
         positions = round_up(sequence->rows, KEY_GROUP);
         keys = job->temporary +
                (2 * (sequence->temporary_offset * heads + head * positions) + number * SPAN) * size;
     }
-    return (Span){keys, keys + positions * size, job->attention->head_size, size};
+    return (Span){keys, keys + positions * size, job->attention->head_width, size};
 }
 
 static void work_out_angles(void *context, size_t row) {
     const Attending *job = context;
     const Attention *attention = job->attention;
-    float position = (float)position_of(job->sequence_of[row], row);
+    float position = (float)position_of(job->step->sequence_of[row], row);
     float *cosines = job->rotations + 2 * row * attention->pairs;
     float *sines = cosines + attention->pairs;
     for (size_t i = 0; i < attention->pairs; i++) {
@@ -86,7 +133,7 @@ static bool same_angles(const Attention *a, const Attention *b) {
 }
 
 static void normalize_heads(const Attending *job, const Norm *norm, float *first, size_t heads) {
-    for (size_t at = 0; norm->weight && at < heads * job->attention->head_size; at += norm->width)
+    for (size_t at = 0; norm->weight && at < heads * job->attention->head_width; at += norm->width)
         job->step->arithmetic->normalize(norm, first + at, first + at);
 }
 
@@ -100,13 +147,13 @@ static void rotate_and_store(void *context, size_t row) {
     if (attention->pairs) {
         const float *cosines = job->rotations + 2 * row * attention->pairs;
         Rotation rotation = {cosines, cosines + attention->pairs, attention->pairs,
-                             attention->neighbours};
+                             attention->interleaved};
         for (size_t head = 0; head < heads + kv_heads; head++)
             arithmetic->rotate(&rotation, head_at(job, row, head));
     }
-    bool fits = arithmetic->round_query(head_at(job, row, 0), heads * attention->head_size,
+    bool fits = arithmetic->round_query(head_at(job, row, 0), heads * attention->head_width,
                                         attention->scale);
-    const Sequence *sequence = job->sequence_of[row];
+    const Sequence *sequence = job->step->sequence_of[row];
     size_t position = position_of(sequence, row);
     for (size_t head = 0; head < kv_heads; head++) {
         Span span = span_at(job, sequence, head, position / SPAN);
@@ -119,15 +166,12 @@ static void rotate_and_store(void *context, size_t row) {
 static bool store_keys_and_values(Attending *job) {
     Step *step = job->step;
     const Attention *attention = job->attention;
-    job->sequence_of = reserve(step, ROW_SEQUENCES, step->rows, sizeof *job->sequence_of);
-    if (!job->sequence_of) return false;
     size_t temporary_positions = 0;
     for (size_t i = 0; i < step->sequence_count; i++) {
         Sequence *sequence = &step->sequences[i];
-        for (size_t row = 0; row < sequence->rows; row++)
-            job->sequence_of[sequence->first_row + row] = sequence;
         sequence->temporary_offset = temporary_positions;
-        if (!sequence->pages) temporary_positions += round_up(sequence->rows, KEY_GROUP);
+        if (!sequence->pages[job->state->pool])
+            temporary_positions += round_up(sequence->rows, KEY_GROUP);
     }
     job->temporary = reserve(step, TEMPORARY_CACHE, temporary_positions,
                              2 * attention->kv_heads * job->padded_size * sizeof(uint16_t));
@@ -139,17 +183,6 @@ static bool store_keys_and_values(Attending *job) {
     }
     for_each_row(step, rotate_and_store, job, step->rows, 4 * attention->in.outputs);
     return !atomic_get(&job->out_of_range) || fail(step, OUT_OF_RANGE);
-}
-
-/* Go on with only the last rows, which belong to the step's one sequence. */
-static void drop_rows(Attending *job) {
-    Step *step = job->step;
-    size_t count = step->rows_to_drop;
-    step->hidden += count * job->attention->in.inputs;
-    job->projected += count * job->attention->in.outputs;
-    step->rows -= count;
-    step->sequences->rows -= count;
-    step->sequences->start += count;
 }
 
 static void attend_item(void *context, size_t number) {
@@ -209,7 +242,7 @@ static bool attend_all(Attending *job) {
     for (size_t i = 0; i < step->sequence_count; i++)
         longest = max_size(longest, step->sequences[i].start + step->sequences[i].rows);
     job->slots = step->rows <= MOST_ROWS_TO_SPLIT ? divide_up(longest, SPAN) : 1;
-    job->softmax_bytes = sizeof(Softmax) + attention->head_size * sizeof(float);
+    job->softmax_bytes = sizeof(Softmax) + attention->head_width * sizeof(float);
     job->softmaxes =
         reserve(step, SOFTMAXES, step->rows * job->slots, attention->heads * job->softmax_bytes);
     job->items = reserve(step, ATTENTION_ITEMS, list_items(job), sizeof(Item));
@@ -223,8 +256,8 @@ static const float *attended_row(void *context, size_t row) {
     const Attending *job = context;
     const Attention *attention = job->attention;
     const Arithmetic *arithmetic = job->step->arithmetic;
-    size_t size = attention->head_size, first = 0, end = 1;
-    if (job->slots > 1) spans_seen(attention, job->sequence_of[row], &first, &end);
+    size_t size = attention->head_width, first = 0, end = 1;
+    if (job->slots > 1) spans_seen(attention, job->step->sequence_of[row], &first, &end);
     float *out = job->attended + row * attention->out.inputs;
     memset(out, 0, attention->out.inputs * sizeof(float));
     for (size_t head = 0; head < attention->heads; head++) {
@@ -238,22 +271,21 @@ static const float *attended_row(void *context, size_t row) {
     return out;
 }
 
-float *run_attention(Step *step, const Norm *norm, const Attention *attention) {
+static float *run_attention(Step *step, const Block *block) {
+    const Attention *attention = block->op;
     Attending job = {
         .step = step,
         .attention = attention,
-        .padded_size = round_up(attention->head_size, HEAD_STEP),
+        .state = &block->state,
+        .padded_size = round_up(attention->head_width, HEAD_STEP),
         .group = attention->heads / attention->kv_heads,
-        .projected = project_hidden(step, norm, &attention->in, NULL),
+        .projected = project_hidden(step, &block->input_norm, &attention->in, NULL),
     };
     if (!job.projected || !store_keys_and_values(&job)) return NULL;
-    if (step->rows_to_drop) drop_rows(&job);
-
-    const Projection *last = &attention->out;
-    float *out = reserve(step, OUTPUTS, step->rows, last->outputs * sizeof(float));
-    job.attended = reserve(step, INPUTS, step->rows, last->inputs * sizeof(float));
-    if (!out || !job.attended) return NULL;
-    if (!step->rows) return out;
-    Job product = {last, 0, step->rows, NULL, out, last->outputs};
-    return attend_all(&job) && project(step, &product, 1, attended_row, &job) ? out : NULL;
+    drop_rows(step, block->width, &job.projected, attention->in.outputs);
+    job.attended = reserve(step, INPUTS, step->rows, attention->out.inputs * sizeof(float));
+    if (!job.attended || (step->rows && !attend_all(&job))) return NULL;
+    return project_to_outputs(step, &attention->out, attended_row, &job);
 }
+
+const OpKind attention_op = {"attention", sizeof(Attention), read_attention, run_attention};

@@ -44,7 +44,7 @@ INLINE void to_halves(const float *x, size_t count, uint16_t *halves) {
 
 static bool store(const Span *span, size_t position, const float *key, const float *value) {
     size_t size = span->size, padded = span->padded_size, lane = position % KEY_GROUP;
-    uint16_t halves[MAX_HEAD_SIZE];
+    uint16_t halves[MAX_HEAD_WIDTH];
     uint16_t *keys = span->keys + (position - lane) * padded + lane;
     uint16_t *values = span->values + position * padded;
     to_halves(key, size, halves);
@@ -149,7 +149,7 @@ static float weigh(float *scores, size_t count, float *peak) {
 
 /* A position that only other queries of the tile attend to has weight 0, so it changes no sum. */
 static void attend_tile(const Span *span, const Query *queries, size_t count, float cap) {
-    float scores[TILE_QUERIES][SPAN], sums[TILE_QUERIES][MAX_HEAD_SIZE];
+    float scores[TILE_QUERIES][SPAN], sums[TILE_QUERIES][MAX_HEAD_WIDTH];
     float peaks[TILE_QUERIES], totals[TILE_QUERIES];
     HalfProduct product = {.depth = span->size, .columns = KEY_GROUP, .out_stride = SPAN};
     size_t first = SPAN, end = 0;
@@ -177,7 +177,7 @@ static void attend_tile(const Span *span, const Query *queries, size_t count, fl
     product.depth = end - first;
     product.columns = span->padded_size;
     product.out = (float *)sums;
-    product.out_stride = MAX_HEAD_SIZE;
+    product.out_stride = MAX_HEAD_WIDTH;
     multiply_halves(&product, count);
     for (size_t q = 0; q < count; q++)
         merge(queries[q].softmax, peaks[q], totals[q], sums[q], span->size);
@@ -189,4 +189,5 @@ static void attend(const Span *span, const Query *queries, size_t count, float c
 }
 
 #define ARITHMETIC                                                                                 \
-    {normalize, activate, add_scaled, soft_cap, rotate, round_query, store, attend, merge}
+    {normalize,   activate, add_scaled, add_products, soft_cap, rotate,                            \
+     round_query, store,    attend,     merge}

@@ -3,7 +3,6 @@
 
 #define BLOCK_CAPSULE "llama_convert.native.Block"
 #define MAX_POSITION (1 << 24) /* the last that f32 holds exactly, for RoPE */
-#define MAX_CHOICES (1u << 31) /* of experts, by all the rows of a step */
 
 /* A capsule's context is the record that its contents point into. */
 static void release_record(PyObject *capsule) {
@@ -11,24 +10,31 @@ static void release_record(PyObject *capsule) {
     Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
 }
 
-static PyObject *hold(PyObject *record, int (*read)(PyObject *, void *), size_t bytes,
-                      const char *name) {
-    void *contents = PyMem_Malloc(bytes);
-    if (!contents) return PyErr_NoMemory();
-    PyObject *capsule = read(record, contents) ? PyCapsule_New(contents, name, release_record) : NULL;
+/* The capsule holds a copy of the dict, which nothing else can change. */
+static PyObject *hold(PyObject *dict, void *(*read)(PyObject *), const char *name) {
+    PyObject *record = check(PyDict_Check(dict), "expected a dict") ? PyDict_Copy(dict) : NULL;
+    void *contents = record ? read(record) : NULL;
+    PyObject *capsule = contents ? PyCapsule_New(contents, name, release_record) : NULL;
     if (capsule) PyCapsule_SetContext(capsule, Py_NewRef(record));
     else PyMem_Free(contents);
+    Py_XDECREF(record);
     return capsule;
 }
 
 BINDING(check_block) {
     BEGIN(1);
-    return call.failed ? NULL : hold(*values, read_block, sizeof(HeldBlock), BLOCK_CAPSULE);
+    return call.failed ? NULL : hold(*values, read_block, BLOCK_CAPSULE);
 }
 
 BINDING(check_expert) {
     BEGIN(1);
-    return call.failed ? NULL : hold(*values, read_feed_forward, sizeof(FeedForward), EXPERT_CAPSULE);
+    return call.failed ? NULL : hold(*values, read_expert, EXPERT_CAPSULE);
+}
+
+BINDING(runtime_limits) {
+    BEGIN(0);
+    if (call.failed) return NULL;
+    return Py_BuildValue("iiiii", SPAN, KEY_GROUP, HEAD_STEP, MAX_HEAD_WIDTH, MAX_POSITION);
 }
 
 static void read_record(Arguments *call, int (*read)(PyObject *, void *), void *result) {
@@ -50,23 +56,38 @@ static float *read_rows(Arguments *call, int flags, size_t width, size_t *rows) 
     return (float *)buffer.bytes;
 }
 
+/* What the blocks need of one kind of state. */
+typedef struct {
+    bool is_used;
+    uint64_t size; /* in items of a page, or of the recurrent state */
+    size_t window; /* the widest */
+} Needs;
+
 /* What `run_blocks` holds while it runs. */
 typedef struct {
     const Block **blocks;
     Sequence *sequences;
     Py_buffer *views;
     uint16_t **pages;
-    size_t block_count, sequence_count, page_count;
-    size_t width, top_k;
-    double page_bytes; /* the least that the blocks need; a double, which cannot overflow */
+    size_t block_count, sequence_count, view_count, page_count, width;
+    Needs pools[MAX_POOLS], recurrent;
 } Run;
 
 static void release_run(Run *run) {
-    while (run->page_count) PyBuffer_Release(&run->views[--run->page_count]);
+    while (run->view_count) PyBuffer_Release(&run->views[--run->view_count]);
     PyMem_Free((void *)run->blocks);
     PyMem_Free(run->sequences);
     PyMem_Free(run->views);
     PyMem_Free(run->pages);
+}
+
+static bool add_needs(Run *run, const BlockState *state) {
+    if (state->kind == STATELESS) return true;
+    Needs *needs = state->kind == PAGED ? &run->pools[state->pool] : &run->recurrent;
+    if (!check(state->offset >= needs->size, "the states of two blocks overlap")) return false;
+    size_t window = state->window ? state->window : MAX_POSITION;
+    *needs = (Needs){true, (uint64_t)state->offset + state->size, max_size(needs->window, window)};
+    return true;
 }
 
 static bool read_blocks(Run *run, PyObject *tuple) {
@@ -74,73 +95,92 @@ static bool read_blocks(Run *run, PyObject *tuple) {
     if (!(run->blocks = PyMem_Calloc(run->block_count, sizeof *run->blocks)))
         return PyErr_NoMemory();
     for (size_t i = 0; i < run->block_count; i++) {
-        const HeldBlock *held =
+        const Block *block = run->blocks[i] =
             PyCapsule_GetPointer(PyTuple_GetItem(tuple, (Py_ssize_t)i), BLOCK_CAPSULE);
-        if (!held || !check(!i || held->block.width == run->width, "the blocks differ in width"))
+        if (!block || !check(!i || block->width == run->width, "the blocks differ in width") ||
+            !add_needs(run, &block->state))
             return false;
-        run->blocks[i] = &held->block;
-        run->width = held->block.width;
-        run->top_k = max_size(run->top_k, held->mixture.top_k);
-        const Attention *a = &held->attention;
-        double bytes = ((double)a->layer + 1) * (double)a->kv_heads * 2 * SPAN *
-                       (double)round_up(a->head_size, HEAD_STEP) * sizeof(uint16_t);
-        if (bytes > run->page_bytes) run->page_bytes = bytes;
+        run->width = block->width;
     }
     return check(run->block_count, "there are no blocks");
 }
 
-static bool read_pages(Run *run, Sequence *sequence, PyObject *tuple) {
-    size_t count = divide_up(sequence->start + sequence->rows, SPAN);
-    if (!check(PyTuple_Check(tuple) && (size_t)PyTuple_Size(tuple) >= count,
+static void *read_state(Run *run, PyObject *buffer, const Needs *needs, size_t item_bytes) {
+    Py_buffer *view = &run->views[run->view_count];
+    if (PyObject_GetBuffer(buffer, view, PyBUF_WRITABLE) < 0) return NULL;
+    run->view_count++;
+    bool fits = view->buf && (size_t)view->len / item_bytes >= needs->size &&
+                (uintptr_t)view->buf % item_bytes == 0;
+    return check(fits, "a page or a recurrent state is too small or not aligned") ? view->buf : NULL;
+}
+
+/* Pages that lie wholly before the window are not looked at. */
+static bool read_pages(Run *run, Sequence *sequence, size_t pool, PyObject *tuple) {
+    const Needs *needs = &run->pools[pool];
+    size_t first = sequence->start < needs->window ? 0 : (sequence->start + 1 - needs->window) / SPAN;
+    size_t end = divide_up(sequence->start + sequence->rows, SPAN);
+    if (!check(PyTuple_Check(tuple) && (size_t)PyTuple_Size(tuple) >= end,
                "a sequence has too few pages"))
         return false;
-    sequence->pages = run->pages + run->page_count;
-    for (size_t i = 0; i < count; i++) {
-        Py_buffer *view = &run->views[run->page_count];
-        if (PyObject_GetBuffer(PyTuple_GetItem(tuple, (Py_ssize_t)i), view, PyBUF_WRITABLE) < 0)
+    uint16_t **pages = sequence->pages[pool] = run->pages + run->page_count;
+    run->page_count += end;
+    for (size_t i = first; i < end; i++)
+        if (!(pages[i] = read_state(run, PyTuple_GetItem(tuple, (Py_ssize_t)i), needs, sizeof **pages)))
             return false;
-        run->pages[run->page_count++] = view->buf;
-        if (!check((double)view->len >= run->page_bytes && (uintptr_t)view->buf % sizeof(uint16_t) == 0,
-                   "a page is too small or not aligned"))
-            return false;
-    }
     return true;
 }
 
-/* Each sequence is (rows, start, pages or None). */
+static bool read_states(Run *run, Sequence *sequence, PyObject *pools, PyObject *recurrent) {
+    bool is_whole = !run->recurrent.is_used || recurrent != Py_None;
+    if (run->recurrent.is_used && is_whole &&
+        !(sequence->recurrent = read_state(run, recurrent, &run->recurrent, sizeof(float))))
+        return false;
+    for (Py_ssize_t pool = 0; pool < MAX_POOLS; pool++) {
+        if (!run->pools[pool].is_used) continue;
+        PyObject *pages = pool < PyTuple_Size(pools) ? PyTuple_GetItem(pools, pool) : Py_None;
+        if (pages == Py_None) is_whole = false;
+        else if (!read_pages(run, sequence, (size_t)pool, pages)) return false;
+    }
+    return check(is_whole || (!sequence->start && sequence->kept == sequence->rows),
+                 "a sequence without its state must start at 0 and keep all its rows");
+}
+
+/* Each sequence is (rows, start, kept, each pool's pages or None, recurrent state or None). */
 static bool read_sequences(Run *run, PyObject *tuple, size_t rows) {
     run->sequence_count = (size_t)PyTuple_Size(tuple);
     if (!(run->sequences = PyMem_Calloc(run->sequence_count, sizeof(Sequence))))
         return PyErr_NoMemory();
-    size_t first_row = 0, pages = 0;
+    size_t total = 0, pages = 0, pools_used = 0;
+    for (size_t pool = 0; pool < MAX_POOLS; pool++) pools_used += run->pools[pool].is_used;
     for (size_t i = 0; i < run->sequence_count; i++) {
-        PyObject *record = PyTuple_GetItem(tuple, (Py_ssize_t)i), *cache;
-        int count, start;
+        PyObject *record = PyTuple_GetItem(tuple, (Py_ssize_t)i), *pools, *recurrent;
+        int count, start, kept;
         if (!check(PyTuple_Check(record), "expected a tuple") ||
-            !PyArg_ParseTuple(record, "iiO", &count, &start, &cache) ||
-            !check(count > 0 && start >= 0 && count <= MAX_POSITION - start &&
-                       (cache != Py_None || !start),
+            !PyArg_ParseTuple(record, "iiiO!O", &count, &start, &kept, &PyTuple_Type, &pools,
+                              &recurrent) ||
+            !check(count > 0 && start >= 0 && count <= MAX_POSITION - start && kept >= 0 &&
+                       kept <= count,
                    "a sequence's positions are out of range"))
             return false;
-        run->sequences[i] = (Sequence){first_row, (size_t)count, (size_t)start, NULL, 0};
-        first_row += (size_t)count;
-        pages += divide_up((size_t)(start + count), SPAN);
+        run->sequences[i] =
+            (Sequence){.rows = (size_t)count, .start = (size_t)start, .kept = (size_t)kept};
+        total += (size_t)count;
+        pages += pools_used * divide_up((size_t)(start + count), SPAN);
     }
-    if (!check(first_row == rows && rows < MAX_CHOICES / max_size(1, run->top_k),
-               "the sequences and the hidden state differ in rows"))
-        return false;
-    run->views = PyMem_Calloc(pages, sizeof *run->views);
+    if (!check(total == rows, "the sequences and the hidden state differ in rows")) return false;
+    run->views = PyMem_Calloc(pages + run->sequence_count, sizeof *run->views);
     run->pages = PyMem_Calloc(pages, sizeof *run->pages);
     if (!run->views || !run->pages) return PyErr_NoMemory();
     for (size_t i = 0; i < run->sequence_count; i++) {
-        PyObject *cache = PyTuple_GetItem(PyTuple_GetItem(tuple, (Py_ssize_t)i), 2);
-        if (cache != Py_None && !read_pages(run, &run->sequences[i], cache)) return false;
+        PyObject *record = PyTuple_GetItem(tuple, (Py_ssize_t)i);
+        if (!read_states(run, &run->sequences[i], PyTuple_GetItem(record, 3), PyTuple_GetItem(record, 4)))
+            return false;
     }
     return true;
 }
 
 BINDING(run_blocks) {
-    BEGIN(7);
+    BEGIN(6);
     Run run = {0};
     size_t rows;
     PyObject *blocks = read_tuple(&call), *result = NULL;
@@ -148,18 +188,16 @@ BINDING(run_blocks) {
     float *hidden = read_rows(&call, PyBUF_WRITABLE, run.width, &rows);
     PyObject *sequences = read_tuple(&call);
     call.failed = call.failed || !read_sequences(&run, sequences, rows);
-    size_t kept = read_size(&call), threads = read_size(&call);
-    PyObject *tap = read_object(&call), *fetch = read_object(&call);
-    if (!call.failed &&
-        check(kept == rows || (kept < rows && run.sequence_count == 1 && run.sequences->pages),
-              "only one sequence with a cache can drop rows")) {
+    size_t threads = read_size(&call);
+    PyObject *hook = read_object(&call), *fetch = read_object(&call);
+    if (!call.failed) {
         PythonHost host;
-        Step step = begin_step(&host, tap, fetch, threads);
+        Step step = begin_step(&host, hook, fetch, threads);
         step.hidden = hidden;
         step.rows = rows;
         step.sequences = run.sequences;
         step.sequence_count = run.sequence_count;
-        run_blocks(&step, run.blocks, run.block_count, kept);
+        run_blocks(&step, run.blocks, run.block_count);
         result = end_step(&step);
     }
     release_run(&run);
@@ -217,5 +255,6 @@ BINDING(soft_cap) {
 PyMethodDef runtime_methods[] = {
     METHOD(check_block),  METHOD(check_expert),   METHOD(run_blocks),
     METHOD(project_rows), METHOD(normalize_rows), METHOD(soft_cap),
+    METHOD(runtime_limits),
     {NULL, NULL, 0, NULL},
 };

@@ -29,7 +29,7 @@ static bool check_interrupt(Host *base) {
     return go_on;
 }
 
-static bool call_tap(Host *base, const Projection *projection, const float *const *inputs,
+static bool call_hook(Host *base, const Projection *projection, const float *const *inputs,
                      size_t rows, const uint32_t *picks) {
     PythonHost *host = enter_python(base);
     size_t row_bytes = projection->inputs * sizeof(float);
@@ -41,7 +41,7 @@ static bool call_tap(Host *base, const Projection *projection, const float *cons
         PyObject *picked =
             picks ? PyBytes_FromStringAndSize((const char *)picks, (Py_ssize_t)(rows * sizeof *picks))
                   : Py_NewRef(Py_None);
-        if (picked) result = PyObject_CallFunctionObjArgs(host->tap, projection->tag, x, picked, NULL);
+        if (picked) result = PyObject_CallFunctionObjArgs(host->hook, projection->tag, x, picked, NULL);
         Py_XDECREF(picked);
     }
     Py_XDECREF(x);
@@ -59,7 +59,7 @@ static PyObject *list_of(const uint32_t *numbers, size_t count) {
     return list;
 }
 
-static bool read_experts(PyObject *tuple, const Mixture *mixture, size_t count,
+static bool read_experts(PyObject *tuple, const Block *block, size_t count,
                          const FeedForward **found) {
     if (!check(PyTuple_Check(tuple) && (size_t)PyTuple_Size(tuple) == count,
                "expected a tuple with an entry for each wanted expert"))
@@ -71,7 +71,7 @@ static bool read_experts(PyObject *tuple, const Mixture *mixture, size_t count,
         if (entry == Py_None) continue;
         if (!(found[i] = PyCapsule_GetPointer(entry, EXPERT_CAPSULE))) return false;
         if (!first) first = found[i];
-        if (!check(found[i]->in.inputs == mixture->router.inputs &&
+        if (!check(found[i]->in.inputs == block->width &&
                        found[i]->in.outputs == first->in.outputs &&
                        found[i]->out.inputs == first->out.inputs,
                    "an expert has the wrong shape"))
@@ -80,15 +80,15 @@ static bool read_experts(PyObject *tuple, const Mixture *mixture, size_t count,
     return check(first, "expected at least one wanted expert");
 }
 
-static bool fetch_experts(Host *base, const Mixture *mixture, const uint32_t *wanted, size_t count,
+static bool fetch_experts(Host *base, const Block *block, const uint32_t *wanted, size_t count,
                           const FeedForward **found) {
     PythonHost *host = enter_python(base);
     Py_CLEAR(host->experts);
     PyObject *numbers = list_of(wanted, count);
     if (numbers)
-        host->experts = PyObject_CallFunctionObjArgs(host->fetch, mixture->tag, numbers, NULL);
+        host->experts = PyObject_CallFunction(host->fetch, "nO", (Py_ssize_t)block->layer, numbers);
     Py_XDECREF(numbers);
-    bool sound = host->experts && read_experts(host->experts, mixture, count, found);
+    bool sound = host->experts && read_experts(host->experts, block, count, found);
     leave_python(host);
     return sound;
 }
@@ -102,10 +102,10 @@ static const Arithmetic *arithmetic_for(const Kernels *kernels) {
     return &baseline_arithmetic;
 }
 
-Step begin_step(PythonHost *host, PyObject *tap, PyObject *fetch, size_t threads) {
+Step begin_step(PythonHost *host, PyObject *hook, PyObject *fetch, size_t threads) {
     *host = (PythonHost){
-        .host = {check_interrupt, tap == Py_None ? NULL : call_tap, fetch_experts},
-        .tap = tap,
+        .host = {check_interrupt, hook == Py_None ? NULL : call_hook, fetch_experts},
+        .hook = hook,
         .fetch = fetch,
         .checked_at = seconds(),
     };
@@ -124,8 +124,8 @@ Step begin_step(PythonHost *host, PyObject *tap, PyObject *fetch, size_t threads
 PyObject *end_step(Step *step) {
     PythonHost *host = enter_python(step->host);
     free_workspace(&spare); /* that of a step that ran meanwhile */
-    /* Calibration's tapped steps are larger, and come by the hundred. Any other step frees theirs. */
-    bool keep = step->host->tap || workspace_bytes(&step->workspace) <= MOST_SPARE_BYTES;
+    /* Calibration's hooked steps are larger, and come by the hundred. Any other step frees theirs. */
+    bool keep = step->host->hook || workspace_bytes(&step->workspace) <= MOST_SPARE_BYTES;
     spare = keep ? step->workspace : (Workspace){0};
     if (!keep) free_workspace(&step->workspace);
     Py_CLEAR(host->experts);

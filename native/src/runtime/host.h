@@ -8,7 +8,7 @@
 
 typedef struct {
     Host host;
-    PyObject *tap, *fetch; /* functions, or None */
+    PyObject *hook, *fetch; /* functions, or None */
     PyObject *experts;     /* what `fetch` last gave */
     PyThreadState *thread;
     uint64_t float_mode;
@@ -16,7 +16,7 @@ typedef struct {
 } PythonHost;
 
 /* Release the GIL, and give a step with no rows yet. `threads` 0 means every usable core. */
-Step begin_step(PythonHost *, PyObject *tap, PyObject *fetch, size_t threads);
+Step begin_step(PythonHost *, PyObject *hook, PyObject *fetch, size_t threads);
 /* Take the GIL again, and give None, or NULL with the exception that the step's status calls for. */
 PyObject *end_step(Step *);
 

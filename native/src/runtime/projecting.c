@@ -130,8 +130,8 @@ bool project(Step *step, const Job *jobs, size_t count, RowSource source, void *
     for_each_row(step, prepare, &plan, rows, 2 * jobs->projection->inputs);
 
     Host *host = step->host;
-    for (const Job *job = jobs; host->tap && job < jobs + count; job++)
-        if (!host->tap(host, job->projection, plan.inputs + job->first_row, job->rows, job->picks))
+    for (const Job *job = jobs; host->hook && job < jobs + count; job++)
+        if (!host->hook(host, job->projection, plan.inputs + job->first_row, job->rows, job->picks))
             return fail(step, HOST_FAILED);
 
     run_parallel(multiply, &plan, share_out(&plan, step->threads), step->threads);

@@ -2,6 +2,9 @@
 
 #define MAX_COUNT (1 << 30) /* of anything that a record counts */
 
+static const OpKind *const op_kinds[] = {&attention_op, &feed_forward_op, &mixture_op,
+                                         &short_convolution_op};
+
 bool check(bool condition, const char *message) {
     if (!condition) PyErr_SetString(PyExc_ValueError, message);
     return condition;
@@ -22,11 +25,6 @@ static int read_flag(PyObject *object, void *flag) {
     return check(object == Py_True || object == Py_False, "expected True or False");
 }
 
-typedef struct {
-    const float *values; /* NULL for None */
-    size_t count;
-} Vector;
-
 static int read_vector(PyObject *object, void *vector) {
     char *bytes = NULL;
     Py_ssize_t size = 0;
@@ -34,10 +32,6 @@ static int read_vector(PyObject *object, void *vector) {
     *(Vector *)vector = (Vector){(const float *)bytes, (size_t)size / sizeof(float)};
     return check(object == Py_None || (size && ((uintptr_t)bytes | (size_t)size) % sizeof(float) == 0),
                  "a vector does not hold whole floats");
-}
-
-static bool absent_or_of(Vector vector, size_t count) {
-    return !vector.values || vector.count == count;
 }
 
 int read_norm(PyObject *record, void *result) {
@@ -52,10 +46,6 @@ int read_norm(PyObject *record, void *result) {
     norm->width = weight.count;
     return check(weight.values && absent_or_of(bias, weight.count),
                  "a norm's weight and bias differ in length");
-}
-
-static bool norm_fits(const Norm *norm, size_t width) {
-    return !norm->weight || norm->width == width;
 }
 
 static bool read_linear(PyObject *record, Linear *linear) {
@@ -91,91 +81,115 @@ int read_projection(PyObject *record, void *result) {
     return 1;
 }
 
-static bool head_norm_fits(const Norm *norm, size_t heads, size_t head_size) {
-    return norm_fits(norm, head_size) || norm_fits(norm, heads * head_size);
+struct Record {
+    PyObject *whole, *untaken; /* dicts */
+    bool failed;
+};
+
+bool expect(Record *record, bool condition, const char *message) {
+    record->failed = record->failed || !check(condition, message);
+    return !record->failed;
 }
 
-static bool read_attention(PyObject *record, Attention *a) {
-    Vector frequencies;
-    if (!is_record(record) ||
-        !PyArg_ParseTuple(record, "O&O&O&O&O&O&fO&O&O&fO&O&fO&", read_projection, &a->in,
-                          read_projection, &a->out, read_count, &a->heads, read_count, &a->kv_heads,
-                          read_count, &a->head_size, read_count, &a->layer, &a->scale, read_norm,
-                          &a->query_norm, read_norm, &a->key_norm, read_vector, &frequencies,
-                          &a->rope_factor, read_flag, &a->neighbours, read_flag, &a->causal, &a->cap,
-                          read_count, &a->window))
-        return false;
-    a->frequencies = frequencies.values;
-    a->pairs = frequencies.count;
-    size_t size = a->head_size;
-    return check(size && size <= MAX_HEAD_SIZE, "the heads are too large") &&
-           check(a->kv_heads && a->heads % a->kv_heads == 0, "the heads do not form equal groups") &&
-           check(holds(a->in.outputs, a->heads + 2 * a->kv_heads, size) &&
-                     holds(a->out.inputs, a->heads, size) && a->out.outputs == a->in.inputs,
-                 "the projections do not fit the heads") &&
-           check(head_norm_fits(&a->query_norm, a->heads, size) &&
-                     head_norm_fits(&a->key_norm, a->kv_heads, size),
-                 "a norm does not fit the heads") &&
-           check(2 * a->pairs <= size, "RoPE turns more than a head");
-}
-
-int read_feed_forward(PyObject *record, void *result) {
-    FeedForward *network = result;
-    size_t activation;
-    if (!is_record(record) ||
-        !PyArg_ParseTuple(record, "O&O&O&", read_projection, &network->in, read_projection,
-                          &network->out, read_count, &activation) ||
-        !check(activation < ACTIVATIONS, "no such activation"))
-        return 0;
-    network->activation = (Activation)activation;
-    size_t inner = network->out.inputs;
-    return check((network->in.outputs == inner || network->in.outputs == 2 * inner) &&
-                     network->out.outputs == network->in.inputs,
-                 "the projections of a feed-forward network do not fit each other");
-}
-
-static bool read_mixture(PyObject *record, Mixture *m, FeedForward *shared) {
-    PyObject *shared_record, *tag;
-    if (!is_record(record) ||
-        !PyArg_ParseTuple(record, "O&O&O&O&OO", read_projection, &m->router, read_count, &m->experts,
-                          read_count, &m->top_k, read_flag, &m->renormalize, &shared_record, &tag))
-        return false;
-    m->tag = tag;
-    m->shared = shared_record == Py_None ? NULL : shared;
-    return (!m->shared || (read_feed_forward(shared_record, shared) &&
-                           check(shared->in.inputs == m->router.inputs,
-                                 "the shared expert has the wrong width"))) &&
-           check(m->top_k && m->top_k <= m->experts, "top_k is not from 1 to the experts") &&
-           check(m->router.outputs == m->experts || (m->shared && m->router.outputs == m->experts + 1),
-                 "the router does not fit the experts");
-}
-
-int read_block(PyObject *record, void *result) {
-    HeldBlock *held = memset(result, 0, sizeof(HeldBlock));
-    Block *block = &held->block;
-    PyObject *attention, *network, *mixture;
-    if (!is_record(record) ||
-        !PyArg_ParseTuple(record, "OOOO&O&O&f", &attention, &network, &mixture, read_norm,
-                          &block->input_norm, read_norm, &block->output_norm, read_norm,
-                          &block->sum_norm, &block->residual_scale) ||
-        !check((attention != Py_None) + (network != Py_None) + (mixture != Py_None) == 1,
-               "a block has one transform"))
-        return 0;
-    if (attention != Py_None) {
-        if (!read_attention(attention, &held->attention)) return 0;
-        block->attention = &held->attention;
-        block->width = held->attention.in.inputs;
-    } else if (network != Py_None) {
-        if (!read_feed_forward(network, &held->feed_forward)) return 0;
-        block->feed_forward = &held->feed_forward;
-        block->width = held->feed_forward.in.inputs;
-    } else {
-        if (!read_mixture(mixture, &held->mixture, &held->feed_forward)) return 0;
-        block->mixture = &held->mixture;
-        block->width = held->mixture.router.inputs;
+/* Return a field, or NULL if the record lacks it or has failed. */
+static PyObject *take(Record *record, const char *name, bool required) {
+    PyObject *field = record->failed ? NULL : PyDict_GetItemString(record->whole, name);
+    if (field && PyDict_DelItemString(record->untaken, name) < 0) record->failed = true;
+    if (!field && required && !record->failed) {
+        PyErr_Format(PyExc_ValueError, "the record lacks '%s'", name);
+        record->failed = true;
     }
-    return check(norm_fits(&block->input_norm, block->width) &&
-                     norm_fits(&block->output_norm, block->width) &&
-                     norm_fits(&block->sum_norm, block->width),
-                 "a norm does not fit the block");
+    return record->failed ? NULL : field;
+}
+
+static void take_with(Record *record, const char *name, bool required,
+                      int (*read)(PyObject *, void *), void *result, size_t bytes) {
+    PyObject *field = take(record, name, required);
+    if (field && field != Py_None) record->failed = !read(field, result);
+    if (record->failed || !field || field == Py_None) memset(result, 0, bytes);
+}
+
+static int read_real(PyObject *object, void *real) {
+    *(float *)real = (float)PyFloat_AsDouble(object);
+    return !PyErr_Occurred();
+}
+
+#define DEFINE_TAKE(function, Type, read, required)                                                \
+    Type function(Record *record, const char *name) {                                              \
+        Type result;                                                                               \
+        take_with(record, name, required, read, &result, sizeof result);                           \
+        return result;                                                                             \
+    }
+DEFINE_TAKE(take_count, size_t, read_count, true)
+DEFINE_TAKE(take_float, float, read_real, true)
+DEFINE_TAKE(take_flag, bool, read_flag, true)
+DEFINE_TAKE(take_vector, Vector, read_vector, false)
+DEFINE_TAKE(take_norm, Norm, read_norm, false)
+DEFINE_TAKE(take_projection, Projection, read_projection, false)
+
+static bool is_text(PyObject *object, const char *text) {
+    return object && PyUnicode_Check(object) && PyUnicode_CompareWithASCIIString(object, text) == 0;
+}
+
+size_t take_choice(Record *record, const char *name, const char *const *choices) {
+    PyObject *field = take(record, name, true);
+    for (size_t i = 0; choices[i]; i++)
+        if (is_text(field, choices[i])) return i;
+    if (field) PyErr_Format(PyExc_ValueError, "no such %s: %R", name, field);
+    record->failed = true;
+    return 0;
+}
+
+static Record open_record(PyObject *dict) {
+    PyObject *untaken = PyDict_Copy(dict);
+    return (Record){dict, untaken, !untaken};
+}
+
+/* Return `result`, or free it and return NULL if anything was amiss. */
+static void *close_record(Record *record, void *result) {
+    Py_ssize_t place = 0;
+    PyObject *name;
+    if (!record->failed && !result) PyErr_NoMemory();
+    else if (!record->failed && PyDict_Next(record->untaken, &place, &name, NULL))
+        PyErr_Format(PyExc_ValueError, "nothing reads the record's %R", name);
+    Py_XDECREF(record->untaken);
+    if (!PyErr_Occurred()) return result;
+    PyMem_Free(result);
+    return NULL;
+}
+
+void *read_block(PyObject *dict) {
+    Record opened = open_record(dict), *record = &opened;
+    PyObject *name = take(record, "kind", true);
+    const OpKind *kind = NULL;
+    for (size_t i = 0; i < sizeof op_kinds / sizeof *op_kinds; i++)
+        if (is_text(name, op_kinds[i]->name)) kind = op_kinds[i];
+    Block *block =
+        expect(record, kind, "no such kind of op") ? PyMem_Calloc(1, sizeof(Block) + kind->bytes) : NULL;
+    if (!block) return close_record(record, NULL);
+    block->kind = kind;
+    block->op = block + 1;
+    block->layer = take_count(record, "layer");
+    block->width = take_count(record, "width");
+    block->input_norm = take_norm(record, "input_norm");
+    block->output_norm = take_norm(record, "output_norm");
+    block->sum_norm = take_norm(record, "sum_norm");
+    block->residual_scale = take_float(record, "residual_scale");
+    expect(record,
+           norm_fits(&block->input_norm, block->width) &&
+               norm_fits(&block->output_norm, block->width) &&
+               norm_fits(&block->sum_norm, block->width),
+           "a norm does not fit the block");
+    kind->read(record, block, block + 1);
+    if (block->state.kind != STATELESS) block->state.offset = take_count(record, "offset");
+    if (block->state.kind == PAGED) block->state.pool = take_count(record, "pool");
+    expect(record, block->state.pool < MAX_POOLS, "there are too many pools");
+    return close_record(record, block);
+}
+
+void *read_expert(PyObject *dict) {
+    Record record = open_record(dict);
+    FeedForward *network = PyMem_Malloc(sizeof *network);
+    if (network) read_feed_forward(&record, "expert_", read_activation(&record), network);
+    return close_record(&record, network);
 }

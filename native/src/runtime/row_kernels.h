@@ -44,6 +44,10 @@ static void add_scaled(float *restrict sums, const float *restrict x, size_t cou
     for (size_t i = 0; i < count; i++) sums[i] += x[i] * scale;
 }
 
+static void add_products(float *restrict sums, const float *x, const float *y, size_t count) {
+    for (size_t i = 0; i < count; i++) sums[i] += x[i] * y[i];
+}
+
 static void soft_cap(float *x, size_t count, float cap) {
     float inverse = 1 / cap;
     for (size_t i = 0; i < count; i++) x[i] = cap * portable_tanh(x[i] * inverse);
@@ -52,7 +56,7 @@ static void soft_cap(float *x, size_t count, float cap) {
 /* Compilers may fuse a product into "subtract one, add the other" even when told not to fuse, as
  * it looks like a complex product. So the products are made in a loop of their own. */
 INLINE void rotate_pairs(const Rotation *rotation, float *a, float *b, size_t step) {
-    float terms[4][MAX_HEAD_SIZE / 2];
+    float terms[4][MAX_HEAD_WIDTH / 2];
     const float *cosines = rotation->cosines, *sines = rotation->sines;
     size_t pairs = rotation->pairs;
     for (size_t i = 0; i < pairs; i++) {
@@ -68,6 +72,6 @@ INLINE void rotate_pairs(const Rotation *rotation, float *a, float *b, size_t st
 }
 
 static void rotate(const Rotation *rotation, float *head) {
-    if (rotation->neighbours) rotate_pairs(rotation, head, head + 1, 2);
+    if (rotation->interleaved) rotate_pairs(rotation, head, head + 1, 2);
     else rotate_pairs(rotation, head, head + rotation->pairs, 1);
 }

@@ -70,6 +70,46 @@ float *project_hidden(Step *step, const Norm *norm, const Projection *projection
     return inputs && out && project(step, &job, 1, normalized_row, &source) ? out : NULL;
 }
 
+float *project_to_outputs(Step *step, const Projection *last, RowSource source, void *context) {
+    float *out = reserve(step, OUTPUTS, step->rows, last->outputs * sizeof(float));
+    Job job = {last, 0, step->rows, NULL, out, last->outputs};
+    return out && (!step->rows || project(step, &job, 1, source, context)) ? out : NULL;
+}
+
+static void number_rows(Step *step) {
+    step->rows = 0;
+    for (size_t i = 0; i < step->sequence_count; i++) {
+        Sequence *sequence = &step->sequences[i];
+        sequence->first_row = step->rows;
+        for (size_t row = 0; row < sequence->rows; row++) step->sequence_of[step->rows++] = sequence;
+    }
+}
+
+static float *move_kept_rows(const Step *step, float *rows, size_t width) {
+    float *to = rows + step->rows * width;
+    for (size_t i = step->sequence_count; i--;) {
+        const Sequence *sequence = &step->sequences[i];
+        const float *from = rows + (sequence->first_row + sequence->rows - sequence->kept) * width;
+        to -= sequence->kept * width;
+        if (to != from) memmove(to, from, sequence->kept * width * sizeof(float));
+    }
+    return to;
+}
+
+void drop_rows(Step *step, size_t width, float **along, size_t along_width) {
+    if (!step->may_drop_rows) return;
+    step->may_drop_rows = false;
+    step->rotated_for = NULL;
+    step->hidden = move_kept_rows(step, step->hidden, width);
+    if (along) *along = move_kept_rows(step, *along, along_width);
+    for (size_t i = 0; i < step->sequence_count; i++) {
+        Sequence *sequence = &step->sequences[i];
+        sequence->start += sequence->rows - sequence->kept;
+        sequence->rows = sequence->kept;
+    }
+    number_rows(step);
+}
+
 typedef struct {
     const Step *step;
     const Block *block;
@@ -87,22 +127,20 @@ static void add_to_hidden(void *context, size_t row) {
     if (block->sum_norm.weight) arithmetic->normalize(&block->sum_norm, hidden, hidden);
 }
 
-static float *transform(Step *step, const Block *block) {
-    if (block->attention) return run_attention(step, &block->input_norm, block->attention);
-    if (block->mixture) return run_mixture(step, &block->input_norm, block->mixture);
-    return run_feed_forward(step, &block->input_norm, block->feed_forward);
-}
-
-bool run_blocks(Step *step, const Block *const *blocks, size_t count, size_t kept) {
-    size_t last_attention = count;
+bool run_blocks(Step *step, const Block *const *blocks, size_t count) {
+    step->sequence_of = reserve(step, ROW_SEQUENCES, step->rows, sizeof *step->sequence_of);
+    if (!step->sequence_of) return false;
+    number_rows(step);
+    size_t last_stateful = 0;
     for (size_t i = 0; i < count; i++)
-        if (blocks[i]->attention) last_attention = i;
+        if (blocks[i]->state.kind != STATELESS) last_stateful = i;
     for (size_t i = 0; i < count && step->rows; i++) {
         if (!step->host->check_interrupt(step->host)) return fail(step, HOST_FAILED);
-        step->rows_to_drop = i == last_attention ? step->rows - kept : 0;
-        Residual residual = {step, blocks[i], transform(step, blocks[i])};
+        step->may_drop_rows = i == last_stateful;
+        Residual residual = {step, blocks[i], blocks[i]->kind->run(step, blocks[i])};
         if (!residual.outputs) return false;
         for_each_row(step, add_to_hidden, &residual, step->rows, blocks[i]->width);
+        drop_rows(step, blocks[i]->width, NULL, 0); /* unless the op did so sooner */
     }
     return true;
 }

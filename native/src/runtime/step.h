@@ -1,7 +1,7 @@
 /* One step of the forward pass: some rows of hidden state go through some blocks.
  *
- * A block is half of a layer. It normalises the rows, transforms them, and adds the result back.
- * Nothing here checks sizes: records.c and bindings.c do. */
+ * A block is a part of a layer. It normalises the rows, runs its op, and adds the result back.
+ * Nothing here checks sizes: each op does as it reads its record, and bindings.c does the rest. */
 #ifndef LC_RUNTIME_STEP_H
 #define LC_RUNTIME_STEP_H
 
@@ -24,46 +24,51 @@ typedef struct {
 } Projection;
 
 typedef struct {
-    Projection in, out;
-    size_t heads, kv_heads, head_size;
-    Norm query_norm, key_norm; /* as wide as one head, or as all of them */
-    const float *frequencies;  /* RoPE's, one a pair; NULL for none */
-    size_t pairs;
-    float rope_factor; /* of the cosines and sines */
-    bool neighbours, causal;
-    float scale, cap;   /* of the scores; a cap of 0 is none */
-    size_t window;      /* positions that a query sees, its own included; 0 for all */
-    size_t layer;       /* its place in each page of the cache */
-} Attention;
-
-typedef struct {
     Projection in, out; /* if `in` gives twice what `out` takes, its first half is a gate */
     Activation activation;
 } FeedForward;
 
+/* Where a block keeps what it has read of each sequence. */
 typedef struct {
-    Projection router; /* a score for each expert, then perhaps the shared expert's gate */
-    size_t experts, top_k;
-    bool renormalize;
-    const FeedForward *shared; /* or NULL */
-    void *tag;                 /* what the host finds its experts by */
-} Mixture;
+    enum { STATELESS, PAGED, RECURRENT } kind;
+    size_t pool;         /* of pages */
+    size_t offset, size; /* in f16s of each page, or in floats of the recurrent state */
+    size_t window;       /* positions that a query sees, its own included; 0 for all */
+} BlockState;
 
+typedef struct Block Block;
+typedef struct Record Record;
+typedef struct Step Step;
+
+/* One kind of op. Each has a file, and an entry in the table in records.c. */
 typedef struct {
-    const Attention *attention; /* exactly one of these three */
-    const FeedForward *feed_forward;
-    const Mixture *mixture;
-    size_t width;
+    const char *name;
+    size_t bytes; /* of what `read` fills */
+    /* Take the op's fields from its record and check them. Set the block's state too. */
+    void (*read)(Record *, Block *, void *op);
+    /* Return a row of the block's width for each of the step's rows, or NULL. */
+    float *(*run)(Step *, const Block *);
+} OpKind;
+
+struct Block {
+    const OpKind *kind;
+    const void *op;
+    size_t layer, width;
     Norm input_norm, output_norm, sum_norm;
     float residual_scale;
-} Block;
+    BlockState state;
+};
+
+#define MAX_POOLS 8
 
 /* Consecutive rows that are consecutive positions of one text. */
 typedef struct {
     size_t first_row, rows, start;
-    /* Each is [layer][head][keys, values][SPAN][padded size]. Without pages, `start` is 0 and the
-     * keys and values last only as long as their block. */
-    uint16_t **pages;
+    size_t kept; /* how many of the last rows need to come out right */
+    /* A block's part of a page is [head][keys, values][SPAN][padded size]. Where the pages or the
+     * recurrent state are NULL, `start` is 0, and what a block reads lasts only while it runs. */
+    uint16_t **pages[MAX_POOLS];
+    float *recurrent;
     size_t temporary_offset; /* in positions */
 } Sequence;
 
@@ -73,10 +78,10 @@ typedef enum { RUNNING, OUT_OF_MEMORY, OUT_OF_RANGE, HOST_FAILED } Status;
 typedef struct Host {
     bool (*check_interrupt)(struct Host *);
     /* Show the input of a projection. `picks` gives an expert's rows in the step. Optional. */
-    bool (*tap)(struct Host *, const Projection *, const float *const *inputs, size_t rows,
+    bool (*hook)(struct Host *, const Projection *, const float *const *inputs, size_t rows,
                 const uint32_t *picks);
     /* Find at least one wanted expert, valid until the next call, and give NULL for the rest. */
-    bool (*fetch_experts)(struct Host *, const Mixture *, const uint32_t *wanted, size_t count,
+    bool (*fetch_experts)(struct Host *, const Block *, const uint32_t *wanted, size_t count,
                           const FeedForward **found);
 } Host;
 
@@ -104,7 +109,7 @@ typedef struct {
     size_t capacities[BUFFERS];
 } Workspace;
 
-typedef struct {
+struct Step {
     const Kernels *kernels;
     const Arithmetic *arithmetic;
     Host *host;
@@ -113,20 +118,21 @@ typedef struct {
     size_t rows;
     Sequence *sequences;
     size_t sequence_count;
-    size_t rows_to_drop; /* once the next attention has stored their keys and values */
-    const Attention *rotated_for; /* the attention whose angles ROTATIONS holds */
+    const Sequence **sequence_of; /* each row's */
+    bool may_drop_rows;           /* no later block has state, so only the kept rows still matter */
+    const void *rotated_for;      /* the op whose angles ROTATIONS holds */
     Status status;
     Workspace workspace;
-} Step;
+};
 
-/* Give a row of a projection's input, making it first if need be. Runs on any thread. */
+/* Return a row of a projection's input, making it first if need be. Runs on any thread. */
 typedef const float *(*RowSource)(void *context, size_t row);
 
 /* A projection of the `rows` rows of a source that start at `first_row`. */
 typedef struct {
     const Projection *projection;
     size_t first_row, rows;
-    const uint32_t *picks; /* for `tap` */
+    const uint32_t *picks; /* for `hook` */
     float *out;
     size_t out_stride; /* in floats */
 } Job;
@@ -141,7 +147,7 @@ typedef struct {
 } Normalizing;
 
 /* Those that give a pointer give NULL on failure, and those that give bool give false; the step's
- * status says why. A block's transform gives a row of its width for each of the step's rows. */
+ * status says why. */
 
 /* step.c */
 void *reserve(Step *, Buffer, size_t count, size_t item_bytes); /* drops what the buffer held */
@@ -150,19 +156,44 @@ void free_workspace(Workspace *);
 bool fail(Step *, Status);
 void for_each_row(Step *, Task, void *context, size_t rows, size_t floats_per_row);
 const float *normalized_row(void *normalizing, size_t row);
-/* Give the projection of the hidden rows after a norm, in `out` or else in INNER. */
+/* Return the projection of the hidden rows after a norm, in `out` or else in INNER. */
 float *project_hidden(Step *, const Norm *, const Projection *, float *out);
-/* Only the last `kept` rows need to come out right. */
-bool run_blocks(Step *, const Block *const *blocks, size_t count, size_t kept);
+/* Project the rows that a source makes, as a block's last step. The source may use INPUTS. */
+float *project_to_outputs(Step *, const Projection *, RowSource, void *context);
+/* Go on with only the kept rows, if that is allowed now. They move to the end of the hidden rows,
+ * and so do those of `*along`, unless that is NULL. */
+void drop_rows(Step *, size_t width, float **along, size_t along_width);
+bool run_blocks(Step *, const Block *const *blocks, size_t count);
 
 /* projecting.c; the jobs cover the source's rows in order. */
 bool project(Step *, const Job *jobs, size_t count, RowSource, void *context);
 
-/* attention.c */
-float *run_attention(Step *, const Norm *, const Attention *);
-
-/* feed_forward.c */
+/* feed_forward.c; `kind` goes before the names "in" and "out". */
+void read_feed_forward(Record *, const char *kind, Activation, FeedForward *);
+Activation read_activation(Record *);
 float *run_feed_forward(Step *, const Norm *, const FeedForward *);
-float *run_mixture(Step *, const Norm *, const Mixture *);
+
+/* A row source that applies the activation to what a network's first projection gave. */
+typedef struct {
+    const Arithmetic *arithmetic;
+    const FeedForward *shape; /* any of the networks, which differ only in their weights */
+    const float *inner;
+    float *out;
+} Activating;
+const float *activated_row(void *activating, size_t row);
+
+/* short_convolution.c: a causal convolution that keeps its channels apart. */
+typedef struct {
+    const float *kernel, *bias; /* [tap][channel], and [channel] or NULL */
+    size_t channels, taps;
+    size_t offset; /* of its last taps - 1 inputs in the recurrent state */
+} Convolution;
+/* The inputs of the step's rows are `stride` floats apart in `x`. Runs on any thread. */
+void convolve_row(const Step *, const Convolution *, const float *x, size_t stride, size_t row,
+                  float *out);
+/* Put each sequence's last inputs in its state, once all the rows have been convolved. */
+void remember_inputs(const Step *, const Convolution *, const float *x, size_t stride);
+
+extern const OpKind attention_op, feed_forward_op, mixture_op, short_convolution_op;
 
 #endif

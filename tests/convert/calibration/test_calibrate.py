@@ -65,7 +65,7 @@ def test_a_chat_model_writes_some_of_its_text_in_its_template(llama, tmp_path):
     template = "{% for m in messages %}<s>{{ m.role }} says: {{ m.content }}</s>{% endfor %}"
     (folder / "chat_template.jinja").write_text(template)
     model = model_of(folder)
-    written = texts.write_text(model, 2048, [])
+    written = texts.write_text(model, 2048)
     rows = [model.text.detokenize(row.tolist()) for row in written.calibration]
     assert 0 < sum("user says:" in row[:20] for row in rows) < len(rows) / 2
     assert len({row.tobytes() for row in (*written.calibration, *written.held_out)}) > len(rows)

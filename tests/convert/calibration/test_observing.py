@@ -55,6 +55,6 @@ def test_every_matrix_keeps_its_inputs_for_the_sink_alone(llama, tmp_path):
 def test_only_the_experts_that_a_sink_is_sent_to_keep_it(mixture, tmp_path):
     found = first_layers_sinks(mixture, tmp_path, 1000)
     kept = [rows for name, rows in found.items() if ".w2." in name and len(rows)]
-    assert len(kept) == model_of(mixture).settings.experts_used
+    assert len(kept) == model_of(mixture).spec.config.count("num_experts_per_tok")
     for rows in kept:
         np.testing.assert_allclose(rows, rows[[0] * len(rows)], atol=1e-4)

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from llama_convert.convert import convert
 from llama_convert.models.families import FAMILIES
+from llama_convert.runtime import Decoder
 from support.gguf_llamas import AWKWARD_TEXT, read_gguf
 from support.oracle import llama_cpp_ids, llama_cpp_output, relative_error, transformers_output
 from support.round_trips import IDS, assert_same_model, edit_config, exported, imported
@@ -148,3 +149,17 @@ def test_other_settings_that_llama_cpp_has(llama_cpp, tmp_path, name):
     path = exported(folder)
     assert_llama_cpp_agrees(llama_cpp, path, folder)
     assert_same_model(folder, imported(path))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("qwen3_moe", {"mlp_only_layers": [1]}), ("qwen2_moe", {"decoder_sparse_step": 2})],
+)
+def test_dense_layers_in_a_mixture_go_there_and_back(tmp_path, model_type, settings):
+    folder, path = tiny_family(tmp_path / "m", model_type, **settings), tmp_path / "m.gguf"
+    with pytest.warns(UserWarning, match="does not load a Qwen mixture that has dense layers"):
+        convert(folder, path)
+    assert_same_model(folder, imported(path))
+    with Decoder(path, expert_budget="1M") as decoder:
+        found = decoder.context().feed(list(range(20)), all_logits=True)
+    assert relative_error(found, transformers_output(folder, list(range(20)))) < 0.005

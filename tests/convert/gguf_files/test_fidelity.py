@@ -29,7 +29,7 @@ def notices_of(folder, **options):
     [
         ("qwen2_moe", {"norm_topk_prob": True}, "'norm_topk_prob': True as False"),
         ("qwen3_moe", {"norm_topk_prob": False}, "'norm_topk_prob': False as True"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
         ("gemma2", {"query_pre_attn_scalar": 256}, "'query_pre_attn_scalar': 256 as 32"),
         ("gemma2", {"attn_logit_softcapping": None}, "'attn_logit_softcapping': None as 50"),
         ("gemma2", {"tie_word_embeddings": False}, "tie_word_embeddings"),
@@ -110,7 +110,7 @@ def test_hundreds_of_missing_tensors_are_listed_as_ranges(tmp_path):
 
 def test_experts_of_several_types_cannot_be_stacked(tmp_path):
     folder = tiny_family(tmp_path / "m", "mixtral")
-    with pytest.raises(FormatError, match=r"experts.2.w1.weight' is q8_0 but .* is f32"):
+    with pytest.raises(FormatError, match=r"experts.2.w1.weight' but not .* one type"):
         exported(folder, tensor_types={"*.experts.2.*": "q8_0"})
 
 

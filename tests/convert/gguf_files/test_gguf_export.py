@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 
 from llama_convert.convert import convert
 from llama_convert.convert.arrays.lazy import Constant
-from llama_convert.convert.arrays.rotary import deinterleave_rows, interleave_rows
-from llama_convert.convert.tensors import Tensor
+from llama_convert.convert.arrays.views import Interleaved
 from llama_convert.format import FormatError, save
-from llama_convert.format.dtypes import F32
+from llama_convert.models.moves import Interleave
 from support import gguf_llamas as tiny
 from support.gguf_bytes import U32, gguf_bytes, imported, plain, written
 
@@ -35,11 +34,9 @@ def test_any_range_of_reordered_rows(start, stop):
     start, stop = sorted([start, stop])
     meta = np.arange(72, dtype=np.float32).reshape(24, 3)
     hugging_face = meta.reshape(3, 8, 3)[:, [0, 2, 4, 6, 1, 3, 5, 7]].reshape(24, 3)
-    for reorder, old, new in [
-        (deinterleave_rows, meta, hugging_face),
-        (interleave_rows, hugging_face, meta),
-    ]:
-        found = reorder(Tensor(F32, Constant.of(old)), 3).array.read_flat(start, stop, None)
+    move = Interleave((4, 4), 4)
+    for each, old, new in [(move.inverse(), meta, hugging_face), (move, hugging_face, meta)]:
+        found = Interleaved(Constant.of(old), each).read_flat(start, stop, None)
         assert found.tolist() == new.ravel()[start:stop].tolist()
 
 

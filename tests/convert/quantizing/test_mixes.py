@@ -31,7 +31,7 @@ MODELS = {
     "transposed": ("gpt2", {"hidden_size": 256, "num_hidden_layers": 4}),
     "an encoder": ("bert", WIDE),
 }
-NAMES = sorted({mix.name for mix in MIXES.values()})
+NAMES = sorted({mix.name for mix in MIXES.values() if mix.is_llamas})
 
 
 def types_in(path):

@@ -104,7 +104,7 @@ def test_config_replaces_settings_and_a_whole_tokenizer(tmp_path):
 def test_an_importance_matrix_is_never_the_model(tmp_path, name):
     tensors = [plain("w", WEIGHTS["w"])]
     fill(tmp_path, {name: gguf_bytes(tensors, [("general.type", STRING, "imatrix")])})
-    assert "not a model" in open_source(tmp_path / name).warnings[0]
+    assert "not a model" in open_source(tmp_path / name).notices.warnings[0]
     assert_refused(tmp_path, "no model weights")
     fill(tmp_path, {"m.gguf": gguf_bytes(tensors, [])})
     assert assert_converts(tmp_path, WEIGHTS).left_out == [name]

@@ -53,11 +53,6 @@ def test_metas_checkpoint_runs_as_its_twin(twins, converted, dtype):
     assert all(torch.equal(weight, theirs[name]) for name, weight in found.state_dict().items())
 
 
-def test_row_orders():
-    order = meta_llama.hugging_face_row_order(16, 2)
-    assert order.tolist() == [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15]
-
-
 def translate(width, layers, vocabulary, **params):
     shapes = {f"layers.{layer}.attention.wq.weight": (width, width) for layer in range(layers)}
     shapes |= {

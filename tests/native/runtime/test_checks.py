@@ -7,17 +7,7 @@ import pytest
 
 from llama_convert.loader.multiply import kernel_matrix
 from llama_convert.native import runtime as kernels
-from llama_convert.native.runtime import (
-    SPAN,
-    Activation,
-    Attention,
-    Block,
-    FeedForward,
-    Linear,
-    Mixture,
-    Norm,
-    Projection,
-)
+from llama_convert.native.runtime import SPAN, Linear, Norm, Projection
 
 WIDTH, HEADS, HEAD_SIZE, EXPERTS, ROWS = 32, 2, 16, 4, 3
 PAGE_SIZE = HEADS * 2 * SPAN * HEAD_SIZE
@@ -39,31 +29,49 @@ def projection(outputs, inputs=WIDTH):
     return Projection((linear(outputs, inputs),))
 
 
+def block(kind, fields, changes):
+    return {"kind": kind, "layer": 0, "width": WIDTH, "residual_scale": 1.0, **fields, **changes}
+
+
 def attention(**changes):
-    whole = Attention(projection(3 * WIDTH), projection(WIDTH), HEADS, HEADS, HEAD_SIZE, 0, 0.25)
-    return Block(attention=whole._replace(**changes))
+    sizes = {"heads": HEADS, "kv_heads": HEADS, "head_width": HEAD_SIZE, "window": None}
+    flags = {"causal": True, "reordered": False, "normed_heads": False, "norms_span_heads": False}
+    fields = {"in": projection(3 * WIDTH), "out": projection(WIDTH), "scale": 0.25, "cap": None}
+    return block("attention", sizes | flags | fields | {"pool": 0, "offset": 0}, changes)
 
 
-def network(inner=8, width=WIDTH):
-    return FeedForward(projection(2 * inner, width), projection(width, inner), Activation.SILU)
+def network(inner=8, width=WIDTH, kind="expert_"):
+    first, last = projection(2 * inner, width), projection(width, inner)
+    return {f"{kind}in": first, f"{kind}out": last, "activation": "silu"}
 
 
 def feed_forward(**changes):
-    return Block(feed_forward=network()._replace(**changes))
+    return block("feed_forward", network(kind="") | {"inner_width": 8, "gated": True}, changes)
 
 
 def mixture(**changes):
-    return Block(mixture=Mixture(projection(EXPERTS), EXPERTS, 2, True)._replace(**changes))
+    sizes = {"experts": EXPERTS, "experts_used": 2, "expert_width": 8, "shared_width": 0}
+    fields = {"router": projection(EXPERTS), "renormalize": True, "activation": "silu"}
+    return block("mixture", sizes | fields, changes)
+
+
+def convolution(**changes):
+    fields = {"in": projection(3 * WIDTH), "out": projection(WIDTH), "taps": 3, "offset": 0}
+    return block("short_convolution", fields | {"short_convolution": ones(3 * WIDTH)}, changes)
+
+
+def text(rows=ROWS, start=0, *pages, kept=None, recurrent=None):
+    return ((rows, start, rows if kept is None else kept, (pages,) if pages else (), recurrent),)
 
 
 def page(size=PAGE_SIZE):
     return np.zeros(size, np.float16)
 
 
-def run(*blocks, hidden=None, sequences=((ROWS, 0, None),), kept=ROWS, fetch=None, tap=None):
+def run(*blocks, hidden=None, sequences=None, fetch=None, hook=None):
     hidden = np.ones((ROWS, WIDTH), np.float32) if hidden is None else hidden
     checked = tuple(map(kernels.check_block, blocks))
-    kernels.run_blocks(checked, hidden, sequences, kept, 2, tap, fetch)
+    kernels.run_blocks(checked, hidden, text() if sequences is None else sequences, 2, hook, fetch)
     return hidden
 
 
@@ -77,41 +85,46 @@ def last_wanted(tag, wanted):
 
 
 def test_the_sound_records_run():
-    blocks = attention(), feed_forward(), mixture()
-    hidden = run(*blocks, sequences=((ROWS, 0, (page(),)),), fetch=last_wanted)
+    blocks = attention(), feed_forward(), mixture(), convolution()
+    hidden = run(*blocks, sequences=text(ROWS, 0, page()), fetch=last_wanted)
     assert (hidden > 1).all()
 
 
 BAD_BLOCKS = {
-    "one transform": [Block(), attention()._replace(feed_forward=network())],
+    "no such kind": [feed_forward(kind="other")],
+    "lacks 'layer'": [{"kind": "attention"}],
+    "nothing reads the record's 'sinks'": [feed_forward(sinks=ones(2))],
+    "kernel does not fit": [convolution(taps=2), convolution(short_convolution_bias=ones(1))],
+    "do not fit the convolution": [convolution(out=projection(8))],
+    "too many pools": [attention(pool=8)],
     "does not fit the block": [
-        feed_forward()._replace(**{field: norm(WIDTH + 1)})
+        feed_forward(**{field: norm(WIDTH + 1)})
         for field in ("input_norm", "output_norm", "sum_norm")
     ],
-    "weight and bias differ": [feed_forward()._replace(input_norm=norm(WIDTH, ones(3)))],
-    "whole floats": [attention(frequencies=b"12345"), attention(frequencies=b"")],
-    "bias has the wrong length": [feed_forward(first=Projection((linear(16, bias=ones(15)),)))],
-    "one to three": [feed_forward(first=Projection((linear(4),) * count)) for count in (0, 4)],
-    "differ in their inputs": [feed_forward(first=Projection((linear(8), linear(8, 31))))],
+    "weight and bias differ": [feed_forward(input_norm=norm(WIDTH, ones(3)))],
+    "whole floats": [attention(rope=b"12345"), attention(rope=b"")],
+    "bias has the wrong length": [feed_forward(**{"in": Projection((linear(16, bias=ones(15)),))})],
+    "one to three": [feed_forward(**{"in": Projection((linear(4),) * count)}) for count in (0, 4)],
+    "differ in their inputs": [feed_forward(**{"in": Projection((linear(8), linear(8, 31)))})],
     "do not fit each other": [
-        feed_forward(first=projection(17)),
-        feed_forward(last=projection(WIDTH + 1, 8)),
+        feed_forward(**{"in": projection(17)}),
+        feed_forward(out=projection(WIDTH + 1, 8)),
     ],
-    "no such activation": [feed_forward(activation=len(Activation))],
-    "heads are too large": [attention(head_size=0), attention(head_size=513)],
+    "no such activation": [feed_forward(activation="relu9")],
+    "heads are too large": [attention(head_width=0), attention(head_width=513)],
     "equal groups": [attention(kv_heads=0), attention(kv_heads=3)],
     "do not fit the heads": [
         attention(kv_heads=1),
         attention(heads=0),
-        attention(last=projection(WIDTH, 16)),
-        attention(last=projection(16)),
+        attention(out=projection(WIDTH, 16)),
+        attention(out=projection(16)),
     ],
     "norm does not fit the heads": [attention(query_norm=norm(8)), attention(key_norm=norm(48))],
-    "RoPE turns more": [attention(frequencies=ones(9))],
+    "RoPE turns more": [attention(rope=ones(9), rope_magnitude=1.0)],
     "count is too large": [attention(layer=1 << 31)],
-    "top_k": [mixture(top_k=0), mixture(top_k=EXPERTS + 1)],
+    "experts_used": [mixture(experts_used=0), mixture(experts_used=EXPERTS + 1)],
     "router does not fit": [mixture(experts=EXPERTS - 1), mixture(experts=EXPERTS + 1)],
-    "shared expert": [mixture(shared=network(width=16))],
+    "shared expert": [mixture(shared_width=8, **network(width=16, kind="shared_"))],
 }
 
 
@@ -127,15 +140,15 @@ def test_blocks_whose_sizes_disagree(message):
     [
         ("whole, aligned rows", {"hidden": np.ones(WIDTH + 1, np.float32)}),
         ("whole, aligned rows", {"hidden": np.ones(4 * ROWS * WIDTH + 1, np.uint8)[1:]}),
-        ("differ in rows", {"sequences": ((ROWS + 1, 0, None),)}),
+        ("differ in rows", {"sequences": text(ROWS + 1)}),
         ("differ in rows", {"sequences": ()}),
-        ("out of range", {"sequences": ((ROWS, 1, None),)}),
-        ("out of range", {"sequences": ((ROWS, -1, (page(),)),)}),
-        ("out of range", {"sequences": ((ROWS, kernels.MAX_POSITIONS, (page(),)),)}),
-        ("too few pages", {"sequences": ((ROWS, SPAN - 1, (page(),)),)}),
-        ("page is too small", {"sequences": ((ROWS, 0, (page(PAGE_SIZE - 1),)),)}),
-        ("drop rows", {"kept": 1}),
-        ("drop rows", {"kept": ROWS + 1, "sequences": ((ROWS, 0, (page(),)),)}),
+        ("without its state", {"sequences": text(ROWS, 1)}),
+        ("without its state", {"sequences": text(kept=1)}),
+        ("out of range", {"sequences": text(ROWS, -1, page())}),
+        ("out of range", {"sequences": text(ROWS, kernels.MAX_POSITIONS, page())}),
+        ("out of range", {"sequences": text(ROWS, 0, page(), kept=ROWS + 1)}),
+        ("too few pages", {"sequences": text(ROWS, SPAN - 1, page())}),
+        ("too small", {"sequences": text(ROWS, 0, page(PAGE_SIZE - 1))}),
     ],
 )
 def test_steps_whose_sizes_disagree(message, arguments):
@@ -147,9 +160,21 @@ def test_blocks_that_do_not_go_together():
     with pytest.raises(ValueError, match="no blocks"):
         run()
     with pytest.raises(ValueError, match="differ in width"):
-        run(feed_forward(), Block(feed_forward=network(width=16)))
-    with pytest.raises(ValueError, match="page is too small"):
-        run(attention(layer=1), sequences=((ROWS, 0, (page(),)),))
+        run(feed_forward(), feed_forward(width=16, **network(width=16, kind="")))
+    with pytest.raises(ValueError, match="too small"):
+        run(attention(offset=1), sequences=text(ROWS, 0, page()))
+    with pytest.raises(ValueError, match="too small"):
+        run(convolution(), sequences=text(recurrent=np.zeros(2 * WIDTH - 1, np.float32)))
+    for kind, size in ((attention, PAGE_SIZE), (convolution, 2 * WIDTH)):
+        with pytest.raises(ValueError, match="overlap"):
+            run(kind(), kind(offset=size - 1))
+
+
+def test_only_pages_before_the_window_may_be_missing():
+    sequences = text(ROWS, SPAN + 3, None, page())
+    assert (run(attention(window=4), sequences=sequences) > 1).all()
+    with pytest.raises(TypeError):
+        run(attention(window=5), sequences=sequences)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +194,7 @@ def test_experts_that_do_not_fit(message, networks):
 
 def test_an_exception_from_a_callback_comes_through():
     with pytest.raises(ZeroDivisionError):
-        run(feed_forward(), tap=lambda *_: 1 / 0)
+        run(feed_forward(), hook=lambda *_: 1 / 0)
 
 
 def test_single_operations_check_their_rows():
@@ -195,19 +220,17 @@ def test_a_router_that_is_not_finite_still_chooses_experts_that_exist(value, isa
 
 
 EXACT = {
-    Activation.SILU: lambda x: x / 2 * (1 + math.tanh(x / 2)),
-    Activation.GELU_ERF: lambda x: x / 2 * (1 + math.erf(x / math.sqrt(2))),
-    Activation.GELU_TANH: lambda x: (
-        x / 2 * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    ),
+    "silu": lambda x: x / 2 * (1 + math.tanh(x / 2)),
+    "gelu": lambda x: x / 2 * (1 + math.erf(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: x / 2 * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
 }
 
 
-@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("activation", EXACT)
 def test_activations_match_libm(activation, isa):
     x = np.float32([*np.linspace(-12, 12, 62), -1e4, 1e4]).reshape(-1, WIDTH)
     same = Projection((Linear(kernel_matrix(np.eye(WIDTH, dtype=np.float32))),))
-    block = Block(feed_forward=FeedForward(same, same, activation))
-    found = run(block, hidden=x.copy(), sequences=((2, 0, None),), kept=2)
+    plain = {"in": same, "out": same, "inner_width": WIDTH, "gated": False}
+    found = run(feed_forward(activation=activation, **plain), hidden=x.copy(), sequences=text(2))
     wanted = [value + EXACT[activation](value) for value in x.ravel().tolist()]
     np.testing.assert_allclose(found.ravel(), wanted, rtol=5e-7, atol=5e-7)

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ... import native
-from ...format.boxes import Box
-from ...format.dtypes import BF16, F16, F32, Q4_0, Q8_0, Array, DType, dtype_of
-from ...loader.packed import dequantize_blocks
-from ...native.rounding import round_blocks
-from ..arrays.inputs import Reader
-from ..arrays.lazy import GATHER_BYTES, Constant, Derived, LazyArray, Transposed
-from ..tensors import Tensor, element_dtype
+from .. import native
+from ..format.boxes import Box
+from ..format.dtypes import BF16, F16, F32, Q4_0, Q8_0, Array, DType
+from ..loader.packed import dequantize_blocks
+from ..native.rounding import round_blocks
+from .arrays.inputs import Reader
+from .arrays.lazy import GATHER_BYTES, Constant, Derived, LazyArray, Transposed
+from .tensors import Tensor, element_dtype
 
 KERNEL_FLOATS = (F32, F16, BF16)
 # Without calibration these take their scale from the largest weight, bit for bit as ggml does.
@@ -77,13 +77,8 @@ def computed(array: LazyArray, dtype: DType) -> Tensor:
     return Tensor(dtype, _Computed(array, dtype)) if dtype in (F16, BF16) else Tensor(F32, array)
 
 
-def unrounded_f32(tensor: Tensor) -> Tensor:
-    """Give f32 from the input's own values, not from what `cast` or `quantize` made of them."""
-    array = tensor.array
-    while isinstance(array, _Cast | _Quantized) and not tensor.transposed:
-        array = array.inner
-    original = dtype_of(array.dtype) if array is not tensor.array else None
-    return cast(Tensor(original, array) if original else tensor, F32)
+def is_computed(tensor: Tensor) -> bool:
+    return isinstance(tensor.array, _Computed)
 
 
 def for_kernels(tensor: Tensor, *, transpose: bool = False) -> Tensor:
@@ -148,7 +143,7 @@ class _Cast(Derived):
 
 
 class _Computed(_Cast):
-    """A cast that nobody asked for, which `as_floats` undoes."""
+    """The type that computed values get unless another is chosen, which starts from the f32."""
 
 
 def _narrow_doubles(values: Array, *, final: bool) -> Array:

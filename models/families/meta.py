@@ -1,0 +1,120 @@
+"""Llama, from which the other families say how they differ, and the words that they say it in."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..family import Architecture, Config, Family, Json, Shapes
+from ..ops import Layer
+from ..ops.attention import WINDOW_KEY, Attention
+from ..ops.feed_forward import FeedForward
+from ..ops.mixture import Mixture
+from ..roles import ATTENTION, FEED_FORWARD, Role
+from ..values import Values
+
+
+def in_layers(stem: str = "layers", **modules: str) -> dict[Role, str]:
+    return {Role[role]: f"{stem}.{{layer}}.{name}.weight" for role, name in modules.items()}
+
+
+def stacked_experts(block: str, router: str = "gate") -> dict[Role, str]:
+    return in_layers(ROUTER=f"{block}.{router}") | {
+        Role.EXPERT_GATE_UP: f"layers.{{layer}}.{block}.experts.gate_up_proj",
+        Role.EXPERT_DOWN: f"layers.{{layer}}.{block}.experts.down_proj",
+    }
+
+
+def without(table: Mapping[Any, Any], *keys: Any) -> dict[Any, Any]:
+    return {key: value for key, value in table.items() if key not in keys}
+
+
+def classes(stem: str) -> tuple[str, ...]:
+    return f"{stem}ForCausalLM", f"{stem}Model"
+
+
+def sizes(*numbers: int | None) -> dict[str, Any]:
+    """Name a family's default vocabulary, width, feed-forward width, layers, heads, and so on."""
+    keys = (
+        *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+        *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
+    )
+    return dict(zip(keys, numbers, strict=True))
+
+
+def dense_layers(config: Config) -> Iterator[Layer]:
+    for layer in range(len(config.layer_types)):
+        yield Attention.of(config, layer), FeedForward.of(config)
+
+
+def mixture_layers(config: Config) -> Iterator[Layer]:
+    for layer in range(len(config.layer_types)):
+        yield Attention.of(config, layer), Mixture.of(config)
+
+
+def ignoring_window(keys: Values, shapes: Shapes) -> Json:
+    """Some files state a sliding window that llama.cpp does not apply to their architecture."""
+    keys.get(WINDOW_KEY)
+    return {}
+
+
+NAMES = {
+    Role.EMBEDDING: "embed_tokens.weight",
+    **in_layers(
+        ATTENTION_NORM="input_layernorm",
+        QUERY="self_attn.q_proj",
+        KEY="self_attn.k_proj",
+        VALUE="self_attn.v_proj",
+        ATTENTION_OUTPUT="self_attn.o_proj",
+        FEED_FORWARD_NORM="post_attention_layernorm",
+        GATE="mlp.gate_proj",
+        UP="mlp.up_proj",
+        DOWN="mlp.down_proj",
+    ),
+    Role.FINAL_NORM: "norm.weight",
+    Role.HEAD: "lm_head.weight",
+}
+HEAD_NORMS = in_layers(QUERY_NORM="self_attn.q_norm", KEY_NORM="self_attn.k_norm")
+POST_NORMS = in_layers(
+    POST_ATTENTION_NORM="post_attention_layernorm",
+    POST_FEED_FORWARD_NORM="post_feedforward_layernorm",
+)
+# Those of Meta's own releases.
+META_NAMES = {
+    Role.EMBEDDING: "tok_embeddings.weight",
+    **in_layers(
+        ATTENTION_NORM="attention_norm",
+        QUERY="attention.wq",
+        KEY="attention.wk",
+        VALUE="attention.wv",
+        ATTENTION_OUTPUT="attention.wo",
+        FEED_FORWARD_NORM="ffn_norm",
+        GATE="feed_forward.w1",
+        UP="feed_forward.w3",
+        DOWN="feed_forward.w2",
+    ),
+    Role.FINAL_NORM: "norm.weight",
+    Role.HEAD: "output.weight",
+}
+DEFAULTS = sizes(32_000, 4096, 11_008, 32, 32, None, 2048) | {
+    "head_dim": None,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+    "tie_word_embeddings": False,
+}
+
+LLAMA = Family(
+    "llama",
+    classes("Llama"),
+    Architecture(
+        "llama",
+        reorders=(Attention,),
+        biases=ATTENTION | FEED_FORWARD,
+        rope_tensors=("llama3", "longrope"),
+        claims=lambda keys: not keys.get("expert_count"),
+        read=ignoring_window,
+    ),
+    NAMES,
+    DEFAULTS | {"attention_bias": False, "mlp_bias": False},
+    dense_layers,
+)
+FAMILIES = (LLAMA,)

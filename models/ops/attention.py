@@ -1,0 +1,127 @@
+"""Attention, with grouped keys, RoPE and a sliding window."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from ...format.errors import FormatError
+from ..family import FULL, SLIDING, Architecture, Config
+from ..moves import Interleave
+from ..roles import Role
+from ..rope import Rope
+from ..values import Values
+from . import Op, Pages, Weight
+
+WINDOW_KEY, _PATTERN_KEY = "attention.sliding_window", "attention.sliding_window_pattern"
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    KIND = "attention"
+    GGUF_KEYS: ClassVar = {
+        "num_attention_heads": "attention.head_count",
+        "num_key_value_heads": "attention.head_count_kv",
+        "head_dim": "attention.key_length",
+        "attention_multiplier": "attention.scale",
+        "attn_logit_softcapping": "attn_logit_softcapping",
+    }
+
+    heads: int
+    kv_heads: int
+    head_width: int
+    scale: float  # multiplies the scores
+    cap: float | None  # scaled scores become cap * tanh(score / cap)
+    window: int | None  # how many positions one sees, itself included
+    rope: Rope | None
+    causal: bool
+    normed_heads: bool  # queries and keys are normalised, before RoPE
+    norms_span_heads: bool = False  # and over all heads at once
+
+    @classmethod
+    def of(cls, config: Config, layer: int, **own: Any) -> Self:
+        """`own` has the fields that the family works out in its own way."""
+        head_width, slides = config.count("head_dim"), config.layer_types[layer] == SLIDING
+        scale = 1 / math.sqrt(config.number("query_pre_attn_scalar", head_width))
+        usual: dict[str, Any] = {
+            "heads": config.count("num_attention_heads"),
+            "kv_heads": config.count("num_key_value_heads"),
+            "head_width": head_width,
+            "scale": config.number("attention_multiplier", scale),
+            "cap": config.optional_number("attn_logit_softcapping"),
+            "window": config.get("sliding_window") if slides else None,
+            "rope": config.ropes.get(SLIDING if slides else FULL),
+            "causal": config.family.causal,
+            "normed_heads": Role.QUERY_NORM in config.family.roles,
+        }
+        return cls(**usual | own)
+
+    def __post_init__(self) -> None:
+        turned = self.rope.width if self.rope else 2
+        if self.heads % self.kv_heads or turned % 2 or not 0 < turned <= max(self.head_width, 2):
+            raise FormatError(
+                f"{self.heads} heads of width {self.head_width} cannot share {self.kv_heads} key "
+                "heads with RoPE; mend the model's settings"
+            )
+
+    def tensors(self, width: int) -> dict[Role, Weight]:
+        queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
+        # RoPE turns rows i and i + half of a head together. The other order has them side by side.
+        half = self.head_width // 2
+        paired = Interleave((half, half), half)
+        weights = {
+            Role.QUERY: Weight((queries, width), "matrix", "in", other_order=paired),
+            Role.KEY: Weight((keys, width), "matrix", "in", other_order=paired),
+            Role.VALUE: Weight((keys, width), "matrix", "in"),
+            Role.ATTENTION_OUTPUT: Weight((width, queries), "matrix", "out"),
+        }
+        if self.normed_heads:
+            for role, rows in ((Role.QUERY_NORM, queries), (Role.KEY_NORM, keys)):
+                weights[role] = Weight(
+                    (rows if self.norms_span_heads else self.head_width,), "norm"
+                )
+        return weights
+
+    def state(self, width: int) -> Pages:
+        return Pages(self.kv_heads, self.head_width, self.head_width, self.window)
+
+
+def read_windows(keys: Values, architecture: Architecture, layers: int) -> dict[str, Any]:
+    """Return the config's entries for the sliding windows that llama.cpp applies."""
+    period = architecture.window_period
+    if period is None:
+        return {"sliding_window": None, "use_sliding_window": False, "layer_types": [FULL] * layers}
+    window = keys.count(WINDOW_KEY) if keys.get(WINDOW_KEY) else None
+    window = window or architecture.assumes.get("sliding_window")
+    if isinstance(keys.get(_PATTERN_KEY), list):
+        slides = keys.items(_PATTERN_KEY, layers)
+    else:
+        slides = _periodic(keys.count(_PATTERN_KEY, period), layers)
+    return {
+        # transformers wants a window even if no layer slides.
+        "sliding_window": window or keys.count("context_length"),
+        "layer_types": [SLIDING if window and each else FULL for each in slides],
+    }
+
+
+def window_keys(config: Config) -> dict[str, Any]:
+    architecture, window = config.family.gguf, config.get("sliding_window")
+    slides = [bool(window) and kind == SLIDING for kind in config.layer_types]
+    if architecture.window_period is None:
+        return {}
+    if not any(slides):  # if llama.cpp would assume a window, the whole context stands in for it
+        context = config.count("max_position_embeddings")
+        return {WINDOW_KEY: context} if "sliding_window" in architecture.assumes else {}
+    period = [*slides, False].index(False) + 1
+    usual, own = (_periodic(n, len(slides)) for n in (architecture.window_period, period))
+    return {WINDOW_KEY: window} | ({_PATTERN_KEY: period} if usual != slides == own else {})
+
+
+def window_caveat(limit: int) -> str:
+    return (
+        "llama.cpp does not apply the sliding window as this model does, so the two agree only "
+        f"up to {limit} tokens"
+    )
+
+
+def _periodic(period: int, layers: int) -> list[bool]:
+    return [(layer + 1) % period != 0 for layer in range(layers)]

@@ -1,0 +1,146 @@
+"""One model as a list of typed blocks, between its embedding and its head."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+from .family import Config, Family
+from .ops import Block, Op, Weight
+from .ops.attention import Attention
+from .roles import FUSED, Role, Slot
+from .rope import Rope
+
+SomeOp = TypeVar("SomeOp", bound=Op)
+_PLACES = {role: place for place, role in enumerate(Role)}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Two that are equal compute the same from the same weights."""
+
+    config: Config = field(compare=False)
+    vocabulary: int
+    width: int
+    context: int
+    epsilon: float  # of the norms
+    biases: frozenset[Role]  # in terms of unfused roles
+    embedding_scale: float
+    token_types: int
+    layers: tuple[tuple[Block, ...], ...]
+    tied_head: bool  # whether the embedding may stand in for a head that is absent
+    logit_divisor: float
+    logit_cap: float | None
+    pooling: str | None
+
+    @classmethod
+    def of(cls, config: Config) -> "ModelSpec":
+        family, width = config.family, config.count("hidden_size")
+        residual_scale = config.number("residual_multiplier", 1)
+
+        def block(op: Op) -> Block:
+            before, after, total = (role if role in family.roles else None for role in op.NORMS)
+            return Block(op, before, after, total, residual_scale)
+
+        scale = math.sqrt(width) if family.scales_embedding else 1
+        return cls(
+            config,
+            vocabulary=config.count("vocab_size"),
+            width=width,
+            context=config.count("max_position_embeddings"),
+            epsilon=config.number("rms_norm_eps"),
+            biases=config.biases,
+            embedding_scale=config.number("embedding_multiplier", scale),
+            token_types=config.count("type_vocab_size") if "type_vocab_size" in config else 0,
+            layers=tuple(
+                tuple(block(part) if isinstance(part, Op) else part for part in layer)
+                for layer in family.layers(config)
+            ),
+            tied_head=bool(config.get("tie_word_embeddings")),
+            logit_divisor=config.number("logits_scaling", 1),
+            logit_cap=config.optional_number("final_logit_softcapping"),
+            pooling=config.pooling,
+        )
+
+    @property
+    def family(self) -> Family:
+        return self.config.family
+
+    def ops(self, kind: type[SomeOp]) -> dict[int, SomeOp]:
+        """Return the ops of one kind, by layer."""
+        return {
+            number: block.op
+            for number, layer in enumerate(self.layers)
+            for block in layer
+            if isinstance(block.op, kind)
+        }
+
+    @cached_property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(op.rope for op in self.ops(Attention).values() if op.rope))
+
+    @cached_property
+    def max_positions(self) -> int:
+        """YaRN is usually added to a config that keeps the context length from before."""
+        stretched = (rope for rope in self.ropes if rope.kind == "yarn")
+        return max([self.context, *(int(r.original_context * r.factor) for r in stretched)])
+
+    def stages(self) -> Iterator[tuple[int | None, dict[Role, Weight]]]:
+        """Yield the weights before the layers, of each layer, and after them."""
+        yield None, self._inputs
+        yield from enumerate(self._weights)
+        yield None, self._outputs
+
+    def weights(self, layer: int | None) -> dict[Role, Weight]:
+        return self._inputs | self._outputs if layer is None else self._weights[layer]
+
+    def weight(self, slot: Slot) -> Weight:
+        """Describe the weight in a slot, or the one that its bias belongs to."""
+        weights = self.weights(slot.layer)
+        if slot.role in weights:
+            return weights[slot.role]
+        parts = [weights[role] for role in FUSED[slot.role]]
+        shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
+        return parts[0]._replace(shape=shape, other_order=None)
+
+    def op_of(self, slot: Slot) -> Op | None:
+        """Return the op that has this weight. The norms around an op are not its own."""
+        return None if slot.layer is None else self._owners[slot.layer].get(slot.role)
+
+    def has_bias(self, role: Role) -> bool:
+        return self.biases.issuperset(FUSED.get(role, (role,)))
+
+    @cached_property
+    def _weights(self) -> list[dict[Role, Weight]]:
+        def of(layer: tuple[Block, ...]) -> dict[Role, Weight]:
+            items = [item for block in layer for item in block.tensors(self.width).items()]
+            return dict(sorted(items, key=lambda item: _PLACES[item[0]]))
+
+        distinct = {layer: of(layer) for layer in set(self.layers)}
+        return [distinct[layer] for layer in self.layers]
+
+    @cached_property
+    def _owners(self) -> list[dict[Role, Op]]:
+        return [
+            {role: block.op for block in layer for role in block.op.tensors(self.width)}
+            for layer in self.layers
+        ]
+
+    @cached_property
+    def _inputs(self) -> dict[Role, Weight]:
+        weights = {
+            Role.EMBEDDING: Weight((self.vocabulary, self.width), "table"),
+            Role.POSITIONS: Weight((self.context, self.width), "table", is_delicate=True),
+            Role.TOKEN_TYPES: Weight((self.token_types, self.width), "table", is_delicate=True),
+            Role.EMBEDDING_NORM: Weight((self.width,), "norm"),
+        }
+        return {role: weight for role, weight in weights.items() if role in self.family.roles}
+
+    @cached_property
+    def _outputs(self) -> dict[Role, Weight]:
+        weights = {
+            Role.FINAL_NORM: Weight((self.width,), "norm"),
+            Role.HEAD: Weight((self.vocabulary, self.width), "matrix", "head"),
+        }
+        return {role: weight for role, weight in weights.items() if role in self.family.roles}
