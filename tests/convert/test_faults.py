@@ -20,11 +20,14 @@ from support.commands import COMMAND, RUN_MAIN
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals or renames")
 
-# Sends itself a signal just before the nth OS call that a conversion makes.
+# Sends itself a signal just before the nth OS call that a conversion makes. A child inherits
+# ignored signals, as from nohup, so it first restores the usual handlers.
 SIGNAL_AT_CALL = f"""
 import itertools, os, signal, sys
 from llama_convert.native import system
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
 number, nth, calls = int(sys.argv.pop(1)), int(sys.argv.pop(1)), itertools.count()
 def tripping(function):
     def call(*args, **kwargs):
