@@ -37,6 +37,17 @@ def test_keys_that_change_nothing_are_taken(tmp_path):
     assert_same_model(m := tiny_llama(tmp_path / "m"), imported(rewrite_gguf(exported(m), keys)))
 
 
+def test_a_rope_pattern_must_be_the_one_that_llama_cpp_runs(tmp_path):
+    path, key = (
+        exported(m := tiny_family(tmp_path / "m", "smollm3")),
+        "smollm3.attention.rope_pattern",
+    )
+    for pattern in ([True, False, True, False], [False] * 4):
+        with pytest.raises(FormatError, match=key):
+            imported(rewrite_gguf(path, {key: pattern}))
+    assert_same_model(m, imported(rewrite_gguf(path, {key: [True, True, True, False]})))
+
+
 def test_yarn_without_truncation(tmp_path):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
     path = exported(tiny_llama(tmp_path / "m", rope_scaling=yarn))
