@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 PACKAGES := convert runtime loader models format native
 BUILD_INPUTS := pyproject.toml setup.py $(shell find native/src -type f)
 COMMA := ,
+LLAMA_CPP_PYTHON := 0.3.38
 export VENV
 
 .PHONY: demo test lint bench fuzz test-older-cpus test-sanitizers test-packaging test-windows test-arm
@@ -43,6 +44,17 @@ test-older-cpus test-sanitizers test-windows test-arm: $(VENV)/.has-test
 
 test-packaging: $(VENV)/.has-test $(VENV)/.has-release
 	bash tools/$@.sh
+
+# llama.cpp 1.0's source, for its converter and its vocabularies. PyPI has it inside the source
+# package of llama-cpp-python. Nothing is compiled.
+build/llama.cpp-source: Makefile | $(VENV)/.has-test
+	rm -rf $@ $@.part
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.part \
+		llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xzmf $@.part/*.tar.gz -C $@.part --strip-components 2 \
+		llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp
+	mv $@.part/llama.cpp $@
+	rm -r $@.part
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,9 @@
 import functools
+import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -99,3 +102,39 @@ def llama_cpp():
         return found
 
     return find
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_source():
+    """llama.cpp's source folder, which need not be built. `.ci/run` sets LLAMA_CPP_DIR."""
+    if not os.environ.get("LLAMA_CPP_DIR"):
+        pytest.skip("LLAMA_CPP_DIR does not name llama.cpp's source")
+    return Path(os.environ["LLAMA_CPP_DIR"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_convert(llama_cpp_source, tmp_path_factory):
+    """Give a function from a model's folder to the f32 GGUF that llama.cpp's converter writes.
+
+    Further arguments go to the converter. A model that it refuses fails only its own test.
+    """
+    log = tmp_path_factory.mktemp("converter") / "log"
+    command = [sys.executable, Path(__file__).parent / "support" / "peer_converter.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    def convert(folder, *options):
+        path, start = folder.with_name(f"{folder.name}-peer.gguf"), log.stat().st_size
+        arguments = [folder, "--outfile", path, "--outtype", "f32", *options]
+        print(json.dumps(list(map(str, arguments))), file=process.stdin, flush=True)
+        answer = process.stdout.readline()
+        if failure := json.loads(answer) if answer else "the converter's process ended":
+            pytest.fail(f"{log.read_bytes()[start:][-2000:].decode(errors='replace')}\n{failure}")
+        return path
+
+    with (
+        log.open("wb") as errors,
+        subprocess.Popen(command, cwd=llama_cpp_source, stderr=errors, **pipes) as process,
+    ):
+        assert process.stdout.readline() == "ready\n", log.read_text(errors="replace")[-2000:]
+        yield convert
+        process.kill()  # a forked child of another test may hold its input open

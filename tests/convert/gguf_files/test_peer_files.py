@@ -1,9 +1,4 @@
-"""Importing what llama.cpp's own converter writes. LLAMA_CPP_DIR names its source folder."""
-
-import copy
-import os
-import subprocess
-import sys
+"""Importing what llama.cpp's own converter writes."""
 
 import pytest
 
@@ -27,35 +22,13 @@ SETTINGS = {
     "gpt2": {"n_ctx": 256},  # the converter reads this old key
     "phi3": ORIGINAL | {"rope_scaling": LONG_ROPE, "partial_rotary_factor": 0.75},
 }
-# The converter knows byte-level tokenizers only by their hashes. One process converts every model.
-PEER = """
-import sys, conversion.base, convert_hf_to_gguf
-conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
-for folder in sys.argv[1:]:
-    sys.argv[1:] = [folder, "--outfile", folder + ".gguf", "--outtype", "f32"]
-    convert_hf_to_gguf.main()
-"""
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    if "LLAMA_CPP_DIR" not in os.environ:
-        pytest.skip("LLAMA_CPP_DIR does not name llama.cpp's source")
-    made = {}
-    for name in FAMILY_ROWS:
-        folder = tmp_path_factory.mktemp(name) / "m"
-        made[name] = tiny_family(
-            folder, name, vocab_size=PADDED, **copy.deepcopy(SETTINGS.get(name, {}))
-        )
-        if name in ("gemma2", "gemma3_text", "phi3"):  # it expects SentencePiece of these
-            (folder / "tokenizer.model").write_bytes(sentencepiece_model(vocab_size=VOCABULARY))
-    command = [sys.executable, "-c", PEER, *made.values()]
-    done = subprocess.run(command, cwd=os.environ["LLAMA_CPP_DIR"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return made
+SENTENCEPIECE = {"gemma2", "gemma3_text", "phi3"}  # the converter expects a tokenizer.model
 
 
 @pytest.mark.parametrize("model_type", FAMILY_ROWS)
-def test_the_folder_is_the_original_model(folders, model_type):
-    folder = folders[model_type]
-    assert_same_model(folder, imported(folder.with_suffix(".gguf")))
+def test_the_folder_is_the_original_model(llama_cpp_convert, tmp_path, model_type):
+    settings = SETTINGS.get(model_type, {})
+    folder = tiny_family(tmp_path / "m", model_type, vocab_size=PADDED, **settings)
+    if model_type in SENTENCEPIECE:
+        (folder / "tokenizer.model").write_bytes(sentencepiece_model(vocab_size=VOCABULARY))
+    assert_same_model(folder, imported(llama_cpp_convert(folder)))

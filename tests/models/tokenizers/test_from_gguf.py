@@ -1,5 +1,4 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -86,10 +85,8 @@ def test_a_templates_name_cannot_leave_the_folder():
 
 
 @pytest.mark.parametrize("name", ["bert-bge", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2"])
-def test_llama_cpps_own_vocabularies_give_its_own_ids(name):
-    if "LLAMA_CPP_DIR" not in os.environ:
-        pytest.skip("LLAMA_CPP_DIR does not name llama.cpp's source")
-    path = Path(os.environ["LLAMA_CPP_DIR"], "models", f"ggml-vocab-{name}.gguf")
+def test_llama_cpps_own_vocabularies_give_its_own_ids(llama_cpp_source, name):
+    path = llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf"
     assets, _ = tokenizer_assets(open_source(str(path)).metadata, path)
     tokenizer = Tokenizer.from_buffer(assets["tokenizer.json"])
     *texts, _ = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
