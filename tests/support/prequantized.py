@@ -16,6 +16,7 @@ from llama_convert.convert import convert
 from .adapters import edit_json
 
 WEIGHTS = "model.safetensors"
+SAMPLED = "model.layers.0.mlp.down_proj"  # the module that the committed samples stand for
 
 
 def save_quantized(base, folder, write, settings, *, conv1d=False):

@@ -1,118 +1,62 @@
-"""Each layout against the library that defines it, on tensors that the library wrote."""
+"""Each layout against the library that defines it, on tensors that the library wrote.
 
-import importlib.util
-import subprocess
-import sys
+make_samples.py wrote samples/. The tests marked `peers` call their library: `make test-peers`.
+"""
+
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from llama_convert.convert import convert
-from support.prequantized import WEIGHTS, assert_expands, rounded, save_quantized, stands_for
+from support.adapters import edit_json
+from support.prequantized import SAMPLED, WEIGHTS, assert_expands, save_quantized
 from support.running import outputs, pretrained, relative_error
 from support.tiny_models import tiny_family
 
 F16_STEP, BF16_STEP, F32_STEPS = 2.0**-10, 2.0**-7, 1e-6
 
 
-@pytest.fixture
-def packing_module(monkeypatch):
-    """Import a module without its package's __init__, which needs a transformers of 2024."""
-
-    def load(name):
-        spec = importlib.util.find_spec(name.partition(".")[0])
-        if not spec:
-            pytest.skip(f"{name.partition('.')[0]} is not installed")
-        parts = name.split(".")
-        for depth in range(1, len(parts)):
-            path = "/".join([spec.submodule_search_locations[0], *parts[1:depth]])
-            package = SimpleNamespace(__path__=[path], __spec__=spec)
-            monkeypatch.setitem(sys.modules, ".".join(parts[:depth]), package)
-        return importlib.import_module(name)
-
-    return load
+def sample(name):
+    with np.load(Path(__file__).parent / "samples" / f"{name}.npz") as arrays:
+        return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
 
-def linear_of(weight):
-    linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
-    linear.weight.data = weight
-    return linear
+def save_sample(base, folder, parts, settings):
+    """Put the sample in place of its matrix, and give every tensor that the model stands for."""
+    shutil.copytree(base, folder)
+    stored = load_file(base / WEIGHTS) | {f"{SAMPLED}.{key}": parts[key] for key in parts}
+    del stored[f"{SAMPLED}.weight"], stored[f"{SAMPLED}.expanded"]
+    save_file(stored, folder / WEIGHTS)
+    edit_json(folder / "config.json", quantization_config=settings)
+    return load_file(base / WEIGHTS) | {f"{SAMPLED}.weight": parts["expanded"]}
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
-def test_auto_gptq(base, tmp_path, packing_module, bits):
-    module = packing_module("auto_gptq.nn_modules.qlinear.qlinear_cuda")
-
-    def write(weight):
-        _, scales, zeros, groups = parts = rounded(
-            weight, bits, 32, symmetric=False, scattered=True
-        )
-        layer = module.QuantLinear(bits, 32, *weight.shape[::-1], False)
-        layer.pack(linear_of(stands_for(*parts)), scales.float(), zeros.float(), groups)
-        return layer.state_dict(), layer(torch.eye(weight.shape[1])).T
-
+def test_auto_gptq(base, tmp_path, bits):
     settings = {"quant_method": "gptq", "bits": bits, "group_size": 32, "desc_act": True}
-    assert_expands(tmp_path / "in", save_quantized(base, tmp_path / "in", write, settings))
+    wanted = save_sample(base, tmp_path / "in", sample(f"auto_gptq-{bits}"), settings)
+    assert_expands(tmp_path / "in", wanted)
 
 
-GPTQMODEL = """
-import sys, torch
-from gptqmodel.nn_modules.qlinear.torch import TorchLinear
-from gptqmodel.quantization import QuantizeConfig
-from gptqmodel.utils import model as formats
-samples = []
-for bits, weight, scales, zeros, groups in torch.load(sys.argv[1]):
-    linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
-    linear.weight.data = weight
-    layer = TorchLinear(bits, 32, False, True, *weight.shape[::-1])
-    layer.pack_original(linear, scales.float(), zeros.float(), groups)
-    second = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
-    formats.convert_gptq_v2_to_v1_format_module(layer, QuantizeConfig(bits=bits))
-    first = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
-    formats.convert_gptq_v1_to_v2_format_module(layer, bits, torch.int32)
-    layer.post_init()
-    samples.append(({"gptq": first, "gptq_v2": second}, layer.dequantize_weight().T))
-torch.save(samples, sys.argv[1])
-"""
+@pytest.mark.parametrize("form", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_gptqmodel(base, tmp_path, bits, form):
+    parts = sample(f"gptqmodel-{bits}")
+    zeros = {"gptq": parts["qzeros"], "gptq_v2": parts.pop("qzeros_v2")}
+    settings = {"quant_method": "gptq", "bits": bits, "checkpoint_format": form}
+    settings["meta"] = {"quantizer": ["gptqmodel:7.6.0"]}
+    wanted = save_sample(base, tmp_path / "in", parts | {"qzeros": zeros[form]}, settings)
+    assert_expands(tmp_path / "in", wanted, F16_STEP)
 
 
-def test_gptqmodel(base, tmp_path):
-    """It runs in a process of its own, since importing it patches torch and transformers."""
-    if not importlib.util.find_spec("gptqmodel"):
-        pytest.skip("gptqmodel is not installed")
-    weight, jobs = load_file(base / WEIGHTS)["model.layers.0.mlp.down_proj.weight"], []
-    for bits in (2, 3, 4, 8):
-        codes, scales, zeros, groups = rounded(weight, bits, 32, symmetric=False, scattered=True)
-        zeros[::3] = 0  # the first format cannot store this plainly
-        jobs.append((bits, stands_for(codes, scales, zeros, groups), scales, zeros, groups))
-    torch.save(jobs, tmp_path / "samples")
-    subprocess.run(
-        [sys.executable, "-c", GPTQMODEL, tmp_path / "samples"], check=True, cwd=tmp_path
-    )
-    for (bits, *_), (forms, wanted) in zip(jobs, torch.load(tmp_path / "samples"), strict=True):
-        for form, parts in forms.items():
-            settings = {"quant_method": "gptq", "bits": bits, "checkpoint_format": form}
-            settings["meta"] = {"quantizer": ["gptqmodel:7.7.0"]}
-            folder = tmp_path / f"{form}-{bits}"
-            sample = parts, wanted
-            whole = save_quantized(base, folder, lambda _, sample=sample: sample, settings)
-            assert_expands(folder, whole, F16_STEP)
-
-
-def test_autoawq(base, tmp_path, packing_module):
-    module = packing_module("awq.modules.linear.gemm")
-
-    def write(weight):
-        _, scales, zeros, _ = parts = rounded(weight, 4, 32, symmetric=False)
-        linear = linear_of(stands_for(*parts))
-        layer = module.WQLinear_GEMM.from_linear(linear, 4, 32, False, scales.T.float(), zeros.T)
-        expanded = module.dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, 32)
-        return layer.state_dict(), expanded.T
-
+def test_autoawq(base, tmp_path):
     settings = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}
-    assert_expands(tmp_path / "in", save_quantized(base, tmp_path / "in", write, settings))
+    assert_expands(tmp_path / "in", save_sample(base, tmp_path / "in", sample("awq-4"), settings))
 
 
 @pytest.mark.parametrize("scale_format", ["float", "ue8m0"])
