@@ -7,7 +7,8 @@ COMMA := ,
 LLAMA_CPP_PYTHON := 0.3.38
 export VENV
 
-.PHONY: demo test lint bench fuzz test-older-cpus test-sanitizers test-packaging test-windows test-arm
+.PHONY: demo test lint bench fuzz test-older-cpus test-sanitizers test-packaging test-peers \
+	test-windows test-arm
 
 # Convert SmolLM2-135M-Instruct, or IN=your-folder, to q8_0 and ask it a question. A bare checkpoint
 # has no tokenizer to ask it with, so one of its matrices is multiplied instead.
@@ -39,7 +40,7 @@ bench: $(VENV)/.has-bench
 fuzz: $(VENV)/.has-test $(VENV)/.has-fuzz
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
-test-older-cpus test-sanitizers test-windows test-arm: $(VENV)/.has-test
+test-older-cpus test-sanitizers test-peers test-windows test-arm: $(VENV)/.has-test
 	bash tools/$@.sh
 
 test-packaging: $(VENV)/.has-test $(VENV)/.has-release

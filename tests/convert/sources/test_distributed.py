@@ -1,6 +1,5 @@
 """Checkpoints that torch and DeepSpeed saved from several processes, against those libraries."""
 
-import importlib.util
 import pickle
 import shutil
 import subprocess
@@ -38,8 +37,6 @@ def torch_run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def deepspeed_run(tmp_path_factory):
-    if not importlib.util.find_spec("deepspeed"):
-        pytest.skip("deepspeed is not installed")
     return run_training("deepspeed", tmp_path_factory.mktemp("deepspeed"), 3)
 
 
@@ -122,6 +119,7 @@ def test_names_in_the_metadata_stay_inside_the_folder(sharded, name):
     assert_refused(sharded, "outside")
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_deepspeed_gives_what_zero_to_fp32_does(deepspeed_run, stage):
     folder, expected = deepspeed_run / f"zero{stage}", torch.load(deepspeed_run / f"zero{stage}.pt")
@@ -129,6 +127,7 @@ def test_deepspeed_gives_what_zero_to_fp32_does(deepspeed_run, stage):
         assert "optimizer" in assert_converts(path, expected).left_out[0]
 
 
+@pytest.mark.peers
 def test_the_imitation_of_deepspeed_is_one_that_it_reads(deepspeed_run, tmp_path):
     model = save_zero(tmp_path / "2", 2, 11)
     save_zero(tmp_path / "3", 3, 11)

@@ -104,8 +104,7 @@ SCHEMES = {
 
 def save_compressed(base, folder, scheme):
     """Give the tensors that compressed-tensors expands its own files into."""
-    library = pytest.importorskip("compressed_tensors")
-    from compressed_tensors import quantization
+    from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams
 
     if isinstance(scheme, str):
@@ -126,7 +125,7 @@ def save_compressed(base, folder, scheme):
             scales, zeros = calculate_qparams(-ends[0], ends[1], scheme.weights, overall)
             module.weight_scale.data.copy_(scales)
             module.weight_zero_point.data.copy_(zeros)
-    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     folder.mkdir()
     for path in base.glob("*.json"):
@@ -137,6 +136,7 @@ def save_compressed(base, folder, scheme):
     return {name: model.state_dict()[name] for name in names}
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_compressed_tensors(base, tmp_path, scheme):
     wanted = save_compressed(base, tmp_path / "in", SCHEMES[scheme])
@@ -144,6 +144,7 @@ def test_compressed_tensors(base, tmp_path, scheme):
     assert ("input_scale" in str(summary.left_out)) == (scheme == "FP8")
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize(
     ("scheme", "block_type"),
     [("int4", "Q4_0"), ("int4 asymmetric", "Q5_0"), ("W8A8", "Q8_0"), ("MXFP4A16", "MXFP4")],
@@ -160,6 +161,7 @@ def test_compressed_tensors_are_repacked(base, tmp_path, scheme, block_type):
         assert (gguf.dequantize(found.data, found.tensor_type) == wanted.data).all()
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize(
     ("kind", "nested", "size", "storage"),
     [
@@ -170,7 +172,7 @@ def test_compressed_tensors_are_repacked(base, tmp_path, scheme, block_type):
     ],
 )
 def test_bitsandbytes_4bit(base, tmp_path, kind, nested, size, storage):
-    functional = pytest.importorskip("bitsandbytes.functional")
+    from bitsandbytes import functional
 
     def write(weight):
         options = {"compress_statistics": nested, "quant_type": kind, "quant_storage": storage}
@@ -182,10 +184,10 @@ def test_bitsandbytes_4bit(base, tmp_path, kind, nested, size, storage):
     assert_expands(tmp_path / "in", wanted, F32_STEPS)
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_bitsandbytes_through_transformers(tmp_path, family, bits):
-    pytest.importorskip("bitsandbytes")
     from transformers import BitsAndBytesConfig
 
     config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
@@ -198,9 +200,9 @@ def test_bitsandbytes_through_transformers(tmp_path, family, bits):
     assert relative_error(outputs(pretrained(tmp_path / "out")), outputs(wanted)) < 1e-5
 
 
+@pytest.mark.peers
 def test_mlx_is_never_cast(base, tmp_path):
-    mlx = pytest.importorskip("mlx.core")
-    import numpy as np
+    import mlx.core as mlx
 
     def write(weight):
         parts = mlx.quantize(mlx.array(weight.half().numpy()), 32, 4)
