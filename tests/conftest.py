@@ -51,7 +51,7 @@ def isa(request):
 def shared():
     """The maintainers' sample files, which lie beside the checkout and are not part of it."""
     folder = Path(__file__).resolve().parents[2] / "shared"
-    if not (folder / "awkward").is_dir():
+    if not (folder / "reference").is_dir():
         pytest.skip("the sample files in ../shared are absent")
     return folder
 

@@ -1,6 +1,7 @@
 """Marian's .bin files, written and parsed without the converter's code."""
 
 import struct
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ UPSTREAM = {
     16: {"portable": 0x10002, "ssse3": 0x14002, "avx2": 0x11002, "avx512": 0x12002},
 }
 REGISTER_BYTES = {"ssse3": 16, "avx2": 32, "avx512": 64}
+SAMPLES = Path(__file__).with_name("marian_samples")  # written by marian-conv; see make.py there
 
 
 class Item(NamedTuple):
@@ -82,6 +84,33 @@ def tiled(rows, layout):
 
 def packed(code, shape, integers, multiplier):
     return Item(code, shape, pad(integers + struct.pack("<f", multiplier)))
+
+
+def sample_path(bits, layout="portable", model="model"):
+    isa = {"portable": "", "ssse3": "ssse3" if bits == 8 else "sse2", "avx2": "avx2"}[layout]
+    return SAMPLES / f"{model}-intgemm{bits}{isa}.bin"
+
+
+def sample_weights(name, model="model"):
+    with np.load(SAMPLES / f"{model}.npz") as arrays:
+        return arrays[name]
+
+
+def sample_integers(name, bits, layout="portable", model="model"):
+    """Give what intgemm prepared of `sample_weights`, as (outputs, inputs), and its multiplier."""
+    item = parse(sample_path(bits, layout, model))[name]
+    inputs, outputs = item.shape
+    integers = np.frombuffer(item.data, f"i{bits // 8}", inputs * outputs)
+    multiplier = np.frombuffer(item.data, np.float32, 1, integers.nbytes)[0]
+    return integers.reshape(outputs, inputs), multiplier
+
+
+def saturating_operands():
+    """Give int8 A and B whose product overflows 16-bit sums, as only intgemm's VNNI avoids."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-127, 128, shape, np.int8) for shape in [(4, 256), (256, 8)])
+    a[0], b[:, 0], b[:, 1] = 127, 127, -127
+    return a, b
 
 
 def toy_weights(*, alphas=False):

@@ -9,16 +9,8 @@ from llama_convert.loader import load, matmul
 from support import marian_files as marian
 from support.marian_files import MATRICES, toy_weights
 
-WEIGHT = "encoder_l1_ffn_W1"
-GOLDEN_KEYS = {
-    8: {"portable": "canonical", "ssse3": "ssse3", "avx2": "avx2", "avx512": "avx512vnni"},
-    16: {"portable": "canonical", "ssse3": "sse2", "avx2": "avx2", "avx512": "avx512bw"},
-}
-
-
-@pytest.fixture(scope="module")
-def golden(shared):
-    return dict(np.load(shared / "reference" / "intgemm_golden.npz"))
+WEIGHT, SECOND = "encoder_l1_ffn_W1", "encoder_l1_ffn_W2"
+LAYOUTS = ("portable", "ssse3", "avx2", "avx512")
 
 
 def converted(folder, tensors, **options):
@@ -26,47 +18,59 @@ def converted(folder, tensors, **options):
     return convert(folder / "in.bin", folder / "out.bin", **options)
 
 
-@pytest.mark.parametrize("layout", GOLDEN_KEYS[8])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("bits", [8, 16])
-@pytest.mark.parametrize("case", ["a", "b"])
+@pytest.mark.parametrize("name", [WEIGHT, SECOND])
 @pytest.mark.parametrize("stored", ["portable", "avx2"])
-def test_data_is_what_intgemm_prepares(tmp_path, golden, case, bits, layout, stored):
-    weights = golden[f"{case}_B"]
-    converted(tmp_path, {WEIGHT: weights}, dtype=f"intgemm{bits}", layout=stored)
-    w = load(tmp_path / "out.bin", layout=layout)[WEIGHT]
-    expected = golden[f"{case}_i{bits}_{GOLDEN_KEYS[bits][layout]}"]
-    assert w.multiplier == golden[f"{case}_i{bits}_mult"]
-    assert w.data[: weights.shape[1]].tobytes() == expected.tobytes()
-    assert not w.data[weights.shape[1] :].any()
+def test_data_is_what_intgemm_prepares(tmp_path, name, bits, layout, stored):
+    weights = marian.sample_weights(name)
+    converted(tmp_path, {name: weights}, dtype=f"intgemm{bits}", layout=stored)
+    w = load(tmp_path / "out.bin", layout=layout)[name]
+    rows, multiplier = marian.sample_integers(name, bits)
+    assert w.multiplier == multiplier
+    if layout == "avx512":  # there is no sample of this order
+        assert w.data.tobytes() == marian.tiled(rows, layout)
+    else:
+        assert w.data.tobytes() == marian.sample_integers(name, bits, layout)[0].tobytes()
 
 
-@pytest.mark.parametrize("layout", GOLDEN_KEYS[16])
-def test_intgemm16_rounds_as_intgemm_does_and_refuses_to_clamp(tmp_path, golden, layout):
-    with pytest.raises(FormatError, match=f"'{WEIGHT}' has a weight beyond intgemm16's ±32"):
-        converted(tmp_path, {WEIGHT: golden["edge_B"] / 1024}, dtype="intgemm16")
-    converted(tmp_path, {WEIGHT: golden["edge_B"].clip(-32767, 32767) / 1024}, dtype="intgemm16")
-    w = load(tmp_path / "out.bin", layout=layout)[WEIGHT]
-    wanted = golden[f"edge_i16_{GOLDEN_KEYS[16][layout]}"].view(np.int16).clip(-32767)
-    assert w.data[:8].tobytes() == wanted.tobytes()
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("bits", [8, 16])
+def test_outputs_are_padded_with_zeros(tmp_path, bits, layout):
+    weights = marian.sample_weights(SECOND)[:, :24]
+    converted(tmp_path, {SECOND: weights}, dtype=f"intgemm{bits}")
+    w = load(tmp_path / "out.bin", layout=layout)[SECOND]
+    rows = np.pad(marian.quantize(weights.T, bits)[0], [(0, 8), (0, 0)])
+    assert w.data.tobytes() == marian.tiled(rows, layout)
 
 
-def test_intgemm8_rounds_as_intgemm_does(tmp_path, golden):
-    converted(tmp_path, {WEIGHT: golden["edge_B"].clip(-127, 127)}, dtype="intgemm8")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_intgemm16_rounds_as_intgemm_does_and_refuses_to_clamp(tmp_path, layout):
+    weights, limit = marian.sample_weights(SECOND, "edges"), 32767 / 1024
+    with pytest.raises(FormatError, match=f"'{SECOND}' has a weight beyond intgemm16's ±32"):
+        converted(tmp_path, {SECOND: weights}, dtype="intgemm16")
+    converted(tmp_path, {SECOND: weights.clip(-limit, limit)}, dtype="intgemm16")
+    w = load(tmp_path / "out.bin", layout=layout)[SECOND]
+    rows, _ = marian.sample_integers(SECOND, 16, model="edges")
+    assert w.data.tobytes() == marian.tiled(rows.clip(-32767), layout)
+
+
+def test_intgemm8_rounds_as_intgemm_does(tmp_path):
+    converted(tmp_path, {WEIGHT: marian.sample_weights(WEIGHT, "edges")}, dtype="intgemm8")
     w = load(tmp_path / "out.bin", layout="portable")[WEIGHT]
-    np.testing.assert_array_equal(w.data[:8], golden["edge_i8_canonical"])
+    np.testing.assert_array_equal(w.data, marian.sample_integers(WEIGHT, 8, model="edges")[0])
 
 
-@pytest.mark.parametrize("layout", GOLDEN_KEYS[8])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", ["intgemm8", "intgemm8shifted", "intgemm8shiftedAlpha"])
-def test_products_are_the_exact_ones(tmp_path, golden, dtype, layout):
-    a, b = golden["mm_A"].astype(np.float32), golden["mm_B"].astype(np.float32)
+def test_products_are_the_exact_ones(tmp_path, dtype, layout):
+    a, b = (operand.astype(np.float32) for operand in marian.saturating_operands())
     converted(tmp_path, {WEIGHT: b, f"{WEIGHT}_QuantMultA": np.ones(1, np.float32)}, dtype=dtype)
     w = load(tmp_path / "out.bin", layout=layout)[WEIGHT]
     assert w.dtype == dtype
-    np.testing.assert_array_equal(matmul(a, w), golden["mm_plain_avx512vnni"])
+    np.testing.assert_array_equal(matmul(a, w), a.astype(int) @ b.astype(int))
     if dtype != "intgemm8":
-        shifted = golden["mm_plain_avx512vnni"] + 127 * w.row_sums[:8]
-        np.testing.assert_array_equal(shifted, golden["mm_shift_avx512vnni"])
+        np.testing.assert_array_equal(w.row_sums[:8], b.sum(0))
 
 
 @pytest.mark.filterwarnings("error")

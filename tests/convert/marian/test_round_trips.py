@@ -121,25 +121,13 @@ def test_a_type_that_marian_lacks_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["marian-f32", "fork-intgemm8-alphas"]
-    + [f"upstream-intgemm{kind}" for kind in ("16", "8", "8ssse3", "8avx2", "8avx512")],
+    ("bits", "layout"), [(None, "portable"), *itertools.product([8, 16], LAYOUTS[:3])]
 )
-def test_samples_come_back(tmp_path, shared, name):
-    source = shared / "reference" / "samples" / f"{name}.bin"
-    layout = next((layout for layout in LAYOUTS if name.endswith(layout)), "portable")
-    dialect = "bergamot" if name.startswith("fork") else "marian"
-    convert(source, tmp_path / "ours.bin")
-    convert(tmp_path / "ours.bin", tmp_path / "out.bin", to=dialect, layout=layout)
-    found, expected = parse(tmp_path / "out.bin"), parse(source)
-    assert found.pop(CONFIG).data.rstrip(b"\0") == expected.pop(CONFIG).data.rstrip(b"\0")
-    assert found == expected
-
-
-@pytest.mark.parametrize(
-    "dtype, name", [(None, "marian-f32.bin"), ("intgemm8", "upstream-intgemm8.bin")]
-)
-def test_the_sample_npz_gives_the_sample_bin(tmp_path, shared, dtype, name):
-    samples = shared / "reference" / "samples"
-    convert(samples / "marian-f32.npz", tmp_path / "out.bin", to="marian", dtype=dtype)
-    assert (tmp_path / "out.bin").read_bytes() == (samples / name).read_bytes()
+def test_marian_convs_files_come_back_and_are_made_from_its_npz(tmp_path, bits, layout):
+    sample = marian.sample_path(bits, layout) if bits else marian.SAMPLES / "model-float32.bin"
+    convert(sample, tmp_path / "ours.bin")
+    convert(tmp_path / "ours.bin", tmp_path / "back.bin", to="marian", layout=layout)
+    assert (tmp_path / "back.bin").read_bytes() == sample.read_bytes()
+    options = {"to": "marian", "dtype": bits and f"intgemm{bits}", "layout": layout}
+    convert(marian.SAMPLES / "model.npz", tmp_path / "made.bin", **options)
+    assert (tmp_path / "made.bin").read_bytes() == sample.read_bytes()

@@ -9,6 +9,7 @@ import pytest
 
 from llama_convert import native
 from support import reference
+from support.marian_files import sample_integers, sample_weights
 from support.reference import assert_same_bits, unaligned
 
 BF16 = ml_dtypes.bfloat16
@@ -131,11 +132,11 @@ def test_integers_round_half_to_even_and_clamp(isa, source, target):
         assert_same_bits(out, reference.quantize_integers(values, multiplier, target))
 
 
-def test_integers_are_intgemms(isa, shared):
-    with np.load(shared / "reference" / "intgemm_golden.npz") as golden:
-        for case, width in itertools.product(["a", "b", "edge"], ["i8", "i16"]):
-            expected = golden[f"{case}_{width}_canonical"]
-            out = np.empty(expected.shape, expected.dtype)
-            values = np.ascontiguousarray(golden[f"{case}_B"].T)
-            native.quantize_integers(values, golden[f"{case}_{width}_mult"], out)
-            assert_same_bits(out, expected)
+def test_integers_are_intgemms(isa):
+    names = ["encoder_l1_ffn_W1", "encoder_l1_ffn_W2"]
+    for model, name, bits in itertools.product(["model", "edges"], names, [8, 16]):
+        expected, multiplier = sample_integers(name, bits, model=model)
+        out = np.empty_like(expected)
+        values = np.ascontiguousarray(sample_weights(name, model).T)
+        native.quantize_integers(values, multiplier, out)
+        assert_same_bits(out, expected)

@@ -9,6 +9,7 @@ from llama_convert.format.layouts import LAYOUTS
 from llama_convert.loader.multiply import matmul
 from llama_convert.loader.packed import PackedTensor
 from support import reference
+from support.marian_files import saturating_operands
 from support.reference import PACKED_DTYPES, Weights, assert_same_bits, random_weights, unaligned
 
 KERNEL_DTYPES = ["q8_0", "q4_0", "intgemm8", "intgemm16"]  # the rest share intgemm8's kernel
@@ -95,15 +96,14 @@ def test_every_f16_scale(isa):
 
 
 @pytest.mark.parametrize("dtype", ["intgemm8", "intgemm8shifted"])
-def test_products_equal_intgemms_exact_ones(isa, shared, dtype):
-    with np.load(shared / "reference" / "intgemm_golden.npz") as golden:
-        weights = Weights(dtype, golden["mm_B"].T, multiplier=1.0)
-        for layout in LAYOUTS:
-            result = matmul(golden["mm_A"], weights.packed(layout))
-            np.testing.assert_array_equal(result, golden["mm_plain_avx512vnni"])
-        if dtype == "intgemm8shifted":
-            shifted = result + 127 * weights.packed("avx2").row_sums[:8]
-            np.testing.assert_array_equal(shifted, golden["mm_shift_avx512vnni"])
+def test_products_that_saturate_in_intgemm_are_exact(isa, dtype):
+    a, b = saturating_operands()
+    weights = Weights(dtype, b.T, multiplier=1.0)
+    for layout in LAYOUTS:
+        result = matmul(a, weights.packed(layout))
+        np.testing.assert_array_equal(result, a.astype(int) @ b.astype(int))
+    if dtype == "intgemm8shifted":
+        np.testing.assert_array_equal(weights.packed("avx2").row_sums[:8], b.sum(0))
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)

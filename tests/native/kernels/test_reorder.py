@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from llama_convert import native
 from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.layouts import LAYOUTS, ROW_MAJOR, tiling_for
+from support.marian_files import sample_integers
 from support.reference import assert_same_bits, tile
 
 BLOCKS = [tiling_for(DTYPES["q8_0"], layout) for layout in LAYOUTS]
@@ -40,25 +41,25 @@ def test_any_contiguous_buffer_will_do():
     native.reorder(b"", bytearray(), 8, ROW_MAJOR, (4, 4))
 
 
-@pytest.mark.parametrize("case", ["a", "b", "edge"])
-@pytest.mark.parametrize(
-    ("width", "kernel", "layout"),
-    [
-        ("i8", "ssse3", "ssse3"),
-        ("i8", "avx2", "avx2"),
-        ("i8", "avx512bw", "avx512"),
-        ("i8", "avx512vnni", "avx512"),
-        ("i16", "sse2", "ssse3"),
-        ("i16", "avx2", "avx2"),
-        ("i16", "avx512bw", "avx512"),
-    ],
-)
-def test_layouts_are_intgemms_prepared_bytes(shared, case, width, kernel, layout):
-    with np.load(shared / "reference" / "intgemm_golden.npz") as golden:
-        rows = np.ascontiguousarray(golden[f"{case}_{width}_canonical"])
-        expected = golden[f"{case}_{width}_{kernel}"]
+def assert_prepares(rows, layout, expected):
     prepared = np.empty_like(expected)
-    native.reorder(
-        rows, prepared, rows[0].nbytes, ROW_MAJOR, tiling_for(DTYPES["intgemm8"], layout)
-    )
+    tiling = tiling_for(DTYPES["intgemm8"], layout)
+    native.reorder(np.ascontiguousarray(rows), prepared, rows[0].nbytes, ROW_MAJOR, tiling)
     assert_same_bits(prepared, expected)
+
+
+@pytest.mark.parametrize("layout", ["ssse3", "avx2"])
+@pytest.mark.parametrize("bits", [8, 16])
+def test_layouts_are_intgemms_prepared_bytes(bits, layout):
+    for name in ("encoder_l1_ffn_W1", "encoder_l1_ffn_W2"):
+        rows, expected = (sample_integers(name, bits, order)[0] for order in ("portable", layout))
+        assert_prepares(rows, layout, expected)
+
+
+def test_the_avx512_layout_is_intgemms_prepared_bytes(shared):
+    """The committed samples lack this layout, which intgemm prepares only on a CPU that has it."""
+    kernels = [("i8", "avx512bw"), ("i8", "avx512vnni"), ("i16", "avx512bw")]
+    with np.load(shared / "reference" / "intgemm_golden.npz") as golden:
+        for case, (width, kernel) in itertools.product(["a", "b", "edge"], kernels):
+            rows, expected = (golden[f"{case}_{width}_{key}"] for key in ("canonical", kernel))
+            assert_prepares(rows, "avx512", expected)
