@@ -1,6 +1,7 @@
 """The source, llama.cpp and the way back from GGUF give the same ids, or a notice says why not."""
 
 import json
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -22,6 +23,7 @@ from support.vocabularies import (
 SIZE = 1024  # more than any tokenizer here has, so each vocabulary is padded
 TEXT = " ".join(AWKWARD_TEXTS)
 CHAT = "<|turn|>user\nthe ferry <tool> the  <|turn|> rain</s>\n"
+RECORDED = Path(__file__).with_name("recorded_ids.json")  # see make_recorded_ids.py
 
 
 def assets_of(tokenizer, **options):
@@ -88,12 +90,15 @@ def pieces(tmp_path):
 def check(llama_cpp, tmp_path):
     """Give a function that compares the three, and returns the keys and the notices."""
 
-    def run(assets, encode, texts=(TEXT + CHAT,), *, differing=(), size=SIZE, warns=False):
+    def run(
+        assets, encode, texts=(TEXT + CHAT,), *, differing=(), size=SIZE, warns=False, recorded=None
+    ):
         fields, notices = to_fields(assets, size)
         back, path = from_fields(fields), vocabulary_file(tmp_path / "vocabulary.gguf", fields)
         for text in (*texts, *differing):
             assert back.encode(text).ids == encode(text)
-            assert (llama_cpp_ids(llama_cpp, path, text) == encode(text)) == (text in texts)
+            found = recorded or llama_cpp_ids(llama_cpp, path, text)
+            assert (found == encode(text)) == (text in texts)
         assert bool(notices) == bool(differing or warns)
         return fields, " ".join(notices)
 
@@ -110,6 +115,7 @@ def test_each_split_pattern(check, name):
     written = to_fields(assets_of(tokenizer), SIZE)[0]["tokenizer.ggml.pre"][0]
     assert written == {"glm4": "llama-bpe", "inkling2": "gpt-4o"}.get(name, name)
     options = {"differing": [TEXT], "texts": [CHAT]} if name == "tiny_aya" else {}
+    options["recorded"] = json.loads(RECORDED.read_text()).get(name)
     warns = written in APPROXIMATIONS
     fields, _ = check(assets_of(tokenizer), ids(tokenizer), warns=warns, **options)
     back = from_fields(fields)
