@@ -28,7 +28,7 @@ def usable_cores():
 
 
 def in_parallel(compile_files, workers):
-    """Give each file its own call, since setuptools compiles an extension's files one by one."""
+    """Return each file its own call, since setuptools compiles an extension's files one by one."""
 
     def compile_all(sources, **options):
         def compile_one(source):

@@ -27,6 +27,7 @@ NAMES = [
     "state",
     "experts",
     "mixture",
+    "install",
 ]
 
 

@@ -8,7 +8,7 @@ import subprocess
 
 import numpy as np
 
-from llama_convert.convert.reports.divergence import divergence
+from llama_convert.convert.divergence import divergence
 from llama_convert.convert.reports.runnable import as_our_file
 from llama_convert.runtime import Decoder
 
@@ -39,12 +39,12 @@ def imatrix_command(floats, output):
 
 
 def kept(size, name):
-    """Give the path at which one of llama.cpp's files is kept between runs."""
+    """Return the path at which one of llama.cpp's files is kept between runs."""
     return WORK / f"SmolLM2-{size}-{name}.gguf"
 
 
 def peer_file(size, mix):
-    """Give llama.cpp's file, made with an importance matrix."""
+    """Return llama.cpp's file, made with an importance matrix."""
 
     def measure(path):
         return imatrix_command(llama_cpp.peer_gguf(size), path)
@@ -83,7 +83,7 @@ class Judge:
         return (decoder.context().feed(window, all_logits=True) for window in self._windows)
 
     def score(self, file):
-        """Give the file's bytes, and its mean KL divergence from the original."""
+        """Return the file's bytes, and its mean KL divergence from the original."""
         with as_our_file(str(file)) as path, Decoder(path) as decoder:
             pairs = zip(self._expected, self._logits(decoder), strict=True)
             return file.stat().st_size, float(np.mean([divergence(*pair).kl for pair in pairs]))
@@ -96,7 +96,7 @@ class Judge:
         return found
 
     def compare(self, case, ours=None):
-        """Give the row for one of TARGETS, and our score, which is made here if not given."""
+        """Return the row for one of TARGETS, and our score, which is made here if not given."""
         mix = "q4_k_m" if case == "size" else case
         peer_bytes, peer_kl = self.peer(mix)
         choice = ("--size", str(peer_bytes)) if case == "size" else ("--dtype", mix)

@@ -76,7 +76,7 @@ def decoding_rate(context):
 
 
 def llama_bench(case, *, prompt=0, depth=0, repetitions=1):
-    """Give each sample of tokens a second, by "prompt" or "decode", then by flash attention."""
+    """Return each sample of tokens a second, by "prompt" or "decode", then by flash attention."""
     options = {"-p": prompt, "-n": NEW_TOKENS, "-d": depth, "-r": repetitions, "-t": THREADS}
     command = [llama_cpp.program("llama-bench"), "-m", case.gguf, "-fa", "on,off", "-o", "json"]
     command += [str(word) for option in options.items() for word in option]
@@ -126,7 +126,7 @@ def speeds(case):
 
 
 def completion_command(case, prompt, *options):
-    """Give llama-completion one turn of chat, no warm-up, and no more cache than it needs."""
+    """Return llama-completion one turn of chat, no warm-up, and no more cache than it needs."""
     return [
         *(llama_cpp.program("llama-completion"), "-m", case.gguf, "-p", prompt, "--single-turn"),
         *("--no-display-prompt", "--no-warmup", "--fit", "off", "--temp", "0", "-c", "512"),
@@ -177,7 +177,7 @@ def first_token(case):
 
 
 def paused_workers(command):
-    """Give each worker's memory and first output, once all of them have read their prompts."""
+    """Return each worker's memory and first output, once all of them have read their prompts."""
     with ExitStack() as stack:
         workers = []
         for _ in range(WORKERS):

@@ -9,10 +9,9 @@ import numpy as np
 from llama_convert.format.atomic import publishing
 from llama_convert.format.dtypes import Q8_0
 from llama_convert.format.experts import mark_experts
-from llama_convert.format.pieces import Planes
+from llama_convert.format.index import Entry
+from llama_convert.format.pieces import FileSink, Planes, job_sink, write_piece
 from llama_convert.format.placement import FilePlan
-from llama_convert.format.records import Entry
-from llama_convert.format.sinks import FileSink, job_sink, write_piece
 from llama_convert.format.specs import PAGE, TensorSpec
 from llama_convert.loader import ExpertCache
 from llama_convert.native import system

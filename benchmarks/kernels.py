@@ -8,7 +8,7 @@ import numpy as np
 
 from llama_convert import native
 from llama_convert.format.dtypes import DTYPES
-from llama_convert.loader.multiply import matmul
+from llama_convert.loader.packed import matmul
 
 from .harness import Result, interleave, timed
 from .packed import activations, matrices

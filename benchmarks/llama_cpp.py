@@ -36,7 +36,7 @@ def hub_folder(name):
 
 
 def smollm2(size):
-    """Give the folder of the SmolLM2 of "135M", "360M" or "1.7B" parameters."""
+    """Return the folder of the SmolLM2 of "135M", "360M" or "1.7B" parameters."""
     return hub_folder(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
 
 
@@ -50,7 +50,7 @@ def quantize_command(source, output, mix, *options):
 
 
 def peer_gguf(size, mix="bf16"):
-    """Give a SmolLM2 as llama.cpp's own tools write it, making it on first use."""
+    """Return a SmolLM2 as llama.cpp's own tools write it, making it on first use."""
     path = WORK / f"SmolLM2-{size}-{mix}.gguf"
     if not path.exists():
         WORK.mkdir(parents=True, exist_ok=True)

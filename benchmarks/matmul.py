@@ -16,7 +16,7 @@ from onnxruntime import OrtValue
 
 from llama_convert import native
 from llama_convert.format.dtypes import DTYPES
-from llama_convert.loader.multiply import matmul
+from llama_convert.loader.packed import matmul
 
 from .harness import Result, interleave, timed
 from .memory import BEYOND_CACHE, fastest_reader
@@ -31,7 +31,7 @@ ONNX = "ONNX Runtime with IOBinding"
 
 
 def ours(weights, rows, threads=1):
-    """Give a function that multiplies by each matrix in turn."""
+    """Return a function that multiplies by each matrix in turn."""
     x = activations(rows, weights[0].shape[1])
     out = np.empty_like(x)
 

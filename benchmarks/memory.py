@@ -36,7 +36,7 @@ def _read_lines():
 
 
 def fastest_reader(data, threads=1):
-    """Give a function that reads an array of bytes from `noise`, a share on each thread."""
+    """Return a function that reads an array of bytes from `noise`, a share on each thread."""
     shares, pool = np.array_split(data.reshape(-1, LINE), threads), ThreadPoolExecutor(threads)
 
     def read(*order):
@@ -48,6 +48,6 @@ def fastest_reader(data, threads=1):
 
 
 def read_speed(threads=1):
-    """Give the bytes that `threads` threads read in a second."""
+    """Return the bytes that `threads` threads read in a second."""
     read = timed(fastest_reader(noise(BEYOND_CACHE), threads))
     return BEYOND_CACHE / interleave({"read": read}, 15)["read"]

@@ -29,7 +29,7 @@ ROUTES = {
 
 
 def random_adapter(base):
-    """Give an adapter of every linear layer, as PEFT saves it, making it on first use."""
+    """Return an adapter of every linear layer, as PEFT saves it, making it on first use."""
     folder = WORK / f"lora-{RANK}"
     if not (folder / "adapter_config.json").exists():  # PEFT writes this last
         import peft

@@ -93,7 +93,7 @@ def cached_bytes():
 
 @contextmanager
 def memory_limit(parent, limit):
-    """Give a new child of a memory cgroup, of version 1 or 2, that may use `limit` bytes."""
+    """Return a new child of a memory cgroup, of version 1 or 2, that may use `limit` bytes."""
     folder = Path(parent, f"llama-convert-benchmark-{os.getpid()}")
     folder.mkdir()
     try:

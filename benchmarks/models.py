@@ -28,7 +28,7 @@ def llama_shapes():
 
 
 def checkpoint():
-    """Give the model as torch.save writes it, in bf16."""
+    """Return the model as torch.save writes it, in bf16."""
     path = WORK / "llama.pth"
     if not path.exists():
         import torch
@@ -42,7 +42,7 @@ def checkpoint():
 
 
 def converted(name, **options):
-    """Give the model converted into `name`, whose suffix chooses the format."""
+    """Return the model converted into `name`, whose suffix chooses the format."""
     path = WORK / name
     if not path.exists():
         convert(checkpoint(), path, **options)

@@ -9,7 +9,7 @@ from llama_convert.loader.packed import PackedTensor
 
 
 def noise(size):
-    """Give random bytes that start on a page, as a mapped file's do."""
+    """Return random bytes that start on a page, as a mapped file's do."""
     space = np.empty(size + PAGE, np.uint8)
     aligned = space[-space.ctypes.data % PAGE :][:size]
     pattern = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8)
@@ -23,7 +23,7 @@ def activations(rows, inputs):
 
 
 def matrices(dtype, side, count=1, layout=None):
-    """Give `count` square matrices, by default in the layout of the ISA in use."""
+    """Return `count` square matrices, by default in the layout of the ISA in use."""
     layout = layout or native.native_layout()
     spec = TensorSpec(DTYPES[dtype], (count, side, side)).for_kernels(layout)
     stack = PackedTensor(spec, layout, noise(spec.size), 0, multiplier=100.0)

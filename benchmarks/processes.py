@@ -28,7 +28,7 @@ class Cost(NamedTuple):
 
 
 def _launch(command):
-    """Give the words that a command printed, then its seconds and its peak in kibibytes."""
+    """Return the words that a command printed, then its seconds and its peak in kibibytes."""
     done = subprocess.run([sys.executable, "-S", "-c", _LAUNCHER, *command], capture_output=True)
     if done.returncode:
         raise RuntimeError(done.stderr.decode())
@@ -41,7 +41,7 @@ def run_measured(command):
 
 
 def timed_python(imports, work, **paths):
-    """Give a command that prints the seconds of `work`, in which each of `paths` is a variable."""
+    """Return a command that prints the seconds of `work`, with each of `paths` as a variable."""
     variables = [f"{name} = {str(path)!r}" for name, path in paths.items()]
     timed = ["start = time.perf_counter()", work, "print(time.perf_counter() - start)"]
     return [sys.executable, "-c", "\n".join(["import time", imports, *variables, *timed])]

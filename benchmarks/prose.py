@@ -15,7 +15,7 @@ def _sample(name):
 
 
 def encyclopedia(characters):
-    """Give paragraphs from all over some articles of the English Wikipedia (CC BY-SA)."""
+    """Return paragraphs from all over some articles of the English Wikipedia (CC BY-SA)."""
     dump = html.unescape(html.unescape(bz2.decompress(_sample(_WIKIPEDIA).read_bytes()).decode()))
     lines = (_MARKUP.sub("", line).strip() for line in dump.splitlines())
     paragraphs = list(filter(_PARAGRAPH.fullmatch, lines))
@@ -24,5 +24,5 @@ def encyclopedia(characters):
 
 
 def news(characters):
-    """Give Australian news stories, from the corpus of Lee, Pincombe and Welsh (2005)."""
+    """Return Australian news stories, from the corpus of Lee, Pincombe and Welsh (2005)."""
     return _sample("lee_background.cor").read_text(encoding="utf-8")[:characters]

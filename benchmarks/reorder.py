@@ -7,8 +7,7 @@ import numpy as np
 
 from llama_convert import native
 from llama_convert.format.dtypes import DTYPES
-from llama_convert.format.layouts import LAYOUTS, ROW_MAJOR
-from llama_convert.format.specs import SCALE_BYTES, TensorSpec
+from llama_convert.format.specs import LAYOUTS, ROW_MAJOR, SCALE_BYTES, TensorSpec
 
 from .harness import Result, interleave, timed
 from .packed import noise

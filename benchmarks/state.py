@@ -17,7 +17,7 @@ ROUNDS = 9
 
 
 def kv_cache(megabytes, spare_tokens=0):
-    """Give the used part of a cache, which is strided if there is room to spare."""
+    """Return the used part of a cache, which is strided if there is room to spare."""
     tokens = megabytes * TOKENS_A_MB
     shape = (HEADS, tokens + spare_tokens, WIDTH)
     return {f"kv.{n}": np.full(shape, n, np.float16)[:, :tokens] for n in range(ARRAYS)}

@@ -26,7 +26,7 @@ class Report(NamedTuple):
 
 
 def private_bytes():
-    """Give the memory that no other process can share: anonymous pages, not the page cache's."""
+    """Return the memory that no other process can share: anonymous pages, not the page cache's."""
     with open("/proc/self/smaps_rollup") as lines:
         return next(int(line.split()[1]) for line in lines if line.startswith("Anonymous:")) * 1024
 
@@ -61,7 +61,7 @@ def start_together(count, path, reorder):
 
 
 def largest(rounds, field):
-    """Give the median over the rounds of the largest worker's figure, in MB."""
+    """Return the median over the rounds of the largest worker's figure, in MB."""
     return statistics.median(max(getattr(r, field) for r in reports) for reports in rounds) / MB
 
 

@@ -13,29 +13,28 @@ from typing import Any
 from ..format.container import StrPath
 from ..format.dtypes import Q8_0
 from ..format.errors import printable
-from ..format.layouts import resolve_layout
-from ..loader.memory.sizes import parse_size
-from .marian.preparing import add_alphas, choose_alphas, warn_of_accuracy
-from .provenance import extend_provenance, take_provenance
-from .quantizing.applying import apply_types, main_type, measure
-from .quantizing.conventions import conventions_of
+from ..format.inputs import parse_size
+from ..format.specs import resolve_layout
+from .divergence import Closeness
+from .quantizing.apply_types import apply_types, main_type, measure
+from .quantizing.marian import add_alphas, choose_alphas, conventions_of, warn_of_accuracy
 from .quantizing.options import TypeOptions
 from .quantizing.policy import Choice, Choices, choose_types, warn_of_requantizing
-from .reports.divergence import Closeness
-from .running.destination import (
+from .quantizing.repacking import keep_packed_weights, repack_weights
+from .running.pipeline import Pipeline
+from .source import Notices, Source
+from .sources import open_source
+from .steps.adapters.reading import open_adapter
+from .steps.provenance import extend_provenance, take_provenance
+from .steps.transform import transform
+from .targets import TARGETS, check_options, check_types, target_name
+from .targets.destination import (
     check_destination,
     check_output_space,
     check_room,
     recover,
     write_output,
 )
-from .running.pipeline import Pipeline
-from .source import Notices, Source
-from .sources import open_source
-from .steps.adapters import open_adapter
-from .steps.prequantized import keep_packed_weights, repack_weights
-from .steps.transforming import transform
-from .targets import TARGETS, check_options, check_types, target_name
 from .targets.output_plan import OutputPlan, Request
 
 
@@ -175,7 +174,7 @@ def convert(
     calibration = quality = None
     with pipeline if types.size or not dry_run else nullcontext():
         if types.calibration:
-            from .calibration.calibration import Calibration  # it brings in the runtime
+            from .calibration import Calibration  # it brings in the runtime
 
             calibration = Calibration(source, choices, pipeline, calibrate, imatrix, types.size)
         if calibration and types.size:

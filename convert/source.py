@@ -13,9 +13,8 @@ from ..format.lazy import cached_property
 from ..models.binding import Binding, naming_of, recognise
 from ..models.guessing import TensorRoles
 from ..models.naming import Naming
-from .arrays.inputs import Reader
-from .retyping import cast
-from .tensors import Tensor
+from .arrays.reader import Reader
+from .tensors import Tensor, cast
 
 
 @dataclass

@@ -10,16 +10,21 @@ next writer completes or undoes such an exchange before it removes anything.
 import errno
 import os
 import shutil
+import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple, Self
 
 from ..native import system
-from .access import OWNER_ONLY, PUBLIC, Access
 from .checked import vouching
 from .container import StrPath
+
+OWNER_ONLY = stat.S_IRUSR | stat.S_IWUSR
+_UNCHANGED = -1  # as chown takes it
+_CLASS_BITS = 3  # the group's permissions lie this far above everyone's
+_ENTER, _ENTER_TO_READ = stat.S_IXGRP | stat.S_IXOTH, 2
 
 PARTIAL_SUFFIX = ".llama-partial"
 _FOLDER_SUFFIX = ".d"
@@ -27,6 +32,84 @@ _FOLDER_SUFFIX = ".d"
 STAGED, _SET_ASIDE, _SUPERSEDED = "new", "old", "superseded"
 _NAME_CHARACTERS = 40  # of the target's name; at 4 bytes each, the whole stays under 255
 _UNLOCKABLE_DEBRIS_SECONDS = 24 * 3600  # without locks, only age tells that a writer is gone
+
+_MAX_NAME_BYTES = 255
+_CONSOLES = ("CONIN$", "CONOUT$")  # Windows devices that pathvalidate does not list
+
+
+class Access(NamedTuple):
+    """The default is private to this process's user."""
+
+    mode: int = OWNER_ONLY
+    owner: int = _UNCHANGED
+    group: int = _UNCHANGED
+
+    @classmethod
+    def of(cls, file: int | str | os.PathLike[str]) -> Self:
+        status = os.stat(file)
+        return cls(stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid)
+
+    def for_copy(self) -> Self:
+        """Return the same readers, and let only the owner write."""
+        return self._replace(mode=self.mode & (stat.S_IRGRP | stat.S_IROTH) | OWNER_ONLY)
+
+    def within(self, limit: "Access") -> Self:
+        """Return this access less the readers that `limit` lacks. The owner stays."""
+        if limit.mode & stat.S_IROTH:
+            return self
+        mode = self.mode & ~stat.S_IRWXO
+        if limit.mode & stat.S_IRGRP and self.group == limit.group:
+            return self._replace(mode=mode)
+        mode &= ~stat.S_IRWXG
+        if limit.mode & stat.S_IRGRP and self.mode & stat.S_IROTH:
+            return self._replace(mode=mode | stat.S_IRGRP, group=limit.group)
+        return self._replace(mode=mode)
+
+    def as_private_as(
+        self, origin: str | os.PathLike[str], destination: str | os.PathLike[str] | None
+    ) -> Self:
+        """Return this access less those who cannot read `origin`, for a file in `destination`.
+
+        The folders above `origin` count, but for those that shut the same users out of the folder
+        `destination`. Without a destination, none does.
+        """
+        access, place = self, os.path.realpath(origin)
+        while access.mode & (stat.S_IRGRP | stat.S_IROTH):
+            try:
+                status = os.stat(place)
+            except OSError:  # it is gone, so nothing shows that others could read it
+                return access.within(Access())
+            is_folder = stat.S_ISDIR(status.st_mode)
+            # Who may enter a folder is treated as who may read a file.
+            mode = (status.st_mode & _ENTER) << _ENTER_TO_READ if is_folder else status.st_mode
+            if not mode & stat.S_IROTH:
+                if is_folder and destination and _lies_in(destination, place):
+                    break
+                if mode & stat.S_IRGRP and system.has_access_list(place):
+                    mode = OWNER_ONLY
+                access = access.within(Access(mode, group=status.st_gid))
+            if not destination or place == (place := os.path.dirname(place)):
+                break
+        return access
+
+    def apply(self, fd: int) -> None:
+        """Return an open file this access, as far as this process and the filesystem allow."""
+        mode = self.mode | stat.S_IWUSR
+        with suppress(OSError):  # we are not in that group
+            system.set_owner(fd, _UNCHANGED, self.group)
+        if os.fstat(fd).st_gid != self.group:  # another group gets only what everyone gets
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << _CLASS_BITS
+        with suppress(OSError):
+            system.set_mode(fd, mode)
+        with suppress(OSError):  # only root may give a file away
+            system.set_owner(fd, self.owner, _UNCHANGED)
+
+
+PUBLIC = Access(OWNER_ONLY | stat.S_IRGRP | stat.S_IROTH)  # as a limit, it takes no reader away
+
+
+def _lies_in(path: str | os.PathLike[str], real_folder: str) -> bool:
+    return os.path.join(os.path.realpath(path), "").startswith(os.path.join(real_folder, ""))
 
 
 class Partial(NamedTuple):
@@ -43,7 +126,7 @@ def publishing(
     limit: Access = PUBLIC,
     record_in: str | None = None,
 ) -> Iterator[Partial]:
-    """Give a zeroed, preallocated file that durably replaces `target` if the block succeeds.
+    """Return a zeroed, preallocated file that durably replaces `target` if the block succeeds.
 
     From its first byte it has `access`, or else that of the file which it replaces, but no
     reader that `limit` lacks. If it is of our format, it is recorded as checked in the cache folder
@@ -92,7 +175,7 @@ def move_into_place(
 
 @contextmanager
 def scratch_folder(beside: Path, *, private: bool = False) -> Iterator[Path]:
-    """Give a hidden folder that is removed afterwards or, after a kill, by the next writer."""
+    """Return a hidden folder that is removed afterwards or, after a kill, by the next writer."""
     with _partial(beside) as partial:
         folder = Path(f"{partial.path}{_FOLDER_SUFFIX}")
         folder.mkdir(0o700 if private else 0o777)
@@ -247,3 +330,27 @@ def _naming(target: Path) -> Iterator[None]:
             error.filename = str(target)
             del error.filename2
         raise
+
+
+def stays_inside(name: str, *, to_read: bool = False) -> bool:
+    """Whether this relative path, with `/` between its parts, is an ordinary file in its folder.
+
+    A name to write must be valid on every system, and not hidden. A name `to_read` need only be
+    valid on this one.
+    """
+    from pathvalidate import is_valid_filename  # here, since most commands check no name
+
+    if not name.isprintable() or "\\" in name or PureWindowsPath(name).anchor:
+        return False
+    parts = name.split("/")
+    if to_read:
+        return all(
+            part == "." or (part != ".." and is_valid_filename(part, platform="auto"))
+            for part in parts
+        )
+    # Windows takes `nul .tar.gz` for a device too, so the text before the first dot is checked.
+    stems = [part.partition(".")[0].rstrip() for part in parts]
+    return all(
+        is_valid_filename(text, max_len=_MAX_NAME_BYTES, additional_reserved_names=_CONSOLES)
+        for text in (*parts, *stems)
+    )

@@ -63,7 +63,7 @@ class Container:
         return content
 
     def provenance(self) -> bytes:
-        """Give the converter's JSON record of where the model came from, which may be absent."""
+        """Return the converter's JSON record of where the model came from, which may be absent."""
         return b"" if self.index.provenance is None else self.attachment(self.index.provenance)
 
     def metadata(self) -> dict[str, Any]:

@@ -177,7 +177,7 @@ _BY_ARRAY_DTYPE = {dtype.array_dtype: dtype for dtype in DTYPES.values() if dtyp
 
 
 def dtype_of(array_dtype: np.dtype[Any]) -> DType | None:
-    """Give the type that holds these numpy elements, in either byte order, if one does."""
+    """Return the type that holds these numpy elements, in either byte order, if one does."""
     if not array_dtype.isnative:
         array_dtype = array_dtype.newbyteorder("=")
     if array_dtype.kind in _PARAMETRIC_KINDS:
@@ -188,7 +188,7 @@ def dtype_of(array_dtype: np.dtype[Any]) -> DType | None:
 
 
 def dtype_named(name: str) -> DType | None:
-    """Give the type that a file calls `name`, if this release knows it."""
+    """Return the type that a file calls `name`, if this release knows it."""
     if name in DTYPES:
         return DTYPES[name]
     # The pattern keeps a file's text away from numpy's much larger dtype grammar.

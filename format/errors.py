@@ -1,7 +1,14 @@
-"""The error for bad files, and safe printing of text that came from one."""
+"""The error for bad files, and the wording and safe printing of messages."""
+
+import shlex
+from collections.abc import Collection
+from itertools import islice
 
 UPGRADE = "upgrade llama-convert to read it"
 FETCH_AGAIN = "download, copy or convert it again"
+
+A_FEW = 3
+_A_CHOICE = 12  # where the reader is to pick one
 
 
 class FormatError(ValueError):
@@ -16,3 +23,27 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def listed(names: Collection[str], most: int = _A_CHOICE) -> str:
+    shown = ", ".join(f"{name:.200}" for name in islice(names, most))
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def with_count(name: str, tensors: int) -> str:
+    return f"{name} ({counted(tensors, 'tensor')})"
+
+
+def quoted(argument: str) -> str:
+    """Return text that a POSIX shell reads as this one argument. It always stands in quotes."""
+    safe = shlex.quote(argument)
+    return f"'{argument}'" if safe == argument else safe
+
+
+def some_tensors(names: Collection[str]) -> str:
+    first = printable(next(iter(names)))
+    return f"tensor '{first}'" if len(names) == 1 else f"{len(names)} tensors, such as '{first}'"

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from .records import Entry, Expert
+from .index import Entry, Expert
 
 # Mixtral and Qwen-MoE: `….experts.3.w1.weight`
 _NUMBERED = re.compile(
@@ -23,7 +23,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def role_name(name: str) -> str:
-    """Give an expert tensor's name less the expert's number."""
+    """Return an expert tensor's name less the expert's number."""
     match = _NUMBERED.fullmatch(name)
     return match["block"] + match["rest"] if match else name
 
@@ -34,7 +34,7 @@ def number_in_name(name: str) -> int | None:
 
 
 def find_experts(shapes: Shapes) -> dict[str, Expert]:
-    """Give each expert tensor's layer and number. Irregular layers count as ordinary tensors."""
+    """Return each expert tensor's layer and number. Irregular layers count as ordinary tensors."""
     blocks: dict[str, dict[str, int | None]] = defaultdict(dict)
     for name, shape in shapes.items():
         if "exp" not in name and "moe" not in name:  # far cheaper than the patterns

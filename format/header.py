@@ -8,7 +8,7 @@ from xxhash import xxh3_128_digest
 
 from .dtypes import dtype_named
 from .errors import FETCH_AGAIN, UPGRADE, FormatError
-from .layouts import LAYOUTS
+from .specs import LAYOUTS
 
 # The high first byte, CR LF, Ctrl-Z and LF are each altered by some text-mode transfer.
 MAGIC = b"\x89LCV\r\n\x1a\n"
@@ -51,7 +51,7 @@ class Header(NamedTuple):
 
 
 def decode_label(field: bytes) -> str:
-    """Give "" for bytes that no release can have written, so that they are reported as damage."""
+    """Return "" for bytes that no release can have written, so that they are reported as damage."""
     match = _LABEL.fullmatch(field)
     return match[1].decode() if match else ""
 

@@ -1,5 +1,6 @@
 """Files that are read as inputs, and the limits on them that `--no-limits` lifts."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +12,9 @@ from .errors import FETCH_AGAIN, FormatError
 LIFT = "if the file is sound, add --no-limits"
 _UNLIMITED = 1 << 62
 _lifted = ContextVar("lifted", default=False)
+
+_PREFIXES = "KMGT"
+_STEP = 1024
 
 
 @dataclass(frozen=True)
@@ -69,15 +73,24 @@ def limits_lifted(lift: bool) -> Iterator[None]:
 
 
 def allowed(limit: int) -> int:
-    """Give the value in force of a limit that `--no-limits` lifts."""
+    """Return the value in force of a limit that `--no-limits` lifts."""
     return _UNLIMITED if _lifted.get() else limit
 
 
 def gaps(spans: Iterable[range], size: int, *, padding: int = 0) -> list[range]:
-    """Give the runs of more than `padding` bytes, up to `size`, that no span covers."""
+    """Return the runs of more than `padding` bytes, up to `size`, that no span covers."""
     found, end = [], 0
     for span in (*sorted(spans, key=lambda span: span.start), range(size, size)):
         if min(span.start, size) - end > padding:
             found.append(range(end, min(span.start, size)))
         end = max(end, span.stop)
     return found
+
+
+def parse_size(text: str) -> int:
+    """Read "500M", "1.5 GiB" or plain bytes. The prefixes are binary, however they are spelt."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([KMGT])I?)?B?", text.strip().upper())
+    if not match:
+        raise ValueError(f"{text!r} is not a size; write one like 500M or 2G")
+    number, prefix = match.groups()
+    return int(float(number) * _STEP ** (_PREFIXES.index(prefix) + 1 if prefix else 0))

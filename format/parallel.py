@@ -22,7 +22,7 @@ _JOBS_A_WORKER = 2  # one running and one waiting
 
 
 def workers_for(total_bytes: int, tensors: int) -> int:
-    """Give the number of threads that this much work repays."""
+    """Return the number of threads that this much work repays."""
     is_large = total_bytes > max(JOB_BYTES, tensors * _THREADED_TENSOR_BYTES)
     return native.usable_cores() if is_large else 1
 
@@ -97,7 +97,7 @@ class _OnThreads:
         self._stopped = False
 
     def submit(self, function: Callable[[Job], Result], job: Job) -> Callable[[], Result]:
-        """Give a function that waits for the job's result."""
+        """Return a function that waits for the job's result."""
         if self._started < self._most:
             self._started += start_thread(self._work)
         if not self._started:

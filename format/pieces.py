@@ -1,14 +1,19 @@
 """Laying out, checksumming and reordering one piece of a tensor."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
 from .. import native
+from ..native import system
 from .dtypes import Array
-from .layouts import ROW_MAJOR, Tiling
-from .specs import SCALE_BYTES, Piece, TensorSpec
+from .specs import ROW_MAJOR, SCALE_BYTES, Piece, TensorSpec, Tiling
+
+Box = tuple[slice, ...]  # one `slice(start, stop)` an axis, in bounds
 
 
 class Planes(NamedTuple):
@@ -85,3 +90,99 @@ def as_planes(spec: TensorSpec, piece: Piece, units: Array) -> Planes:
         if spec.dtype.shifted:
             side.view(np.int32)[:rows, 0] = units.sum(axis=1, dtype=np.int32)
     return Planes(data.reshape(-1), side.reshape(-1))
+
+
+def whole(shape: tuple[int, ...]) -> Box:
+    return tuple(slice(0, length) for length in shape)
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(axis.stop - axis.start for axis in box)
+
+
+def boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
+    """Cover the elements from `start` to `stop`, in order, with under two boxes an axis."""
+    if start >= stop:
+        return
+    if not shape:
+        yield ()
+        return
+    inner = math.prod(shape[1:])
+    while start < stop:
+        row, within = divmod(start, inner)
+        if within or stop - start < inner:
+            end = min(stop - row * inner, inner)
+            yield from ((slice(row, row + 1), *box) for box in boxes(shape[1:], within, end))
+            start = row * inner + end
+        else:
+            yield (slice(row, stop // inner), *whole(shape[1:]))
+            start = stop // inner * inner
+
+
+def box_targets(shape: tuple[int, ...], start: int, out: Array) -> Iterator[tuple[Box, Array]]:
+    """Pair each box of the range that flat `out` will hold with its own part of `out`."""
+    filled = 0
+    for box in boxes(shape, start, start + out.size):
+        lengths = box_shape(box)
+        count = math.prod(lengths)
+        yield box, out[filled : filled + count].reshape(lengths)
+        filled += count
+
+
+class Sink(Protocol):
+    starts_zeroed: bool
+
+    def staging(self, offset: int, size: int) -> Array:
+        """Return memory in which to assemble bytes that will then be passed to `write`."""
+
+    def write(self, offset: int, data: Array) -> None:
+        """Store a flat uint8 array."""
+
+
+class FileSink:
+    starts_zeroed = True
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.written: list[int] = []  # the starts and ends of all writes
+
+    def staging(self, offset: int, size: int) -> Array:
+        return np.empty(size, np.uint8)
+
+    def write(self, offset: int, data: Array) -> None:
+        if data.size:
+            system.write_at(self.fd, data, offset)
+            self.written += offset, offset + data.size
+
+
+class BufferSink:
+    starts_zeroed = False
+
+    def __init__(self, buffer: Array) -> None:
+        self._buffer = buffer
+
+    def staging(self, offset: int, size: int) -> Array:
+        return self._buffer[offset : offset + size]
+
+    def write(self, offset: int, data: Array) -> None:
+        self._buffer[offset : offset + data.size] = data  # numpy skips a copy onto itself
+
+
+@contextmanager
+def job_sink(fd: int) -> Iterator[FileSink]:
+    """Return a sink for one job, whose bytes then start for the disk while other jobs run.
+
+    Left to the final flush, write-back would not overlap the work and would double the time.
+    """
+    sink = FileSink(fd)
+    yield sink
+    if sink.written:
+        system.start_writeback(fd, min(sink.written), max(sink.written) - min(sink.written))
+
+
+def write_piece(sink: Sink, spec: TensorSpec, offset: int, piece: Piece, planes: Planes) -> Digests:
+    """Store a row-major piece of the tensor at `offset`. Tiling it overwrites `planes`."""
+    digests = tile_and_hash(spec, planes)
+    sink.write(offset + piece.data.start, planes.data)
+    sink.write(offset + piece.side.start, planes.side)
+    return digests

@@ -12,8 +12,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 from .dtypes import U8, Array
 from .errors import FormatError
 from .header import DIGEST_BYTES, HEADER_BYTES, MODEL, NO_DTYPE, NO_ID, Header
-from .pieces import Digests, Planes, tile_and_hash
-from .records import (
+from .index import (
     MAX_INDEX_BYTES,
     MAX_METADATA_BYTES,
     MAX_NAME_BYTES,
@@ -24,7 +23,7 @@ from .records import (
     encode_spec,
     section_ends,
 )
-from .sinks import Sink
+from .pieces import Digests, Planes, Sink, tile_and_hash
 from .specs import ALIGNMENT, PAGE, TensorSpec, round_up
 
 _LARGE_BYTES = 1 << 20  # from this size on, page alignment costs next to nothing
@@ -83,7 +82,7 @@ class FilePlan:
         self._stored, self._canonical = bytearray(), bytearray()
 
     def owners(self) -> Iterator[tuple[Entry, int]]:
-        """Give each tensor that has bytes of its own, with its offset."""
+        """Return each tensor that has bytes of its own, with its offset."""
         for entry, offset in zip(self.entries, self._records["offset"].tolist(), strict=False):
             if entry.tied_to is None:
                 yield entry, offset
@@ -216,7 +215,7 @@ def content_id(
 
 
 def gaps(header: Header, owners: Iterator[tuple[TensorSpec, int]]) -> Iterator[tuple[int, int]]:
-    """Give the start and end of each run of padding around the tensors at these offsets."""
+    """Return the start and end of each run of padding around the tensors at these offsets."""
     end = HEADER_BYTES + header.index_size
     for spec, offset in owners:
         for slab in range(spec.slabs):
@@ -228,7 +227,7 @@ def gaps(header: Header, owners: Iterator[tuple[TensorSpec, int]]) -> Iterator[t
 
 
 def _main_dtype(entries: Sequence[Entry], preferred: str | None) -> str:
-    """Give `preferred` if any tensor has it, or else the type that takes the most bytes."""
+    """Return `preferred` if any tensor has it, or else the type that takes the most bytes."""
     sizes: Counter[str] = Counter()
     for spec, count in Counter(entry.spec for entry in entries).items():
         sizes[spec.dtype.name] += spec.size * count

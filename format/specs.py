@@ -1,9 +1,4 @@
-"""Where each byte of a tensor lies, given its type and shape.
-
-A tensor is one or more slabs, `stride` bytes apart: one for each expert of a stack or each
-matrix of a packed tensor, otherwise just one. A slab is `units` units in a data plane, followed
-by as many in a side plane. A unit is a row for packed types and an element or block otherwise.
-"""
+"""Where each byte of a tensor lies, given its type, its shape and the SIMD layout."""
 
 import functools
 import math
@@ -11,9 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from .. import native
 from .dtypes import DType
-from .layouts import ROW_GROUP, ROW_MAJOR, Tiling, kernel_form_tiling, tiling_for
 from .lazy import cached_property
+
+ROW_GROUP = 16  # every tile height divides this, so a tensor has one size in all layouts
+LAYOUT_VERSION = 1  # part of a cached variant's key: raise it when a layout's tiling changes
+KERNEL_FORM_VERSION = 1  # the same for the kernel form of GGUF's blocks
 
 ALIGNMENT = 64  # a cache line, and the widest register
 PAGE = 4096  # what uncached reads need
@@ -23,6 +22,48 @@ ROW_SUM_BYTES = 4  # i32
 MAX_RANK = 16
 MAX_ELEMENTS = 1 << 42  # with the largest element, a size still fits in 63 bits
 MAX_PACKED_INPUTS = 1 << 17  # the longest row whose int8 dot product fits in 32 bits
+
+
+class Tiling(NamedTuple):
+    rows: int
+    run: int  # bytes
+
+
+ROW_MAJOR = Tiling(1, 0)
+
+
+class _Layout(NamedTuple):
+    blocks: Tiling  # of the types with a plane of scales
+    integers: Tiling  # of the types with one multiplier
+
+
+_TILINGS = {
+    "portable": _Layout(blocks=ROW_MAJOR, integers=ROW_MAJOR),
+    "ssse3": _Layout(blocks=Tiling(4, 4), integers=Tiling(8, 16)),
+    "avx2": _Layout(blocks=Tiling(8, 4), integers=Tiling(8, 32)),
+    "avx512": _Layout(blocks=Tiling(16, 4), integers=Tiling(8, 64)),
+}
+LAYOUTS = tuple(_TILINGS)
+
+
+def tiling_for(dtype: DType, layout: str) -> Tiling:
+    if not dtype.in_planes:
+        return ROW_MAJOR
+    return _TILINGS[layout].integers if dtype.has_multiplier else _TILINGS[layout].blocks
+
+
+def kernel_form_tiling(layout: str) -> Tiling:
+    """Return the tiling in which the kernels read GGUF's blocks. No file's index names it."""
+    return _TILINGS[layout].blocks
+
+
+def resolve_layout(name: str) -> str:
+    """Return the layout that `name` means on this CPU."""
+    if name in ("native", "auto"):
+        return native.native_layout()
+    if name not in _TILINGS:
+        raise ValueError(f"unknown layout {name!r}; use native, {', '.join(LAYOUTS)}")
+    return name
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -9,11 +9,10 @@ from .container import Container, StrPath, map_container
 from .dtypes import Array
 from .errors import FETCH_AGAIN, FormatError
 from .header import DIGEST_BYTES
-from .layouts import ROW_MAJOR
 from .parallel import batched, run_jobs, workers_for
 from .pieces import Planes, checksum, retile
 from .placement import content_id, gaps
-from .specs import Piece
+from .specs import ROW_MAJOR, Piece
 
 Read = Callable[[int, Piece], Planes]  # gives a piece of a record, in place of the mapping
 

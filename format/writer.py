@@ -9,20 +9,17 @@ import numpy as np
 from xxhash import xxh3_128
 
 from .. import native
-from .access import PUBLIC, Access
-from .atomic import publishing
-from .boxes import box_targets
+from .atomic import PUBLIC, Access, publishing
 from .checked import cache_folder
 from .container import StrPath
 from .dtypes import Array, dtype_of
 from .errors import FormatError
 from .experts import mark_experts
 from .header import HEADER_BYTES
+from .index import Entry
 from .parallel import JOB_BYTES, batched, run_jobs, workers_for
-from .pieces import Digests
+from .pieces import BufferSink, Digests, FileSink, Sink, box_targets, job_sink
 from .placement import FilePlan
-from .records import Entry
-from .sinks import BufferSink, FileSink, Sink, job_sink
 from .specs import PIECE_BYTES, TensorSpec
 
 _UNCACHED_COPY_BYTES = 64 << 10  # a shorter copy does not repay the Python around it
@@ -66,7 +63,7 @@ def save(
 
 
 def describe_arrays(tensors: Mapping[str, Any], label: str) -> tuple[dict[str, Array], list[Entry]]:
-    """Give the values as arrays, and an entry for each, without touching their data."""
+    """Return the values as arrays, and an entry for each, without touching their data."""
     arrays, entries = {}, []
     specs: dict[object, TensorSpec] = {}  # shared, so that geometry is worked out once
     for name, value in tensors.items():

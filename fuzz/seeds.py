@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 from llama_convert.convert import convert
 from llama_convert.format import save
-from llama_convert.format.gguf.header import read_header
+from llama_convert.format.gguf import read_header
 from llama_convert.format.inputs import InputFile
 from support import gguf_llamas as llamas
 from support.gguf_bytes import ARRAY, STRING, U32, ggml_bytes, gguf_bytes, plain

@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Callable
 from typing import NamedTuple
 
-from llama_convert.format.gguf.codes import TENSOR_TYPES
+from llama_convert.format.gguf import TENSOR_TYPES
 from support.editing import resign
 from support.gguf_bytes import gguf_bytes
 from support.source_files import zip_members

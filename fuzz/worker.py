@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["llama_convert"]):
     from llama_convert.format import FormatError, validate
     from llama_convert.format.dtypes import DTYPES
     from llama_convert.loader import ExpertCache, PackedTensor, load, load_state, matmul
-    from llama_convert.loader.memory.file_bytes import FileBytes
+    from llama_convert.loader.file_bytes import FileBytes
 
 from .targets import NEXT_FILE, TARGETS
 

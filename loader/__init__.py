@@ -2,9 +2,8 @@
 
 from .experts.cache import ExpertCache
 from .model import Model
-from .multiply import matmul
 from .opening import load
-from .packed import PackedTensor
+from .packed import PackedTensor, matmul
 from .state import State, load_state, save_state, state_size
 
 __all__ = [

@@ -3,29 +3,31 @@
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import product
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from ..format.checked import cache_folder
-from ..format.container import StrPath
+from ..format.container import Container, StrPath, map_container
 from ..format.dtypes import Array
-from ..format.errors import FormatError, printable
-from ..format.layouts import ROW_MAJOR, kernel_form_tiling, resolve_layout
-from ..format.records import UNSET
+from ..format.errors import FETCH_AGAIN, FormatError, printable
+from ..format.header import MODEL
+from ..format.index import UNSET
+from ..format.specs import ROW_MAJOR, kernel_form_tiling, resolve_layout
 from ..format.validation import Checks, check_data
 from ..native import system
-from .memory.file_bytes import FileBytes, MappedFile, Span, lend_buffer
-from .memory.prefetch import WORTH_A_THREAD_BYTES
-from .memory.prefetch import prefetch as start_prefetch
-from .model import Model
+from .file_bytes import FileBytes, MappedFile, Span, lend_buffer
+from .model import Model, VariantTensors
+from .prefetch import WORTH_A_THREAD_BYTES
+from .prefetch import prefetch as start_prefetch
 from .variants.cache import Cache
 from .variants.variant import Variant
-from .views import VariantTensors
 
 if TYPE_CHECKING:
     from multiprocessing.shared_memory import SharedMemory
+
 
 _CHOICES = {
     "reorder": ("cache", "memory"),
@@ -250,3 +252,37 @@ def _lock(needed: Sequence[tuple[FileBytes, Sequence[Span]]], label: str) -> Non
         raise OSError(
             error.errno, f"{printable(label)}: cannot lock {total:,} bytes: {error.strerror}"
         ) from None
+
+
+def cached_variants(model: Container, options: Options) -> dict[str, Options]:
+    """Return the path of each variant that is cached, with the options under which it is mapped.
+
+    A model can have several for one layout: an expert budget and `writable` each leave some out.
+    """
+    if model.header.kind != MODEL:
+        return {}
+    cache, layout = Cache(options.cache_dir), resolve_layout(options.layout)
+    experts = model.index.records["expert_layer"] != UNSET
+    found: dict[str, Options] = {}
+    for skips, forms in product((False, True), (True, False)):
+        skipped = experts if skips else None
+        if variant := needed_variant(FileBytes(model), layout, skipped, kernel_forms=forms):
+            with suppress(OSError):  # a cache that cannot be used holds nothing
+                if os.path.exists(path := cache.path(cache.own_key(variant.key))):
+                    found.setdefault(path, options._replace(skip_experts=skips, kernel_forms=forms))
+    return found
+
+
+def check_variants(model: Container) -> list[str]:
+    """Check every byte of a model's cached variants, and give their paths."""
+    paths = list(cached_variants(model, Options()))
+    for path in paths:
+        try:
+            check_data(map_container(path))
+        except FormatError as error:
+            problem = str(error).removesuffix(f"; {FETCH_AGAIN}")
+            raise FormatError(
+                f"{model.label}: the file is sound, but its cached variant is not ({problem}); "
+                "rebuild that with `llama-convert warm`"
+            ) from None
+    return paths

@@ -1,9 +1,9 @@
-"""Quantised tensors, as views of their stored bytes."""
+"""Quantised tensors, as views of their stored bytes, and multiplying by them."""
 
 import math
 import operator
 from dataclasses import replace
-from typing import Any, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 import numpy.typing as npt
@@ -11,12 +11,14 @@ import numpy.typing as npt
 from .. import native
 from ..format.dtypes import Array, DType
 from ..format.errors import FormatError
-from ..format.layouts import ROW_MAJOR
 from ..format.lazy import needs_extra
-from ..format.pieces import retile_blocks
-from ..format.specs import TensorSpec
+from ..format.pieces import Planes, block_fields, retile, retile_blocks
+from ..format.specs import ROW_MAJOR, TensorSpec
 
 Floats = npt.NDArray[np.float32]
+
+_FLOAT32 = np.dtype(np.float32)
+_EVERY_CORE = 0
 
 
 class PackedTensor:
@@ -117,7 +119,7 @@ class PackedTensor:
         return self._plane(spec.side_offset, spec.side_unit_bytes, np.int32)[..., 0]
 
     def dequantize(self) -> Floats:
-        """Give all the weights as a new float32 array."""
+        """Return all the weights as a new float32 array."""
         spec = self._spec
         if spec.dtype.stored_as_gguf and spec.tiling == ROW_MAJOR:
             return dequantize_blocks(spec.dtype, self.data)
@@ -128,7 +130,7 @@ class PackedTensor:
         return out
 
     def rows(self, ids: npt.ArrayLike) -> Floats:
-        """Give some rows of a matrix as float32, of shape (*ids.shape, inputs)."""
+        """Return some rows of a matrix as float32, of shape (*ids.shape, inputs)."""
         spec = self._spec
         if len(spec.shape) != 2:
             raise ValueError(f"rows needs a matrix, not shape {spec.shape}; index a stack first")
@@ -147,7 +149,7 @@ class PackedTensor:
         raise IndexError(f"row {stray} is out of range for {spec.outputs} rows")
 
     def __getitem__(self, expert: SupportsIndex) -> "PackedTensor":
-        """Give one entry of a stack, without a copy."""
+        """Return one entry of a stack, without a copy."""
         spec = self._spec
         if len(spec.shape) < 3:
             raise TypeError(f"only a stack can be indexed, not shape {spec.shape}; use rows(ids)")
@@ -192,7 +194,7 @@ class PackedTensor:
         return self._buffer[self._offset : self._offset + self._spec.size]
 
     def _gguf_bytes(self) -> Array:
-        """Give the bytes as a file has them. Those behind a kernel form are read-only."""
+        """Return the bytes as a file has them. Those behind a kernel form are read-only."""
         spec = self._spec
         if spec.tiling == ROW_MAJOR:
             return self._bytes()
@@ -264,3 +266,95 @@ def dequantize_blocks(dtype: DType, blocks: Array) -> Floats:
             "or start from another release of the model"
         ) from None
     return np.asarray(values, np.float32).reshape(shape)
+
+
+def pack(spec: TensorSpec, blocks: Array) -> PackedTensor:
+    """Arrange GGUF's blocks as this CPU multiplies them fastest."""
+    layout = native.native_layout()
+    spec = spec.for_kernels(layout)
+    buffer = np.zeros((spec.slabs, spec.stride), np.uint8)
+    slabs = blocks.reshape(spec.slabs, -1)
+    for slab, rows in zip(buffer[:, : spec.slab_bytes], slabs, strict=True):
+        if spec.dtype.in_planes:
+            planes = Planes(slab[: spec.side_offset], slab[spec.side_offset :])
+            for plane, field in zip(planes[::-1], block_fields(rows), strict=True):
+                plane.view(field.dtype)[: field.size] = field
+            retile(spec, planes, planes, ROW_MAJOR, spec.tiling)
+        else:
+            slab[:] = rows.view(np.uint8)
+            if spec.tiling != ROW_MAJOR:
+                retile_blocks(spec, slab, ROW_MAJOR, spec.tiling)
+    return PackedTensor(spec, layout, buffer.ravel(), 0)
+
+
+def matmul(
+    x: npt.ArrayLike,
+    w: PackedTensor | Array,
+    bias: npt.ArrayLike | None = None,
+    *,
+    out: Floats | None = None,
+    threads: int | None = None,
+) -> Floats:
+    """Return `x @ w.T + bias` in float32, for x (…, inputs), w (outputs, inputs), bias (outputs,).
+
+    For a PackedTensor, each row of the result has the same bits whatever the CPU, layout, thread
+    count and batch. `threads` is an upper limit, by default the cores this process may use.
+    A float16 or bfloat16 array is multiplied where it lies, and any other array by numpy.
+    """
+    x = _as_float32(x, "x")
+    if isinstance(w, PackedTensor):
+        matrix = w._matrix or w._prepare()
+    elif isinstance(w, np.ndarray) and w.itemsize == 2 and native.is_float_matrix(w):
+        matrix = native.float_matrix(w, fused=True)
+    else:
+        matrix, w = None, _as_float32(w, "w", order="K")
+        if w.ndim != 2:
+            raise ValueError(f"w must be a matrix, not shape {w.shape}")
+    outputs, inputs = w.shape
+    if not x.ndim or x.shape[-1] != inputs:
+        raise ValueError(f"x has shape {x.shape}, but w of shape {w.shape} needs (…, {inputs})")
+    if bias is not None:
+        bias = _as_float32(bias, "bias")
+        if bias.shape not in ((outputs,), (1, outputs)):  # the second is Marian's
+            raise ValueError(f"bias has shape {bias.shape}, but w has {outputs} outputs")
+    if threads is None:
+        threads = _EVERY_CORE
+    elif (threads := operator.index(threads)) < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+
+    shape = (*x.shape[:-1], outputs)
+    if out is None:
+        out = np.empty(shape, _FLOAT32)
+    elif not isinstance(out, np.ndarray) or out.dtype != _FLOAT32 or out.shape != shape:
+        raise ValueError(f"out must be a float32 array of shape {shape}")
+    elif not (out.flags.c_contiguous and out.flags.writeable):
+        raise ValueError("out must be C-contiguous and writable")
+
+    if matrix is not None:
+        native.matmul(x, matrix, bias, out, threads)
+    elif bias is None:
+        np.matmul(x, np.asarray(w).T, out=out)
+    else:
+        np.add(x @ np.asarray(w).T, bias.reshape(outputs), out=out)
+    return out
+
+
+def kernel_matrix(w: PackedTensor | Array, *, fused: bool = False) -> native.Matrix:
+    """Describe weights of shape (outputs, inputs) to the C kernels, which keep them alive.
+
+    A contiguous float32, float16 or bfloat16 array, or the transpose of one, is used where it lies;
+    any other is copied to float32. `fused` lets a float product use FMA, which is faster but makes
+    its bits depend on the CPU and the batch.
+    """
+    if isinstance(w, PackedTensor):
+        return w._matrix or w._prepare()
+    if w.ndim != 2:
+        raise ValueError(f"w must be a matrix, not shape {w.shape}")
+    return native.float_matrix(w if native.is_float_matrix(w) else _as_float32(w, "w"), fused=fused)
+
+
+def _as_float32(values: npt.ArrayLike, name: str, order: Literal["C", "K"] = "C") -> Floats:
+    array = np.asarray(values)
+    if array.dtype.kind in "cOSUMm":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    return np.asarray(array, _FLOAT32, order)

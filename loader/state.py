@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ..format.access import PUBLIC
+from ..format.atomic import PUBLIC
 from ..format.container import Container, StrPath, plain_view
 from ..format.dtypes import Array
 from ..format.errors import FormatError, printable
@@ -17,7 +17,7 @@ from ..format.placement import FilePlan
 from ..format.validation import check_records
 from ..format.writer import describe_arrays, write_to_buffer, write_to_file
 from ..native import system
-from .memory.file_bytes import MappedFile, lend_buffer
+from .file_bytes import MappedFile, lend_buffer
 from .model import Model
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class State(Mapping[str, Array]):
 
 
 def state_size(arrays: Mapping[str, Any], *, metadata: Mapping[str, Any] | None = None) -> int:
-    """Give the exact number of bytes that `save_state` will write, without reading any array."""
+    """Return the exact number of bytes that `save_state` will write, without reading any array."""
     return _plan("<state>", arrays, metadata, NO_ID)[0].size
 
 

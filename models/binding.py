@@ -6,14 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ..format.errors import FormatError
-from ..format.wording import listed
+from ..format.errors import FormatError, listed
 from . import meta
 from .config import CONFIG, family_of, spec_from_config, supported_family
-from .errors import IncompleteModelError, UnsupportedModelError
 from .family import Family, Json, Shapes
 from .gguf_metadata import ARCHITECTURE_KEY, ReadVector, gguf_family, spec_from_gguf
-from .jsonfiles import parse_json_object
 from .moves import Reshape, Transpose
 from .naming import (
     META_NAMING,
@@ -29,6 +26,7 @@ from .roles import FUSED, Role, Slot
 from .rope import ROPE_TENSORS
 from .sentence import sentence_modules
 from .spec import ModelSpec
+from .values import IncompleteModelError, UnsupportedModelError, parse_json_object
 
 _MAX_SLOTS = 1 << 20
 _LISTED = 64  # names of each kind in a message; beyond that, those alike are shown as one
@@ -47,7 +45,7 @@ class Binding:
     def name(
         self, role: Role, layer: int | None = None, expert: int | None = None, *, bias: bool = False
     ) -> str | None:
-        """Give the tensor in a slot, if there is one. A tied head gives the embedding."""
+        """Return the tensor in a slot, if there is one. A tied head gives the embedding."""
         if role is Role.HEAD and not bias and self.spec.tied_head:
             return self.names.get(Slot(role)) or self.names[Slot(Role.EMBEDDING)]
         return self.names.get(Slot(role, layer, expert, bias))
@@ -60,7 +58,7 @@ def has_gguf_names(names: Collection[str], metadata: Mapping[str, Any]) -> bool:
 def naming_of(
     names: Collection[str], assets: Mapping[str, bytes], metadata: Mapping[str, Any]
 ) -> Naming | None:
-    """Give the naming of a known family, whatever its settings and tensors. It never raises."""
+    """Return the naming of a known family, whatever its settings and tensors. It never raises."""
     if has_gguf_names(names, metadata):
         family = gguf_family(metadata)
         return gguf_naming(family) if family else None

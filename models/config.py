@@ -5,12 +5,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from .errors import UnsupportedModelError
 from .families import FAMILIES
 from .family import FULL, SLIDING, Config, Family, Json
 from .rope import ORIGINAL_CONTEXT, Rope, rope_from_config, scaling_for_config
 from .spec import ModelSpec
-from .values import Values
+from .values import UnsupportedModelError, Values
 
 CONFIG = "config.json"
 # Far above any real model's; they bound the work done before tensors are compared with a config.

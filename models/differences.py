@@ -8,12 +8,12 @@ from typing import Any
 
 from ..format.errors import FormatError
 from .config import config_json, spec_from_config
-from .errors import UnsupportedModelError
 from .family import Config, Json
 from .generation import generation_from_gguf
 from .rope import TOLERANCE, Rope
 from .spec import ModelSpec
 from .tokenizers.from_gguf import special_token_ids
+from .values import UnsupportedModelError
 
 # transformers' defaults for these belong to one release of each family.
 _NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .gguf_metadata import shortest
-from .jsonfiles import parse_json_object
+from .values import parse_json_object
 
 GENERATION_CONFIG = "generation_config.json"
 SAMPLING_PREFIX = "general.sampling."

@@ -9,7 +9,6 @@ import numpy as np
 
 from ..format.errors import FormatError
 from .config import MAX_HEAD_WIDTH, MAX_LAYERS, settled
-from .errors import UnsupportedModelError
 from .families import FAMILIES
 from .family import FULL, SLIDING, Config, Family, Json, Shapes
 from .naming import gguf_naming
@@ -18,7 +17,7 @@ from .ops.attention import read_windows, window_keys
 from .roles import Role, unfused
 from .rope import ROPE_TENSORS, Rope, rope_for_gguf, rope_from_gguf
 from .spec import ModelSpec
-from .values import Values
+from .values import UnsupportedModelError, Values
 
 ARCHITECTURE_KEY = "general.architecture"
 TOKEN_TYPES_KEY = "tokenizer.ggml.token_type_count"

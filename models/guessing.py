@@ -8,9 +8,9 @@ from .binding import Binding
 from .config import CONFIG
 from .families import FAMILIES
 from .family import Shapes
-from .jsonfiles import parse_json_object
 from .naming import Naming, gguf_naming, hugging_face_naming, plain_name
 from .roles import Role, Slot
+from .values import parse_json_object
 
 OUTPUT_HEAD = re.compile(
     r"((.*\.)?(lm_head|embed_out|predictions\.decoder)|(model\.)?(output|head|proj_out))\.weight"

@@ -6,12 +6,10 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..format.errors import FormatError
-from .errors import UnsupportedModelError
 from .families.meta import LLAMA
 from .families.mistral import MISTRAL
-from .jsonfiles import parse_json_object
 from .rope import ORIGINAL_CONTEXT
-from .values import Values
+from .values import UnsupportedModelError, Values, parse_json_object
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -29,7 +29,7 @@ _COMPUTED = re.compile(
 
 
 def plain_name(name: str, *, inner_modules: bool = True) -> str:
-    """Give a tensor's name as it was before the model was wrapped for training.
+    """Return a tensor's name as it was before the model was wrapped for training.
 
     Without `inner_modules`, `module` stays inside a name, where a model's own code may have it.
     """
@@ -40,7 +40,7 @@ def plain_name(name: str, *, inner_modules: bool = True) -> str:
 
 
 def base_name(name: str) -> str:
-    """Give a tensor's name within the base model."""
+    """Return a tensor's name within the base model."""
     name = plain_name(name)
     prefix = _BASE_MODEL.match(name)
     return name[prefix.end() :] if prefix else name
@@ -67,7 +67,7 @@ class Naming:
         return name if slot.role is Role.HEAD else self.prefix + name
 
     def locate(self, name: str) -> Slot | None:
-        """Give a tensor's place, if it has one in this family. Wrappers are seen through."""
+        """Return a tensor's place, if it has one in this family. Wrappers are seen through."""
         stem, dot, suffix = base_name(name).rpartition(".")
         suffix = _OLD_SUFFIXES.get(suffix, suffix)
         name = stem + dot + ("weight" if suffix == "bias" else suffix)
@@ -105,7 +105,7 @@ META_NAMING = Naming("meta", META_NAMES, reorders=(Attention,))
 
 @cache
 def hugging_face_naming(family: Family, *, stacked: bool = False) -> Naming:
-    """Give the names that checkpoints have or, if `stacked`, transformers 5's own for experts."""
+    """Return the names that checkpoints have or, if `stacked`, transformers 5's own for experts."""
     names = dict(family.names)
     if stacked:
         names = {role: name for role, name in names.items() if role not in EXPERTS}

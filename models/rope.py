@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from decimal import Context, Decimal, localcontext
 from typing import Any
 
-from .errors import UnsupportedModelError
-from .values import Values
+from .values import UnsupportedModelError, Values
 
 KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
@@ -44,13 +43,13 @@ class Rope:
     long_divisors: tuple[float, ...] = ()  # and for every position of longer ones
 
     def frequencies(self, *, long: bool = False) -> list[float]:
-        """Give each pair's radians a position. `long` is for a text beyond `original_context`."""
+        """Return each pair's radians a position. `long` is for a text beyond `original_context`."""
         with _precisely():
             pairs = zip(self._unstretched(), self.divisors(long=long), strict=True)
             return [float(frequency / Decimal(divisor)) for frequency, divisor in pairs]
 
     def divisors(self, *, long: bool = False) -> tuple[float, ...]:
-        """Give what each pair's frequency is divided by."""
+        """Return what each pair's frequency is divided by."""
         if self.kind == "longrope":
             return self.long_divisors if long else self.short_divisors
         if self.kind in ("default", "linear"):
@@ -152,7 +151,7 @@ def rope_from_config(stated: Values, width: int, context: int) -> Rope:
 
 
 def scaling_for_config(rope: Rope, context: int) -> dict[str, Any] | None:
-    """Give `rope_scaling`, the spelling that both transformers 4 and 5 read."""
+    """Return `rope_scaling`, the spelling that both transformers 4 and 5 read."""
     if rope.kind == "default":
         return None
     scaling: dict[str, Any] = {"rope_type": rope.kind, "factor": rope.factor}

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..format.errors import FormatError
-from .errors import UnsupportedModelError
-from .jsonfiles import parse_json_object
 from .spec import ModelSpec
-from .values import Values
+from .values import UnsupportedModelError, Values, parse_json_object
 
 MODULES = "modules.json"
 GGUF_PREFIX = "sentence_transformers."

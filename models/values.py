@@ -1,13 +1,36 @@
-"""Reading settings from a config or from metadata, where any value may be of the wrong kind."""
+"""Reading settings from JSON or from metadata, where any value may be of the wrong kind."""
 
-from collections.abc import Mapping
+import json
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ..format.errors import FormatError
-from .errors import UnsupportedModelError
 
 _LARGEST = 1 << 63
+
+_REMEDY = "mend it or download it again"
+
+_SYMPTOMS = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
+
+
+class UnsupportedModelError(FormatError):
+    """The model's family is unknown, or it has a setting that the records do not cover."""
+
+
+class IncompleteModelError(FormatError):
+    """Tensors that the model's settings call for are missing, or have other shapes."""
 
 
 @dataclass(frozen=True)
@@ -91,3 +114,50 @@ class Values:
 
 def _is_positive(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < _LARGEST
+
+
+def parse_json_object(content: bytes, path: object, what: str) -> dict[str, Any]:
+    """Parse the part of `path` that messages call `what`, in any encoding that JSON allows."""
+    if not content:
+        raise FormatError(f"{path}: {what} is empty; {_REMEDY}")
+    try:
+        value = json.loads(content, object_pairs_hook=_unambiguous)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path}: {what} is not valid JSON ({error}); {_REMEDY}") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"{path}: {what} is not a JSON object; {_REMEDY}")
+    return value
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        for key, value in pairs:
+            if result[key] is not value and result[key] != value:
+                raise ValueError(f"duplicate key '{key:.200}' has two different values")
+    return result
+
+
+def as_plain_utf8(content: bytes, path: Path) -> bytes:
+    """Re-encode text as transformers and tokenizers need it: UTF-8 without a byte-order mark."""
+    try:
+        return content.decode(json.detect_encoding(content)).encode()
+    except UnicodeError as error:
+        raise FormatError(f"{path}: not Unicode text ({error}); save it as UTF-8") from None
+
+
+@contextmanager
+def raising_if_malformed(refusal: type[Exception], what: str) -> Iterator[None]:
+    """Raise `refusal`, blaming `what`, when the block meets a missing or mistyped member."""
+    try:
+        yield
+    except FormatError:
+        raise
+    except Exception as error:
+        # The tokenizers library raises plain Exception.
+        if not isinstance(error, _SYMPTOMS) and type(error) is not Exception:
+            raise
+        raise refusal(
+            f"{what} is malformed ({type(error).__name__}: {error!s:.200}); "
+            "mend it or download it again"
+        ) from None

@@ -1,6 +1,6 @@
 """Running models where they are mapped, without torch."""
 
-from ..models.errors import UnsupportedModelError
+from ..models.values import UnsupportedModelError
 from .context import Context
 from .decoder import Decoder
 from .encoder import Encoder

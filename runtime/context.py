@@ -12,9 +12,8 @@ import numpy.typing as npt
 
 from ..loader.packed import Floats
 from ..loader.state import save_state, state_size
-from .constraints import Constraints
 from .network import Feed
-from .sampling import Sampler
+from .sampling import Constraints, Sampler
 from .saving import describe_context, resume_context
 from .state import State
 from .text import UntilStop
@@ -94,7 +93,7 @@ class Context:
         return self._stream(self._checked(ids, start), edits, constraints, sampler, max_tokens)
 
     def state_size(self) -> int:
-        """Give the exact number of bytes that `save` would write, without reading the state."""
+        """Return the exact number of bytes that `save` would write, without reading the state."""
         with self._alone():
             arrays, metadata = describe_context(self._tokens, self._state, self._network)
             return state_size(arrays, metadata=metadata)

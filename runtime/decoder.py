@@ -6,18 +6,17 @@ from typing import TYPE_CHECKING, Self
 
 from ..format.container import StrPath
 from ..format.errors import FormatError
+from ..format.index import UNSET
 from ..format.lazy import cached_property
-from ..format.records import UNSET
 from ..loader.experts.cache import ExpertCache
 from ..loader.opening import Options
-from ..models.errors import UnsupportedModelError
 from ..models.ops.mixture import Mixture
-from .constraints import Constraints
+from ..models.values import UnsupportedModelError
 from .context import Context
-from .experts import unmarked_experts
-from .network import Network
-from .opening import checked_threads, label_of, open_bound
+from .network import Network, checked_threads, label_of, open_bound
+from .sampling import Constraints
 from .text import Text
+from .weights import unmarked_experts
 
 if TYPE_CHECKING:
     from ..loader.state import Place

@@ -11,9 +11,8 @@ from ..format.container import StrPath
 from ..format.errors import FormatError
 from ..loader.opening import Options
 from ..loader.packed import Floats
-from ..models.errors import UnsupportedModelError
-from .network import Network, Rows
-from .opening import checked_threads, label_of, open_bound
+from ..models.values import UnsupportedModelError
+from .network import Network, Rows, checked_threads, label_of, open_bound
 from .sentences import SentencePipeline
 
 
@@ -42,7 +41,7 @@ class Encoder:
         self.max_length: int = self._pipeline.max_length
 
     def embed(self, texts: Iterable[str]) -> Floats:
-        """Give float32 (len(texts), width). A text's vector does not depend on the others."""
+        """Return float32 (len(texts), width). A text's vector does not depend on the others."""
         if isinstance(texts, str | bytes):
             raise TypeError("embed takes a list of texts; for one, pass [text]")
         texts = list(texts)

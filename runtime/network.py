@@ -1,6 +1,9 @@
 """The forward pass of any family, over rows from one text or from several."""
 
+import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -8,20 +11,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import native
+from ..format.container import StrPath
 from ..format.dtypes import Array
-from ..format.errors import FormatError
+from ..format.errors import FormatError, printable
 from ..format.lazy import cached_property
 from ..loader.experts.cache import ExpertCache
+from ..loader.model import Model
+from ..loader.opening import Options, open_model
 from ..loader.packed import Floats
+from ..loader.variants.copies import as_container
 from ..models.binding import Binding, recognise
-from ..models.errors import UnsupportedModelError
 from ..models.ops.attention import Attention
 from ..models.ops.mixture import Mixture
 from ..models.roles import Role, Slot
+from ..models.values import UnsupportedModelError
 from ..native import runtime as kernels
-from .experts import MappedExperts, PagedExperts
 from .state import State, StateLayout
-from .weights import Inputs, Tensor, Tensors, Weights, as_floats, original_shape, rows_of
+from .weights import (
+    Inputs,
+    MappedExperts,
+    PagedExperts,
+    Tensor,
+    Tensors,
+    Weights,
+    as_floats,
+    original_shape,
+    rows_of,
+)
 
 # Gets a product's input: the matrices' slots, their expert, float32 (rows, inputs) that it may
 # keep, and for an expert the numbers of those rows in the step.
@@ -99,6 +115,8 @@ class Network:
         self.threads = threads or native.usable_cores()
         self.weights = weights = Weights(binding, tensors, label, fma=fma)
         self.layout = StateLayout(spec)
+        # A hidden row has the residual stream first, and then whatever else later layers need.
+        self.row_width = spec.width
         self.context_length = min(spec.max_positions, kernels.MAX_POSITIONS)
         stretched = [rope for rope in spec.ropes if rope.kind == "longrope"]
         # A longer text turns at other frequencies, from its first token on.
@@ -166,7 +184,7 @@ class Network:
                     passed, texts = passed + 1, []
 
     def embed(self, ids: Array, texts: Iterable[Rows]) -> Floats:
-        """Give the first layer's input, (len(ids), width), for ids that are in range."""
+        """Return the first layer's input, (len(ids), width), for ids that are in range."""
         embedding, positions, token_types = self._tables
         assert embedding is not None
         hidden = rows_of(embedding, ids)
@@ -217,14 +235,14 @@ class Network:
                 state.advance(length)
 
     def final_norm(self, hidden: Floats) -> Floats:
-        """Give the head's input for the last layer's output."""
+        """Return the head's input for the last layer's output."""
         normalized = hidden.copy()
         if self._final_norm:
             kernels.normalize_rows(self._final_norm, normalized, self.threads)
         return normalized
 
     def logits(self, hidden: Floats, out: Floats | None = None) -> Floats:
-        """Give (rows, vocabulary) for the last layer's output."""
+        """Return (rows, vocabulary) for the last layer's output."""
         if out is None:
             out = np.empty((len(hidden), self.spec.vocabulary), np.float32)
         kernels.project_rows(self._head, self.final_norm(hidden), out, self.threads)
@@ -277,3 +295,22 @@ def _show(hook: Hook, inputs: Inputs, x: bytearray, rows: bytes | None) -> None:
     hook(
         inputs.slots, inputs.expert, np.frombuffer(x, np.float32).reshape(-1, inputs.width), numbers
     )
+
+
+def label_of(path: StrPath) -> str:
+    return printable(os.fsdecode(path))
+
+
+def checked_threads(threads: int | None) -> int | None:
+    if threads is not None and (threads := operator.index(threads)) < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+    return threads
+
+
+def open_bound(
+    path: StrPath, options: Options, opened: ExitStack
+) -> tuple[StrPath, Model, Binding]:
+    """Return the path of the file that is mapped too: for GGUF, that is a copy."""
+    mapped = opened.enter_context(as_container(path))
+    model = opened.enter_context(open_model(mapped, options))
+    return mapped, model, bind_tensors(model, model.assets, model.metadata, label_of(path))

@@ -10,15 +10,12 @@ import numpy as np
 
 from ..format.errors import FormatError
 from ..format.lazy import cached_property
-from ..loader.multiply import kernel_matrix
-from ..loader.packed import Floats
+from ..loader.packed import Floats, kernel_matrix
 from ..models.binding import Binding
-from ..models.errors import UnsupportedModelError
-from ..models.jsonfiles import parse_json_object
 from ..models.sentence import sentence_files, sentence_modules, sentence_settings
 from ..models.tokenizers.files import TokenizerFiles
 from ..models.tokenizers.from_gguf import gguf_options
-from ..models.values import Values
+from ..models.values import UnsupportedModelError, Values, parse_json_object
 from ..native import runtime as kernels
 from .text import Text
 

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..format.errors import FormatError
+from ..format.errors import FormatError, listed
 from ..format.lazy import cached_property, once_property
-from ..format.wording import listed
 from ..models.generation import generation_settings
 
 if TYPE_CHECKING:
@@ -213,7 +212,7 @@ class TextStream:
         return text
 
     def finish(self) -> str:
-        """Give what is held back, with U+FFFD for a character that was never completed."""
+        """Return what is held back, with U+FFFD for a character that was never completed."""
         lead, whole = self._decode(self._lead), self._decode(self._lead + self._held)
         # With SentencePiece, a byte that is not UTF-8 spoils the bytes before it too.
         return whole[len(lead) :] if whole.startswith(lead) else self._decode(self._held)

@@ -1,29 +1,37 @@
 """A model's tensors by their roles, as the records that the C forward pass reads."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import fields
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import native
 from ..format.dtypes import Array
-from ..loader.multiply import kernel_matrix
-from ..loader.packed import Floats, PackedTensor
+from ..format.errors import FormatError
+from ..format.experts import role_name
+from ..loader.experts.cache import ExpertCache
+from ..loader.packed import Floats, PackedTensor, kernel_matrix
 from ..models.binding import Binding
-from ..models.errors import UnsupportedModelError
 from ..models.moves import undoing
 from ..models.ops import Block
 from ..models.ops.mixture import Mixture
 from ..models.roles import FUSED, Role, Slot
 from ..models.rope import Rope
-from ..native.runtime import MAX_POSITIONS, Linear, Norm, Projection
+from ..models.values import UnsupportedModelError
+from ..native.runtime import MAX_POSITIONS, CheckedExpert, Linear, Norm, Projection, check_expert
 
 Record = dict[str, Any]
 Tensor = Array | PackedTensor
 Tensors = Mapping[str, Tensor]
+
+Found = tuple["CheckedExpert | None", ...]
+# Gives some of a layer's wanted experts, valid until its next call, and None for the rest.
+Fetch = Callable[[int, list[int]], Found]
 
 
 class Inputs(NamedTuple):
@@ -35,21 +43,21 @@ class Inputs(NamedTuple):
 
 
 def original_shape(tensor: Tensor) -> tuple[int, ...]:
-    """Give the shape that the model's own code has, however the tensor is packed."""
+    """Return the shape that the model's own code has, however the tensor is packed."""
     if isinstance(tensor, PackedTensor) and tensor.transposed:
         return (*tensor.shape[:-2], tensor.shape[-1], tensor.shape[-2])
     return tensor.shape
 
 
 def as_floats(tensor: Tensor) -> Floats:
-    """Give float32 weights in their original shape."""
+    """Return float32 weights in their original shape."""
     if not isinstance(tensor, PackedTensor):
         return np.asarray(tensor, np.float32)
     return tensor.dequantize().swapaxes(-1, -2) if tensor.transposed else tensor.dequantize()
 
 
 def rows_of(table: Tensor, ids: Array) -> Floats:
-    """Give a new float32 array of some of an embedding's rows."""
+    """Return a new float32 array of some of an embedding's rows."""
     if isinstance(table, PackedTensor) and not table.transposed:
         return table.rows(ids)
     rows = as_floats(table)[ids] if isinstance(table, PackedTensor) else table[ids]
@@ -179,3 +187,74 @@ class Weights:
 @lru_cache(maxsize=16)
 def _frequencies(rope: Rope, long: bool) -> bytes:
     return np.array(rope.frequencies(long=long), np.float32).tobytes()
+
+
+class MappedExperts:
+    """Each is looked up when it is first chosen, since a large model has tens of thousands."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self._ops = weights, weights.binding.spec.ops(Mixture)
+        self._checked: dict[tuple[int, int], CheckedExpert] = {}
+
+    def fetching(self) -> AbstractContextManager[Fetch]:
+        return nullcontext(self._fetch)
+
+    def _fetch(self, layer: int, wanted: list[int]) -> Found:
+        return tuple([self._checked.get((layer, n)) or self._check(layer, n) for n in wanted])
+
+    def _check(self, layer: int, expert: int) -> CheckedExpert:
+        checked = check_expert(self._weights.expert(layer, self._ops[layer], expert))
+        return self._checked.setdefault((layer, expert), checked)
+
+
+class PagedExperts:
+    def __init__(self, weights: Weights, cache: ExpertCache) -> None:
+        self._weights, self._cache = weights, cache
+        self._in_slots: dict[tuple[int, int], tuple[int, CheckedExpert]] = {}
+        self._ops = weights.binding.spec.ops(Mixture)
+        for layer in self._ops:
+            for name in self._names(layer, 0):
+                if layer not in cache.layers or role_name(name) not in cache.weights(layer):
+                    raise unmarked_experts(weights.label)
+
+    @contextmanager
+    def fetching(self) -> Iterator[Fetch]:
+        with ExitStack() as pins:
+            yield partial(self._fetch, pins)
+
+    def _fetch(self, pins: ExitStack, layer: int, wanted: list[int]) -> Found:
+        pins.close()
+        count = self._cache.slots
+        order = wanted
+        if len(wanted) > count:
+            # Those that were in slots last time go first, before the others can evict them.
+            held = {self._in_slots.get((layer, slot), (None,))[0] for slot in range(count)}
+            order = sorted(wanted, key=lambda expert: expert not in held)
+            count = max(count // 2, 1)  # the other slots are filled while these experts work
+        slots = pins.enter_context(self._cache.acquire(layer, order[:count])).tolist()
+        if later := order[count : self._cache.slots]:
+            self._cache.prefetch(layer, later)
+        found = {n: self._in_slot(layer, slot, n) for slot, n in zip(slots, order, strict=False)}
+        return tuple(map(found.get, wanted))
+
+    def _names(self, layer: int, expert: int) -> list[str]:
+        roles = list(chain(*self._weights.expert_inputs(self._ops[layer]).values()))
+        return list(self._weights.stored(roles, layer, expert).values())
+
+    def _in_slot(self, layer: int, slot: int, expert: int) -> CheckedExpert:
+        known = self._in_slots.get((layer, slot))
+        if not known or known[0] != expert:
+            weights, held = self._weights, self._cache.weights(layer)
+            names = self._names(layer, expert)
+            tensors = {name: held[role_name(name)][slot] for name in names}
+            own = Weights(weights.binding, tensors, weights.label, fma=weights.fma)
+            known = expert, check_expert(own.expert(layer, self._ops[layer], expert))
+            self._in_slots[layer, slot] = known
+        return known[1]
+
+
+def unmarked_experts(label: str) -> FormatError:
+    return FormatError(
+        f"{label}: its experts are not laid out for paging; convert the model again, or run it "
+        "without an expert budget"
+    )

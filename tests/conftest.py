@@ -58,7 +58,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def hub_model():
-    """Give a function from a model's name on Hugging Face to its downloaded folder."""
+    """Return a function from a model's name on Hugging Face to its downloaded folder."""
 
     @functools.cache
     def download(name):
@@ -75,7 +75,7 @@ def hub_model():
 
 @pytest.fixture
 def cli():
-    """Give a function that runs the command in this process and returns click's result."""
+    """Return a function that runs the command in this process and returns click's result."""
     from click.testing import CliRunner
 
     from llama_convert.convert.cli import main
@@ -88,7 +88,7 @@ def cli():
 
 @pytest.fixture(scope="session")
 def llama_cpp():
-    """Give a function from the name of one of llama.cpp's programs to its path.
+    """Return a function from the name of one of llama.cpp's programs to its path.
 
     They are looked for in LLAMA_CPP_ORACLE/bin, which `.ci/run` fills, and then on PATH.
     """
@@ -114,7 +114,7 @@ def llama_cpp_source():
 
 @pytest.fixture(scope="session")
 def llama_cpp_convert(llama_cpp_source, tmp_path_factory):
-    """Give a function from a model's folder to the f32 GGUF that llama.cpp's converter writes.
+    """Return a function from a model's folder to the f32 GGUF that llama.cpp's converter writes.
 
     Further arguments go to the converter. A model that it refuses fails only its own test.
     """

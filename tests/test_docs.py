@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
-    """Give each Python block, and each llama-convert command of an `sh` block but downloads."""
+    """Return each Python block, and each llama-convert command of an `sh` block but downloads."""
     for language, code in re.findall(r"(?ms)^```(python|sh)\n(.*?)^```", page.read_text("utf-8")):
         if language == "python":
             yield code

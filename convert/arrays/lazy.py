@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ...format.boxes import Box, box_shape, box_targets
-from ...format.dtypes import Array
+from ...format.dtypes import Array, DType
 from ...format.inputs import Region
-from .inputs import Reader
+from ...format.pieces import Box, box_shape, box_targets
+from .reader import Reader
 
 # Rows of a transposed tensor are gathered from all over its file, so many are read at once.
 GATHER_BYTES = 16 << 20
@@ -173,3 +173,10 @@ class Constant(Shaped, LazyArray):
 
     def read_into(self, box: Box, out: Array, reader: Reader) -> None:
         out[...] = np.frombuffer(self.content, self.element).reshape(self.lengths)[box]
+
+
+def element_dtype(dtype: DType) -> np.dtype[Any]:
+    """Return the dtype of a Tensor's array: for block types, one whole block as GGUF stores it."""
+    if dtype.has_blocks:
+        return np.dtype(f"V{dtype.block_bytes}")
+    return dtype.array_dtype

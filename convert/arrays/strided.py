@@ -1,4 +1,4 @@
-"""An array that lies in a file at any strides."""
+"""Arrays that lie in a file: at any strides, or packed in tiles."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ...format.boxes import Box
-from ...format.dtypes import Array
+from ... import native
+from ...format.dtypes import Array, DType
 from ...format.errors import FETCH_AGAIN
 from ...format.inputs import Region
-from .inputs import Reader
-from .lazy import GATHER_BYTES, LazyArray, Shaped
+from ...format.pieces import Box, block_fields, box_shape
+from ...format.specs import ROW_MAJOR, Tiling, round_up
+from .lazy import GATHER_BYTES, Derived, LazyArray, Shaped, element_dtype
+from .reader import Reader
 
 _BLOCK_BYTES = 512 << 10  # rearranged at once; it stays in L2, where a transposing copy is fast
 _SEEK_BYTES = 2048  # reading a shorter gap costs less than a system call to skip it
+
+_BAND_BYTES = 1 << 20  # untiled at once, however few of the columns are wanted
 
 
 def row_major_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -23,7 +27,7 @@ def row_major_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 
 
 def _span(lengths: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
-    """Give the bytes from the first element to the end of the last."""
+    """Return the bytes from the first element to the end of the last."""
     return itemsize + sum((n - 1) * stride for n, stride in zip(lengths, strides, strict=True))
 
 
@@ -117,3 +121,47 @@ def strided(
             f"{FETCH_AGAIN}"
         )
     return Strided(region, offset, dtype, tuple(shape), tuple(strides), swap_width)
+
+
+@dataclass(frozen=True)
+class Untiled(Shaped, Derived):
+    """`inner` is a plane of bytes (…, padded rows, row bytes); this is what its tiles hold."""
+
+    tiling: Tiling
+    element: np.dtype[Any]
+    lengths: tuple[int, ...]  # padding left out
+
+    def read_into(self, box: Box, out: Array, reader: Reader) -> None:
+        if len(box) == 1:  # a vector is stored as a matrix of one row
+            box, out = (slice(0, 1), *box), out[np.newaxis]
+        *stack, rows, columns = box
+        group, row_bytes = self.tiling.rows, self.inner.shape[-1]
+        band_rows = max(1, _BAND_BYTES // (group * row_bytes)) * group
+        for matrix in np.ndindex(box_shape(tuple(stack))):
+            place = [
+                slice(a.start + i, a.start + i + 1) for a, i in zip(stack, matrix, strict=True)
+            ]
+            for top in range(rows.start // group * group, rows.stop, band_rows):
+                start, stop = max(top, rows.start), min(top + band_rows, rows.stop)
+                band_box = (*place, slice(top, round_up(stop, group)), slice(0, row_bytes))
+                band = self.inner.read(band_box, reader).reshape(-1, row_bytes)
+                native.reorder(band, band, row_bytes, self.tiling, ROW_MAJOR)
+                values = band.view(self.element)[start - top : stop - top, columns]
+                out[matrix][start - rows.start : stop - rows.start] = values
+
+
+@dataclass(frozen=True)
+class JoinedBlocks(Derived):
+    """q8_0 or q4_0 blocks from their integers (`inner`, one element a block) and their scales."""
+
+    scales: LazyArray
+    block_type: DType
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return element_dtype(self.block_type)
+
+    def read_into(self, box: Box, out: Array, reader: Reader) -> None:
+        scales, integers = block_fields(out)
+        self.scales.read_into(box, scales, reader)
+        self.inner.read_into(box, integers, reader)

@@ -7,12 +7,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...format.boxes import Box
 from ...format.dtypes import Array
 from ...format.inputs import Region
+from ...format.pieces import Box
 from ...models.moves import Add, Interleave
-from .inputs import Reader
 from .lazy import Derived, LazyArray
+from .reader import Reader
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ import numpy as np
 
 from ...format.dtypes import F32, Array
 from ...format.errors import FETCH_AGAIN, FormatError
-from ...format.gguf.codes import MAGIC
+from ...format.gguf import MAGIC
 from ...format.inputs import InputFile
 from ...format.lazy import needs_extra
 from ...models.naming import base_name, plain_name
 from ...models.roles import FUSED, Slot
-from ..arrays.inputs import Reader
+from ..arrays.reader import Reader
 from ..source import Source
-from ..sources.gguf import reader as gguf_reader
+from ..sources import gguf as gguf_reader
 from ..tensors import Tensor
 
 _MAX_BYTES = 8 << 30  # the largest mixtures' take about 1 GB
@@ -26,7 +26,7 @@ _REMEDY = "make one for this model with llama-imatrix, or use --calibrate"
 
 
 def read_imatrix(path: Path) -> dict[str, Array]:
-    """Give f32 (experts, inputs) by GGUF name. The older format has all experts in one row."""
+    """Return f32 (experts, inputs) by GGUF name. The older format has all experts in one row."""
     file = InputFile.at(path)
     if not path.is_file() or file.size > _MAX_BYTES:
         raise file.error(f"not an importance matrix; {_REMEDY}")
@@ -84,7 +84,7 @@ def _legacy_entries(file: InputFile) -> Iterator[tuple[str, Array]]:
 def match_imatrix(
     entries: Mapping[str, Array], source: Source, shapes: Mapping[str, tuple[int, ...]], path: Path
 ) -> dict[str, Array]:
-    """Give (inputs,), or (experts, inputs) for a stack, for the tensors that have an entry.
+    """Return (inputs,), or (experts, inputs) for a stack, for the tensors that have an entry.
 
     `shapes` are (…, outputs, inputs), for all of the source's matrices.
     """

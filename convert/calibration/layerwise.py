@@ -3,7 +3,7 @@
 import math
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -13,24 +13,25 @@ from ...format.dtypes import Q8_0, Array
 from ...format.errors import FormatError
 from ...format.lazy import cached_property
 from ...format.specs import TensorSpec
-from ...loader.packed import Floats
-from ...models.errors import UnsupportedModelError
+from ...loader.packed import Floats, pack
 from ...models.roles import Role, Slot
+from ...models.values import UnsupportedModelError
 from ...native import system
 from ...runtime import weights
 from ...runtime.network import Hook, Network, Rows, runnable
 from ...runtime.text import Text
-from ..retyping import as_floats, for_kernels, quantize
+from ..divergence import Closeness, divergence
 from ..running.pipeline import Pipeline
 from ..source import Source
-from ..tensors import Tensor
-from .packing import pack
+from ..tensors import Tensor, as_floats, for_kernels, quantize
 
 Windows = Sequence[Array]  # token ids; each window is read without the ones before it
 
 _STEP_ROWS = 512  # enough to keep the products at full speed; more only cost page faults
 _STAT_BLOCK_BYTES = 512
 _USE_IMATRIX = "to weight the rounding without running the model, use --imatrix"
+
+_ROWS = 128  # of logits at a time
 
 
 class _Loaded(dict[str, weights.Tensor]):
@@ -94,7 +95,7 @@ class Layerwise:
         return not slot.bias and self.spec.weight(slot).is_quantizable
 
     def experts_in(self, name: str) -> Sequence[int | None]:
-        """Give the expert that each matrix of a tensor belongs to, if any."""
+        """Return the expert that each matrix of a tensor belongs to, if any."""
         shape, slot = self.source.tensors[name].shape, self.source.roles.slots.get(name)
         return range(shape[0]) if len(shape) > 2 else [slot and slot.expert]
 
@@ -140,7 +141,7 @@ class Layerwise:
     def embed(self, tensors: Mapping[str, Tensor], windows: Windows) -> Floats:
         network = self.network(self.load(tensors))
         ids = np.concatenate(windows)
-        hidden = np.empty((len(ids), self.spec.width), np.float32)
+        hidden = np.empty((len(ids), network.row_width), np.float32)
         for span, texts in steps(windows):
             hidden[span] = network.embed(ids[span], texts)
         return hidden
@@ -169,7 +170,7 @@ class Layerwise:
         )
 
     def run(self, tensors: Mapping[str, Tensor], windows: Windows, title: str) -> Floats:
-        """Give the last layer's output."""
+        """Return the last layer's output."""
         hidden = self.embed(tensors, windows)
         with self.pipeline.progress(title, len(self.spec.layers)) as advance:
             for layer in range(len(self.spec.layers)):
@@ -186,3 +187,22 @@ def steps(windows: Windows) -> Iterator[tuple[slice, list[Rows]]]:
         stop = start + sum(text.length for text in texts)
         yield slice(start, stop), texts
         start = stop
+
+
+def closeness(
+    original: Network,
+    expected: Floats,
+    others: Sequence[tuple[Network, Floats]],
+    advance: Callable[[float], object] = lambda _: None,
+) -> list[Closeness]:
+    """Compare the last layer's outputs, each through its own network's head."""
+    tokens = len(expected)
+    sums = np.zeros((len(others), 2))
+    for start in range(0, tokens, _ROWS):
+        rows = slice(start, start + _ROWS)
+        logits = original.logits(expected[rows])
+        for total, (network, hidden) in zip(sums, others, strict=True):
+            found = divergence(logits, network.logits(hidden[rows]))
+            total += found.kl.sum(), found.agrees.sum()
+            advance(len(logits) / tokens)
+    return [Closeness(tokens, kl, agreed) for kl, agreed in (sums / tokens).tolist()]

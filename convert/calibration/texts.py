@@ -18,9 +18,9 @@ from ...loader.packed import Floats
 from ...native.runtime import SPAN
 from ...runtime.network import Feed, Network
 from ...runtime.state import State
-from ..running.destination import write_output
 from ..running.pipeline import Advance
 from ..targets import container
+from ..targets.destination import write_output
 from ..targets.output_plan import Request
 from .layerwise import Layerwise, Windows
 
@@ -142,7 +142,7 @@ def _draw(logits: Floats, uniform: float) -> int:
 
 
 def _opening(model: Layerwise) -> Array:
-    """Give the BOS token, if the model starts its texts with one."""
+    """Return the BOS token, if the model starts its texts with one."""
     if not model.text.has_tokenizer:
         return np.empty(0, np.int64)
     marked, bare = (model.text.tokenize("a", add_special_tokens=add) for add in (True, False))
@@ -150,7 +150,7 @@ def _opening(model: Layerwise) -> Array:
 
 
 def _chat_opening(model: Layerwise) -> list[int]:
-    """Give a chat up to the user's first word. The model then writes both parts."""
+    """Return a chat up to the user's first word. The model then writes both parts."""
     if not (model.text.has_tokenizer and model.text.has_chat_template):
         return []
     mark = "\N{OBJECT REPLACEMENT CHARACTER}"

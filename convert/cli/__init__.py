@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import click
 
 from ..version import VERSION
-from .starting import quick_imports  # nothing that brings in numpy may be imported before it runs
 
 _INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
+
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"  # read once, when numpy is imported
 
 
 class _Place(NamedTuple):
@@ -86,7 +87,7 @@ class _Commands(click.Group):
             raise  # click ends quietly, as `| head` expects
         except (OSError, ValueError, ImportError, MemoryError) as error:
             click.ClickException(_printable(_explain(error))).show()
-            ctx.exit(_PLACES[str(ctx.invoked_subcommand)].error_status)
+            ctx.exit(_PLACES[ctx.invoked_subcommand or "convert"].error_status)
         except KeyboardInterrupt:
             with suppress(OSError):  # the terminal may be gone
                 click.echo("Interrupted.", err=True)
@@ -145,3 +146,19 @@ def main() -> None:
       llama-convert q4.gguf new-folder --to hf
       llama-convert generate q8.bin "Why is the sky blue?"
     """
+
+
+@contextmanager
+def quick_imports(*, needs_blas: bool) -> Iterator[None]:
+    """Surround a command's imports. A program that already uses numpy is left as it is."""
+    with ExitStack() as afterwards:
+        if "numpy" not in sys.modules:
+            if gc.isenabled():  # modules last for ever, so searching them for garbage is in vain
+                gc.disable()
+                afterwards.callback(gc.enable)
+                afterwards.callback(gc.freeze)
+            # OpenBLAS's new threads spin for a while, on the cores that the prompt needs.
+            if not needs_blas and _BLAS_THREADS not in os.environ:
+                os.environ[_BLAS_THREADS] = "1"
+                afterwards.callback(os.environ.pop, _BLAS_THREADS)
+        yield

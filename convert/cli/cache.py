@@ -7,15 +7,13 @@ from pathlib import Path
 import click
 
 from ...format.container import map_container
-from ...format.errors import FormatError, printable
+from ...format.errors import FormatError, counted, printable
 from ...format.header import MODEL
-from ...format.layouts import LAYOUTS
-from ...format.wording import counted
-from ...loader.memory.sizes import parse_size
-from ...loader.opening import Options, open_model
+from ...format.inputs import parse_size
+from ...format.specs import LAYOUTS
+from ...loader.opening import Options, cached_variants, open_model
 from ...loader.variants.cache import Cache, Cached, size_limit
-from ...loader.variants.checking import cached_variants
-from .printing import size_text
+from .options import size_text
 
 _cache_dir = click.option(
     "--cache-dir",

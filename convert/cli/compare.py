@@ -6,13 +6,12 @@ from typing import Any
 
 import click
 
-from ...format.wording import counted
-from ..reports.comparison import Comparison, compare, named_alike
-from ..reports.settings_comparison import compare_settings
+from ...format.errors import counted
+from ..reports.settings_diff import compare_settings
+from ..reports.tensor_diff import Comparison, compare, named_alike
 from ..source import Source
 from ..sources import open_source
-from .options import no_limits_option
-from .printing import say, say_json, say_table, shape_text
+from .options import no_limits_option, say, say_json, say_table, shape_text
 
 _NOISE = 1e-4  # nats of KL; adding in another order, as under GGUF's names, gives far less
 

@@ -2,20 +2,32 @@
 
 import dataclasses
 from collections import Counter, defaultdict
-from contextlib import ExitStack
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
 
-from ...format.layouts import LAYOUTS
-from ...format.wording import A_FEW, counted, listed
+from ...format.errors import A_FEW, counted, listed
+from ...format.lazy import needs_extra
+from ...format.specs import LAYOUTS
 from ..conversion import Summary, convert
-from ..quantizing.type_names import DTYPE_NAMES, KEEP, TYPE_NAMES, canonical
-from ..running.cluster import cluster_executor
+from ..quantizing.options import DTYPE_NAMES, KEEP, TYPE_NAMES, canonical
 from ..steps.editing import Untyped
 from ..targets import TARGETS
-from .options import SIZE, GroupedCommand, Spelled, no_limits_option, option_group
-from .printing import say, say_json, say_table, shape_text, size_text
+from .options import (
+    SIZE,
+    GroupedCommand,
+    Spelled,
+    no_limits_option,
+    option_group,
+    say,
+    say_json,
+    say_table,
+    shape_text,
+    size_text,
+)
 
 _types, _inputs = option_group("Types and quality"), option_group("Input")
 _output, _running = option_group("Output"), option_group("Running")
@@ -185,3 +197,21 @@ def _report(summary: Summary, dst: str, *, dry_run: bool) -> None:
             f"On {quality.tokens:,} held-out tokens: KL divergence {quality.kl_divergence:.4g}, "
             f"top-1 agreement {quality.top1_agreement:.1%}"
         )
+
+
+@contextmanager
+def cluster_executor(address: str) -> Iterator[tuple[Executor, int | None]]:
+    """Return an executor and the number of its threads, if any workers have joined yet."""
+    with needs_extra("dask"):
+        import distributed
+    dask: Any = distributed  # it has no annotations
+    try:
+        client = dask.Client(address, set_as_default=False)
+    except OSError as error:
+        raise OSError(f"no Dask scheduler answers at {address}; check the address") from error
+    with client:
+        try:
+            # Not pure: jobs write files, so Dask must not reuse one's result for another.
+            yield client.get_executor(pure=False), sum(client.nthreads().values()) or None
+        except distributed.KilledWorker as error:
+            raise OSError(f"workers at {address} keep dying; see their logs") from error

@@ -5,13 +5,11 @@ from typing import Any
 import click
 
 from ...format.container import map_container
+from ...format.errors import A_FEW, counted, listed
 from ...format.validation import check_data
-from ...format.wording import A_FEW, counted, listed
-from ...loader.variants.checking import check_variants
-from ..reports.description import describe
-from ..reports.folding import folded
-from .options import no_limits_option
-from .printing import say, say_json, say_table, shape_text, size_text
+from ...loader.opening import check_variants
+from ..reports.description import describe, folded
+from .options import no_limits_option, say, say_json, say_table, shape_text, size_text
 
 _SCREEN_LINES = 40
 _ASSETS_SHOWN = 6

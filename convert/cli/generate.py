@@ -10,12 +10,11 @@ from typing import Self, Unpack
 
 import click
 
-from ...format.errors import printable
+from ...format.errors import counted, printable
 from ...format.lazy import needs_extra
-from ...format.wording import counted
 from ...loader.variants.copies import as_container
 from ..reports.runnable import with_fallback
-from .generating import Engine, Prompt, RuntimeEngine, Sampling, Setup
+from .engines import Engine, Prompt, RuntimeEngine, Sampling, Setup
 from .options import SIZE, GroupedCommand, option_group
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]+")  # all but tab and newline
@@ -115,7 +114,7 @@ def generate(
 
 def _torch_engine(setup: Setup, opened: ExitStack) -> Engine:
     with needs_extra("torch"):
-        from .generate_in_torch import TorchEngine
+        from .torch_engine import TorchEngine
 
         return TorchEngine(
             setup._replace(path=Path(opened.enter_context(as_container(setup.path))))

@@ -1,13 +1,15 @@
-"""Kinds of option that the commands share."""
+"""The options and the output that the commands share. Text from files is escaped here."""
 
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 import click
 
-from ...loader.memory.sizes import parse_size
+from ...format.errors import printable
+from ...format.inputs import parse_size
 
 
 class Spelled(click.Choice[str]):
@@ -28,7 +30,7 @@ SIZE.name = "size"
 def no_limits_option(
     option: Callable[..., Callable[[Any], Any]] = click.option,
 ) -> Callable[[Any], Any]:
-    """Give `--no-limits`, which holds for every input that its command opens."""
+    """Return `--no-limits`, which holds for every input that its command opens."""
     from ...format.inputs import limits_lifted  # brings in every reader
 
     return option(
@@ -47,7 +49,7 @@ class _GroupedOption(click.Option):
 
 
 def option_group(heading: str) -> Callable[..., Callable[[Any], Any]]:
-    """Give a stand-in for `click.option` whose options `--help` lists under one heading."""
+    """Return a stand-in for `click.option` whose options `--help` lists under one heading."""
     return partial(click.option, cls=_GroupedOption, heading=heading)
 
 
@@ -63,3 +65,28 @@ def write_option_groups(
 class GroupedCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         write_option_groups(self, ctx, formatter)
+
+
+def say(line: str) -> None:
+    click.echo(printable(line))
+
+
+def say_json(report: object) -> None:
+    click.echo(json.dumps(report, indent=2))  # all ASCII, so control codes are escaped
+
+
+def size_text(size: int, step: int = 1000) -> str:
+    from tqdm import tqdm  # slow to import, and a quiet run does without it
+
+    return str(tqdm.format_sizeof(size, "B", step)) if size >= step else f"{size}B"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def say_table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = [heading, *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    click.echo("\n".join(lines))

@@ -3,13 +3,27 @@
 The choices equal llama-quantize's, so that files of one name are alike whichever tool made them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ...format.dtypes import DTYPES, F16, DType
+from ...models.binding import stated_family
+from ...models.gguf_metadata import ARCHITECTURE_KEY
+from ...models.roles import Role, Slot
+from ..source import Source
 
 Part = Literal["head", "key", "value", "attention_output", "down", "other"]
+
+_PARTS: dict[Role, Part] = {
+    Role.KEY: "key",
+    Role.VALUE: "value",
+    Role.QKV: "value",
+    Role.ATTENTION_OUTPUT: "attention_output",
+    Role.DOWN: "down",
+    Role.EXPERT_DOWN: "down",
+    Role.SHARED_DOWN: "down",
+}
 
 
 class ModelShape(NamedTuple):
@@ -66,7 +80,7 @@ class Mix:
     is_llamas: bool = True
 
     def type_for(self, part: Part, layer: int, inputs: int, model: ModelShape) -> DType:
-        """Give the type of a matrix whose rows have `inputs` weights."""
+        """Return the type of a matrix whose rows have `inputs` weights."""
         name = self.base
         for rule in (*self.rules, *_EVERY_MIX * self.is_llamas):
             if rule.part == part and rule.applies(layer, model):
@@ -167,3 +181,44 @@ FILE_TYPES = {
     "iq2_m": 29,
     "iq4_xs": 30,
 }
+
+
+class MixedTypes:
+    """The types that a mix gives to one model's matrices."""
+
+    def __init__(self, mix: Mix, source: Source, *, has_importance: bool) -> None:
+        self.mix, self._slots = mix, source.roles.slots if mix.is_llamas else {}
+        shapes = {
+            slot.role: source.tensors[name].shape
+            for name, slot in self._slots.items()
+            if len(source.tensors[name].shape) == 2
+        }
+        layers = (slot.layer + 1 for slot in self._slots.values() if slot.layer is not None)
+        experts = shapes[Role.ROUTER][0] if Role.ROUTER in shapes else 0
+        family = stated_family(source.assets)
+        stated = family.gguf.name if family else source.metadata.get(ARCHITECTURE_KEY)
+        self._shape = ModelShape(
+            max(layers, default=0),
+            _queries_per_key(shapes),
+            experts,
+            has_importance,
+            str(stated or "llama"),
+        )
+
+    def keeps(self, name: str) -> bool:
+        return name in self._slots and self._slots[name].role in (Role.POSITIONS, Role.TOKEN_TYPES)
+
+    def type_for(self, name: str, inputs: int, *, is_head: bool) -> DType:
+        slot = self._slots.get(name, Slot(Role.UP))  # to which no rule applies
+        part = "head" if is_head else _PARTS.get(slot.role, "other")
+        return self.mix.type_for(part, slot.layer or 0, inputs, self._shape)
+
+
+def _queries_per_key(shapes: Mapping[Role, tuple[int, ...]]) -> int:
+    queries = keys = 1  # rows of each
+    if Role.QUERY in shapes and Role.KEY in shapes:
+        queries, keys = shapes[Role.QUERY][0], shapes[Role.KEY][0]
+    elif Role.QKV in shapes and Role.ATTENTION_OUTPUT in shapes:
+        queries = shapes[Role.ATTENTION_OUTPUT][1]
+        keys = (max(shapes[Role.QKV]) - queries) // 2  # GPT-2 has this matrix transposed
+    return queries // max(keys, 1)

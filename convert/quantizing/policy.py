@@ -7,20 +7,56 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...format.dtypes import BF16, DTYPES, F16, DType
+import numpy as np
+
+from ...format.dtypes import BF16, DTYPES, F16, F32, DType
 from ...format.errors import FormatError
+from ...format.lazy import cached_property
 from ...format.specs import TensorSpec
 from ...models.naming import gguf_naming
 from ...models.translation import translate
 from ..arrays.lazy import swap_last_two
-from ..retyping import keeps_integers
+from ..running.zip_members import pieces
 from ..source import Source
-from ..tensors import Tensor
-from .conventions import DOES_NOT_FIT, Conventions
-from .fragile_head import has_fragile_head
-from .mixes import MIXES
-from .parts import MixedTypes
-from .type_names import KEEP, TYPE_NAMES, checked_name
+from ..tensors import Tensor, cast, keeps_integers
+from .mixes import MIXES, MixedTypes
+from .options import KEEP, TYPE_NAMES, checked_name
+
+DOES_NOT_FIT = "shape does not fit"
+
+# The largest gain over the median one: 14 in GPT-2, and under 3 in SmolLM2 and Granite.
+_FRAGILE_RATIO = 8
+
+
+class Conventions:
+    """Those of PyTorch, Hugging Face and GGUF."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def is_head(self, name: str) -> bool:
+        """Whether this matrix gives the logits."""
+        return name in self._source.roles.heads
+
+    def type_for(self, name: str, dtype: DType) -> DType:
+        """Return the type that stands in for the model's `dtype` in this tensor."""
+        return F32 if dtype.is_plain and name in self._staying_f32 else dtype
+
+    def reason_to_keep(self, name: str, shape: tuple[int, ...], dtype: DType) -> str | None:
+        """Say why a tensor is not quantised by default, unless it is."""
+        return self._source.roles.reason_to_keep(name)
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether the model has this matrix as (inputs, outputs)."""
+        return self._source.roles.is_transposed(name)
+
+    @cached_property
+    def _staying_f32(self) -> set[str]:
+        """A router is kept too in a model that has such tensors, or that is otherwise narrower."""
+        tensors, names = self._source.tensors, self._source.roles.staying_f32
+        if names or any(t.dtype.is_float and t.dtype.block_bytes == 2 for t in tensors.values()):
+            names = names | self._source.roles.routers
+        return {name for name in names if tensors[name].dtype is F32}
 
 
 class Choice(NamedTuple):
@@ -120,7 +156,7 @@ class _Defaults:
         return choice
 
     def explain(self, names: list[str], tensor: Tensor) -> None:
-        """Give the reason for a tensor whose type the target fixes."""
+        """Return the reason for a tensor whose type the target fixes."""
         if self._dtype.is_quantized:
             reason = self._reason_to_keep(names[0], tensor, self._dtype)
             self._choices.unquantized |= dict.fromkeys(names, reason or "llama.cpp needs it in f32")
@@ -159,7 +195,7 @@ class _Defaults:
 
 
 def _fit(name: str, tensor: Tensor, dtype: DType, conventions: Conventions) -> Choice | str:
-    """Give the choice that makes `tensor` a `dtype`, or why there is none."""
+    """Return the choice that makes `tensor` a `dtype`, or why there is none."""
     if tensor.dtype.is_plain and not tensor.dtype.is_float:
         return "not floating point"
     if not dtype.is_quantized or keeps_integers(tensor.dtype, dtype):
@@ -220,3 +256,11 @@ def _matching(pattern: str, source: Source) -> list[str]:
         recipes = translate(source.binding, gguf_naming(source.binding.spec.family))
         found = [origin for name in filter(matches, recipes) for origin in recipes[name].origins]
     return found
+
+
+def has_fragile_head(source: Source) -> bool:
+    """Read the gains of a final LayerNorm. An RMS norm, which has no bias, is not suspected."""
+    norms = (source.tensors[name] for name in source.roles.final_layer_norms)
+    vectors = (n for n in norms if n.dtype.is_float and len(n.shape) == 1 and n.nbytes)
+    gains = (np.abs(np.concatenate(list(pieces(cast(norm, F32).array)))) for norm in vectors)
+    return any(each.max() > _FRAGILE_RATIO * np.median(each) for each in gains)

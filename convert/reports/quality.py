@@ -14,7 +14,7 @@ from ...format.lazy import needs_extra
 from ...loader.packed import Floats
 from ...runtime.decoder import Decoder
 from ...runtime.network import NotFiniteError
-from .divergence import divergence
+from ..divergence import divergence
 from .runnable import as_our_file, with_fallback
 
 _WINDOW_TOKENS = 512  # each window is read without the ones before it

@@ -10,8 +10,8 @@ from ...format.errors import FormatError
 from ...format.header import MAGIC
 from ...format.lazy import MissingExtraError
 from ...loader.variants.copies import named_as, starts_with
-from ...models.errors import UnsupportedModelError
 from ...models.tokenizers.vocabulary import UnsupportedTokenizerError
+from ...models.values import UnsupportedModelError
 
 Result = TypeVar("Result")
 

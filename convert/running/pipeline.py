@@ -12,23 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import native
-from ...format.access import PUBLIC, Access
-from ...format.atomic import scratch_folder
+from ...format.atomic import PUBLIC, Access, scratch_folder
 from ...format.container import StrPath
 from ...format.dtypes import Array
-from ...format.errors import FormatError
+from ...format.errors import FormatError, quoted
 from ...format.inputs import Region
 from ...format.parallel import JOB_BYTES, batched, run_jobs, workers_for
-from ...format.sinks import FileSink, job_sink
-from ...format.wording import quoted
+from ...format.pieces import FileSink, job_sink
 from ...native import system
-from ..arrays.inputs import CrcSpans, Reader
 from ..arrays.lazy import LazyArray
-from ..retyping import UnrepresentableError
+from ..arrays.reader import CrcSpans, Reader
 from ..source import Source
-from .crc import CrcLedger
-from .inflating import inflate
+from ..tensors import UnrepresentableError
 from .tasks import Task
+from .zip_members import CrcLedger, inflate
 
 _EXECUTOR_WORKERS = 32  # an Executor does not tell its size; `threads` overrides this guess
 _GATHERING_WORKERS = 4  # each holds many rows of a transposed tensor
@@ -41,6 +38,7 @@ _STEPS_BAR = "{l_bar}{bar}| [{elapsed}<{remaining}]"
 class _Job(NamedTuple):
     label: str
     steps: list[tuple[Task, range]]
+    given_names: dict[str, str]  # the input's name for each task's tensor
     inflated: dict[Region, Region]
     output: Path | None
     remote: bool  # another machine's writes are out of reach of the final flush
@@ -73,7 +71,7 @@ def _run_job(job: _Job) -> _Outcome:
             sink = stack.enter_context(job_sink(fd))
         results = []
         for task, step in job.steps:
-            with naming_tensor(job.label, task.name):
+            with naming_tensor(job.label, job.given_names[task.name]):
                 results.append((task.name, task.run(step, reader, sink)))
         if job.output and job.remote:
             system.flush(sink.fd)
@@ -234,4 +232,5 @@ class Pipeline:
         for batch in batched(steps, lambda item: item[0].step_bytes(item[1])):
             regions = (region for task, _ in batch for region in task.regions())
             inflated = {region: self._inflated[region] for region in regions if region.compressed}
-            yield _Job(self._label, batch, inflated, output, self._executor is not None)
+            names = {task.name: self._sources[0].given_name(task.name) for task, _ in batch}
+            yield _Job(self._label, batch, names, inflated, output, self._executor is not None)

@@ -10,10 +10,10 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from ...format.inputs import Region
-from ...format.sinks import Sink
+from ...format.pieces import Sink
 from ...format.specs import PIECE_BYTES
-from ..arrays.inputs import Reader
 from ..arrays.lazy import LazyArray
+from ..arrays.reader import Reader
 
 _STEP_ELEMENTS = 1 << 20  # however small the elements, what they are made from stays bounded
 

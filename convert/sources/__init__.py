@@ -7,23 +7,23 @@ from types import ModuleType
 
 from ...format.inputs import InputFile, limits_lifted
 from ..source import Source
-from . import container, safetensors, zipped
+from . import container, ggml, gguf, marian, npy, safetensors, zipped
 from .bad_input import read_head, unrecognised
-from .distributed import dcp, deepspeed
 from .folders import hub, huggingface
-from .folders import search as folders
-from .folders.given_config import apply_config
-from .folders.left_out import note_unused_config, note_unused_files
-from .folders.names import META_SHARD, SHARD, has_preferred_weights
-from .folders.origin import add_hub_origin, add_model_card
-from .gguf import ggml
-from .gguf import reader as gguf
+from .folders import huggingface as folders
+from .folders.assets import add_hub_origin, add_model_card
+from .folders.hub import apply_config
+from .folders.names import (
+    META_SHARD,
+    SHARD,
+    has_preferred_weights,
+    note_unused_config,
+    note_unused_files,
+)
 from .keys import within_key
 from .limits import check_source
-from .marian import reader as marian
-from .numpy import npy
+from .pytorch import dcp, deepspeed, meta
 from .pytorch import legacy as torch_legacy
-from .pytorch import meta
 
 # Those with a magic number come first.
 _FORMATS = (

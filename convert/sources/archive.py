@@ -10,7 +10,7 @@ from zlib_ng import zlib_ng
 
 from ...format.errors import FETCH_AGAIN
 from ...format.inputs import LIFT, InputFile, Region, gaps
-from ..running.inflating import METHODS, Compressed
+from ..running.zip_members import METHODS, Compressed
 
 SIGNATURE = b"PK\3\4"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of name and extra field
@@ -80,7 +80,7 @@ class Archive:
         return members
 
     def unread(self) -> list[range]:
-        """Give the file's bytes that are in no member and not in the directory."""
+        """Return the file's bytes that are in no member and not in the directory."""
         spans = [
             range(i.header_offset, self._data_offset(i) + i.compress_size) for i in self._infos
         ]

@@ -1,9 +1,10 @@
-"""Naming what users give by mistake, with the remedy."""
+"""Naming what users give by mistake, and bytes that a format does not explain."""
 
 import re
 
-from ...format.errors import FETCH_AGAIN, FormatError
+from ...format.errors import FETCH_AGAIN, FormatError, counted
 from ...format.inputs import InputFile
+from ..source import Source
 
 HEAD_BYTES = 4096
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
@@ -50,6 +51,9 @@ _OTHER_FORMATS = {
 }
 _PLAIN_TEXT = re.compile(rb"[ -~\s]+")
 
+# How a zip archive, a GGUF file, an .npy and the first pickle of a legacy checkpoint start.
+_ANOTHER_SAVE = re.compile(rb"PK\x03\x04|GGUF|\x93NUMPY|\x80[\2-\5](\x95.{8})?\x8a\n", re.DOTALL)
+
 
 def read_head(file: InputFile) -> bytes:
     with file.path.open("rb") as stream:
@@ -78,3 +82,23 @@ def unrecognised(file: InputFile, head: bytes) -> FormatError:
         f"unknown format, or truncated ({found}); give a PyTorch, safetensors, GGUF, ggml, Marian, "
         "NumPy or llama-convert file, or a model's folder"
     )
+
+
+def check_one_save(file: InputFile, unread: list[range]) -> None:
+    with file.path.open("rb") as stream:
+        for gap in unread:
+            stream.seek(gap.start)
+            if _ANOTHER_SAVE.match(stream.read(min(len(gap), HEAD_BYTES))):
+                raise file.error(
+                    "it holds several saves, one after another, as when torch.save is called twice "
+                    "on one open file, or in a distributed checkpoint's .distcp; save everything "
+                    "with one call, or give that checkpoint's folder"
+                )
+
+
+def note_unread(source: Source, file: InputFile, unread: list[range]) -> None:
+    """List unexplained bytes, and refuse the file if they are another save."""
+    if unread:
+        check_one_save(file, unread)
+        count, start = counted(sum(map(len, unread)), "byte"), unread[0].start
+        source.left_out.append(f"{count} of {file.path.name} outside the model (from byte {start})")

@@ -7,17 +7,16 @@ import numpy as np
 from ...format.container import map_container
 from ...format.dtypes import U8
 from ...format.header import MAGIC
+from ...format.index import Entry
 from ...format.inputs import InputFile, Region
 from ...format.pieces import Planes, scale_tiling
-from ...format.records import Entry
 from ...format.specs import SCALE_BYTES, Piece, TensorSpec
 from ...format.validation import check_records
-from ..arrays.inputs import Reader
-from ..arrays.lazy import LazyArray
-from ..arrays.strided import row_major_strides, strided
-from ..arrays.tiled import JoinedBlocks, Untiled
+from ..arrays.lazy import LazyArray, element_dtype
+from ..arrays.reader import Reader
+from ..arrays.strided import JoinedBlocks, Untiled, row_major_strides, strided
 from ..source import Source
-from ..tensors import Tensor, element_dtype
+from ..tensors import Tensor
 
 FORMAT = "llama-convert"
 

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from ...format.errors import FETCH_AGAIN, FormatError
-from ...format.wording import A_FEW, listed, with_count
+from ...format.errors import A_FEW, FETCH_AGAIN, FormatError, listed, with_count
 from ..source import Source
 
 EVERYTHING = "."

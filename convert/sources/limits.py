@@ -3,9 +3,9 @@
 from typing import Any, TypeGuard
 
 from ...format.errors import FormatError
-from ...format.gguf.codes import TYPES_ASSET
+from ...format.gguf import TYPES_ASSET
+from ...format.index import MAX_NAME_BYTES
 from ...format.inputs import LIFT, InputFile, allowed
-from ...format.records import MAX_NAME_BYTES
 from ...format.specs import MAX_RANK, TensorSpec
 from ..source import Source
 
@@ -40,7 +40,7 @@ def checked_shape(file: InputFile, name: str, shape: Any) -> tuple[int, ...]:
 
 
 def pickle_limit(file: InputFile) -> int:
-    """Give the bytes that this file's pickle may take in memory."""
+    """Return the bytes that this file's pickle may take in memory."""
     return allowed(min(MAX_PICKLE_BYTES, _FREE_PICKLE_BYTES + _MAX_EXPANSION * file.size))
 
 

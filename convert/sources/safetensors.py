@@ -7,7 +7,7 @@ from typing import Any
 from ...format.dtypes import DTYPES
 from ...format.errors import FETCH_AGAIN, UPGRADE
 from ...format.inputs import LIFT, InputFile, allowed
-from ...models.jsonfiles import parse_json_object
+from ...models.values import parse_json_object
 from ..arrays.strided import strided
 from ..source import Source
 from ..tensors import Tensor

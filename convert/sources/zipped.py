@@ -1,13 +1,13 @@
 """Telling apart the formats that are zip archives."""
 
+from ...format.errors import listed
 from ...format.inputs import InputFile
-from ...format.wording import listed
 from ..source import Source
+from . import npz
 from .archive import SIGNATURE, Archive
+from .bad_input import check_one_save
 from .keys import within_key
-from .numpy import npz
 from .pytorch import zip_checkpoint as pytorch
-from .unread import check_one_save
 
 _EMPTY_ARCHIVE = b"PK\5\6"
 

@@ -6,8 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ...format.errors import FormatError
-from ...format.wording import A_FEW, listed
+from ...format.errors import A_FEW, FormatError, listed
 from ...models.binding import match, misfit, stated_family
 from ...models.config import CONFIG, spec_for_shapes
 from ...models.gguf_metadata import spec_from_gguf
@@ -18,8 +17,7 @@ from ...models.roles import Role
 from ...models.rope import ROPE_TENSORS
 from ...models.tokenizers.files import TokenizerFiles
 from ..source import Source
-from ..sources.folders.asset_names import MODULES, module_folders, parsed_json
-from ..sources.folders.assets import Folder
+from ..sources.folders.assets import MODULES, Folder, module_folders, parsed_json
 from .editing import json_asset
 
 _HEAD_CLASS = re.compile(r"CausalLM|LMHead|ConditionalGeneration")

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ...format.errors import FormatError
-from ...format.gguf.codes import TYPES_ASSET
+from ...format.gguf import TYPES_ASSET
 from ...models.config import CONFIG, CONFIG_KEYS, spec_from_config
-from ...models.errors import UnsupportedModelError
 from ...models.families import FAMILIES
 from ...models.generation import (
     GENERATION_CONFIG,
@@ -22,18 +21,17 @@ from ...models.generation import (
     generation_settings,
 )
 from ...models.gguf_metadata import ARCHITECTURE_KEY
-from ...models.jsonfiles import parse_json_object
 from ...models.meta import KNOWN_PARAMS, PARAMS
 from ...models.sentence import CARRIED, MODULES
 from ...models.spec import ModelSpec
 from ...models.tokenizers.files import stated_ids
 from ...models.tokenizers.vocabulary import Json
-from ...runtime.constraints import Constraints
-from ...runtime.sampling import Sampler
+from ...models.values import UnsupportedModelError, parse_json_object
+from ...runtime.sampling import Constraints, Sampler
 from ..source import Source
 from ..sources.folders.assets import TEMPLATES_FOLDER
 from .gguf_values import check_gguf_edits, check_spelling, gguf_value
-from .text_model import text_model
+from .translating import text_model
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _EDITABLE = (CONFIG, PARAMS, GENERATION_CONFIG, _TOKENIZER_CONFIG, *CARRIED)

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from ...format.errors import FormatError
-from ...format.gguf.codes import ALIGNMENT_KEY, NUMBERS, ValueType
+from ...format.gguf import ALIGNMENT_KEY, NUMBERS, ValueType
 from ...format.lazy import needs_extra
 from ...models.binding import recognise
 from ...models.config import CONFIG_KEYS
@@ -36,7 +36,7 @@ _USUAL_TYPES = {
 
 
 def gguf_value(key: str, value: Any, kind: ValueType | None) -> tuple[Any, ValueType]:
-    """Give the value and its type. `kind` is the type that the key has now, if it exists."""
+    """Return the value and its type. `kind` is the type that the key has now, if it exists."""
     if key == ALIGNMENT_KEY or key.startswith("split."):
         raise ValueError(f"--set {key}: this key describes the file's layout and cannot be set")
     kind = kind or next((name for name, keys in _USUAL_TYPES.items() if keys.fullmatch(key)), None)

@@ -1,16 +1,26 @@
 """Giving a model's tensors the names and the arrangement of another format, lazily."""
 
-from dataclasses import replace
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from ...format.dtypes import F32
+from ...format.dtypes import BF16, F32, Array
+from ...format.errors import FormatError, counted, with_count
+from ...format.inputs import Region
+from ...format.pieces import Box
+from ...models.binding import has_gguf_names, other_part, stated_family
 from ...models.moves import Interleave, Move, Reshape, Transpose
 from ...models.naming import Naming
 from ...models.translation import Part, Recipe, translate
-from ..arrays.lazy import Concatenated, Transposed
+from ..arrays.lazy import Concatenated, Derived, LazyArray, Transposed
+from ..arrays.reader import Reader
 from ..arrays.views import Interleaved, Mapped, Member, Reshaped, Rows, Stacked
-from ..retyping import as_floats, cast, computed, is_computed
 from ..source import Source
-from ..tensors import Tensor
+from ..tensors import Tensor, as_floats, cast, computed, is_computed
+
+# Until April 2024, each of a mixture's experts was a tensor of its own.
+_ONE_EXPERT = re.compile(r"(blk\.[0-9]+\.ffn_(?:gate|up|down))\.([0-9]{1,6})\.weight")
 
 
 def translated(source: Source, target: Naming) -> Source:
@@ -94,3 +104,70 @@ def _moved(tensor: Tensor, move: Move) -> Tensor:
         case _:
             return computed(Mapped(cast(tensor, F32).array, move), tensor.dtype)
     return _moved(as_floats(tensor), move)  # its blocks cannot stay whole
+
+
+def text_model(source: Source) -> Source:
+    family = stated_family(source.assets)
+    if family is None or has_gguf_names(source.tensors, source.metadata):
+        return source
+    parts = {name: other_part(name, family) for name in source.tensors}
+    counts = Counter(filter(None, parts.values()))
+    return replace(
+        source,
+        tensors={name: tensor for name, tensor in source.tensors.items() if not parts[name]},
+        left_out=source.left_out + [with_count(part, count) for part, count in counts.items()],
+    )
+
+
+def apply_gguf_scales(source: Source) -> Source:
+    """FP8 and NVFP4 files have a `.scale` beside each matrix, or one for each of its experts."""
+    if not has_gguf_names(source.tensors, source.metadata):
+        return source
+    tensors, count = dict(source.tensors), 0
+    for name, weight in source.tensors.items():
+        module = name.removesuffix(".weight")
+        scale = tensors.get(f"{module}.scale") if module != name else None
+        if scale and scale.shape in ((1,), weight.shape[:-2]):
+            scaled = _Scaled(cast(weight, F32).array, cast(scale, F32).array)
+            tensors[name], count = computed(scaled, BF16), count + 1
+            del tensors[f"{module}.scale"]
+            tensors.pop(f"{module}.input_scale", None)  # for engines that quantise activations
+    if count:
+        source.notices.tell(f"applied the scales of {counted(count, 'weight')}")
+    return replace(source, tensors=tensors)
+
+
+@dataclass(frozen=True)
+class _Scaled(Derived):
+    scales: LazyArray  # (1,) or (experts,)
+
+    def regions(self) -> Iterator[Region]:
+        yield from self.inner.regions()
+        yield from self.scales.regions()
+
+    def read_into(self, box: Box, out: Array, reader: Reader) -> None:
+        self.inner.read_into(box, out, reader)
+        wanted = box[0] if self.scales.shape[0] > 1 else slice(0, 1)
+        out *= self.scales.read((wanted,), reader).reshape(-1, *[1] * (out.ndim - 1))
+
+
+def stack_gguf_experts(source: Source) -> Source:
+    """llama.cpp no longer loads experts that are stored apart."""
+    if not has_gguf_names(source.tensors, source.metadata):
+        return source
+    stacks: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    tensors = {}
+    for name, tensor in source.tensors.items():
+        if expert := _ONE_EXPERT.fullmatch(name):
+            name = f"{expert[1]}_exps.weight"
+            stacks[name][int(expert[2])] = tensor
+        tensors[name] = tensor
+    for name, found in stacks.items():
+        experts = [found[number] for number in range(len(found)) if number in found]
+        if len(experts) < len(found) or len({expert.shape for expert in experts}) > 1:
+            raise FormatError(f"{source.path}: the experts of '{name}' are not all there or alike")
+        if len({expert.dtype for expert in experts}) > 1:
+            experts = [cast(expert, F32) for expert in experts]
+        arrays = tuple(expert.array for expert in experts)
+        tensors[name] = replace(experts[0], array=Stacked(arrays[0], arrays))
+    return replace(source, tensors=tensors)

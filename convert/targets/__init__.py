@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ...format.container import StrPath
 from ...format.dtypes import DTYPES, F16, F32, DType
-from ...format.wording import listed
-from ..quantizing.type_names import TYPE_NAMES
+from ...format.errors import listed
+from ..quantizing.options import TYPE_NAMES
 from ..source import Source
 from . import container, gguf, hf, marian, npz, safetensors
 from .output_plan import Planner, Request

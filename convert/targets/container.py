@@ -1,21 +1,21 @@
 """Writing our own format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from ...format.errors import some_tensors
 from ...format.experts import mark_experts
-from ...format.pieces import Digests, as_planes
+from ...format.index import PROVENANCE_ASSET, Entry
+from ...format.pieces import Digests, Sink, as_planes, write_piece
 from ...format.placement import FilePlan
-from ...format.records import PROVENANCE_ASSET, Entry
-from ...format.sinks import Sink, write_piece
 from ...format.specs import TensorSpec
 from ...models.guessing import forward_order
-from ..arrays.inputs import Reader
-from ..provenance import encode_provenance
-from ..reports.notices import padding_notices
+from ..arrays.reader import Reader
+from ..marian_format import ALPHA_SUFFIX
 from ..running.tasks import Task
 from ..source import Source
 from ..steps.editing import with_edits
+from ..steps.provenance import encode_provenance
 from ..tensors import Tensor
 from .output_plan import OutputPlan, PlannedFile, Request
 
@@ -89,3 +89,18 @@ class _Store(Task):
             write_piece(sink, spec, self.offset, p, as_planes(spec, p, units[p.first - start :]))
             for p in pieces
         ]
+
+
+def padding_notices(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Report the matrices whose `data`, which users hand to intgemm, is wider or taller."""
+    padded = {}
+    for name, tensor in tensors.items():
+        if tensor.dtype.has_multiplier and not name.endswith(ALPHA_SUFFIX):
+            spec = TensorSpec(tensor.dtype, tensor.shape)
+            stored = (spec.units, spec.unit_bytes // tensor.dtype.block_bytes)
+            if stored != tensor.shape[-2:]:
+                padded[name] = f"from {tensor.shape[-2:]} to {stored}"
+    if not padded:
+        return []
+    example = next(iter(padded.values()))
+    return [f"padded with zeros to fill intgemm's tiles: {some_tensors(padded)}, {example}"]

@@ -6,16 +6,22 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from ...format.errors import FormatError, printable
-from ...format.filenames import stays_inside
+from ...format.atomic import stays_inside
+from ...format.errors import A_FEW, FormatError, listed, printable
+from ...format.gguf import TYPES_ASSET
 from ...models.binding import has_gguf_names
-from ...models.jsonfiles import parse_json_object
-from ...models.meta import has_meta_names
-from ...models.naming import plain_name
-from ..provenance import METADATA_KEY, encode_provenance
-from ..quantizing.conventions import is_marian
+from ...models.config import CONFIG
+from ...models.differences import config_for_gguf, generation_config_for_gguf
+from ...models.meta import PARAMS, has_meta_names
+from ...models.naming import hugging_face_naming, plain_name
+from ...models.sentence import sentence_files
+from ...models.tokenizers.files import has_vocabulary
+from ...models.tokenizers.from_gguf import has_gguf_tokenizer, tokenizer_assets
+from ...models.tokenizers.from_meta import with_hugging_face_tokenizer
+from ...models.values import parse_json_object
+from ..marian_format import is_marian
 from ..source import Source
-from ..sources.folders.asset_names import (
+from ..sources.folders.assets import (
     MODULES,
     TEMPLATES_FOLDER,
     is_asset_name,
@@ -23,13 +29,11 @@ from ..sources.folders.asset_names import (
     parsed_json,
 )
 from ..steps.editing import edit_files
-from ..steps.from_gguf import from_gguf
-from ..steps.from_meta import from_meta
-from ..steps.unwrap import unwrap
+from ..steps.provenance import METADATA_KEY, encode_provenance
+from ..steps.translating import translated
 from ..tensors import Tensor
 from . import safetensors
-from .output_plan import OutputPlan, Planner, Request
-from .shards import shard_name, shard_pattern
+from .output_plan import OutputPlan, Planner, Request, shard_name, shard_pattern
 
 _STEM, _SUFFIX, _CONFIG = "model", ".safetensors", "config.json"
 _INDEX = f"{_STEM}{_SUFFIX}.index.json"
@@ -144,3 +148,71 @@ def _with_dtype(part: Any, dtype: str) -> Any:
     if not isinstance(part, dict):
         return part
     return part | {key: dtype for key in _DTYPE_KEYS if part.get(key) in _TORCH_FLOATS.values()}
+
+
+def unwrap(source: Source) -> Source:
+    """Return the model under its plain names."""
+    is_known = source.naming is not None
+    originals: dict[str, str] = {}
+    for name in source.tensors:
+        first = originals.setdefault(plain_name(name, inner_modules=is_known), name)
+        if source.tensors[first] != source.tensors[name]:
+            raise FormatError(
+                f"{source.path}: '{first}' and '{name}' are one tensor under different wrappers; "
+                "choose one model with --key"
+            )
+    changed = [(old, new) for new, old in originals.items() if old != new]
+    if not changed:
+        return source
+    old, new = changed[0]
+    tensors = {new: source.tensors[old] for new, old in originals.items()}
+    source.notices.tell(f"took the wrappers out of {len(changed)} names: '{old}' is now '{new}'")
+    origins = {new: [old] for new, old in originals.items()}
+    return replace(source, tensors=tensors, origins=origins)
+
+
+def from_gguf(source: Source) -> Source:
+    """Files that came from `--config` are kept."""
+    binding, tell = source.binding, source.notices.tell
+    spec = binding.spec
+    arranged = translated(source, hugging_face_naming(spec.family))
+    files = {CONFIG: config_for_gguf(spec, source.metadata, source.path)}
+    if spec.family.causal:
+        files["generation_config.json"] = generation_config_for_gguf(source.metadata, source.path)
+    assets = {name: json.dumps(content, indent=2).encode() for name, content in files.items()}
+    assets |= sentence_files(spec, source.metadata)
+    if not has_vocabulary(source.assets):
+        if has_gguf_tokenizer(source.metadata):
+            tokenizer, notices = tokenizer_assets(source.metadata, source.path)
+            assets |= tokenizer
+            tell(*notices)
+        else:
+            tell("the file has no tokenizer, so the folder has none")
+    if "pooler" in spec.family.other_parts:
+        tell("GGUF has no pooler, so do not use transformers' pooler_output")
+
+    assets |= {name: content for name, content in source.assets.items() if name != TYPES_ASSET}
+    if binding.left_out:
+        tell(f"left out its image encoder: {listed(binding.left_out, A_FEW)}")
+    result = replace(arranged, assets=assets, metadata={})
+    if CONFIG in source.assets:
+        result = replace(result, bound=replace(result, bound=None).binding)
+    return result
+
+
+def from_meta(source: Source) -> Source:
+    if source.assets.keys().isdisjoint((PARAMS, CONFIG)):
+        raise FormatError(
+            f"{source.path}: it has Meta's names but no {PARAMS} to make a {CONFIG} from; "
+            f"convert a folder that holds consolidated.00.pth and its {PARAMS}"
+        )
+    binding = source.binding
+    source.notices.tell(*binding.notices)
+    arranged = translated(source, hugging_face_naming(binding.spec.family))
+    assets = source.assets | {CONFIG: json.dumps(binding.config, indent=1).encode()}
+    if not has_vocabulary(assets):
+        source.notices.tell("the model has no tokenizer.model, so the folder has no tokenizer")
+    elif "tokenizer.json" not in assets:
+        assets = with_hugging_face_tokenizer(assets, binding.spec.vocabulary, source.path)
+    assets.pop(PARAMS, None)  # with it beside them, some engines would expect Meta's names
+    return replace(arranged, assets=assets)

@@ -10,20 +10,26 @@ import numpy as np
 from ... import native
 from ...format.dtypes import DTYPES
 from ...format.errors import FormatError
-from ...format.layouts import ROW_MAJOR, Tiling, tiling_for
-from ...format.records import MAX_NAME_BYTES
-from ...format.sinks import Sink
-from ...format.specs import PIECE_BYTES, round_up
-from ..arrays.inputs import Reader
+from ...format.index import MAX_NAME_BYTES
+from ...format.pieces import Sink
+from ...format.specs import PIECE_BYTES, ROW_MAJOR, Tiling, round_up, tiling_for
+from .. import marian_format as marian
+from ..alphas import alpha_tensor
 from ..arrays.lazy import Constant
-from ..marian import layout as marian
-from ..marian.alphas import alpha_tensor
-from ..marian.layout import ITEM_ALIGNMENT, ItemType
+from ..arrays.reader import Reader
+from ..marian_format import ITEM_ALIGNMENT, ItemType
 from ..running.tasks import Copy, Task
 from ..source import Source
 from ..tensors import Tensor
-from .exporting import encode_name, storable_tensors, tell_omissions, write_bytes
-from .output_plan import OutputPlan, PlannedFile, Request
+from .output_plan import (
+    OutputPlan,
+    PlannedFile,
+    Request,
+    encode_name,
+    storable_tensors,
+    tell_omissions,
+    write_bytes,
+)
 
 # Where two codes mean the same, the first.
 _CODES = {item_type: code for code, item_type in reversed(marian.ITEM_TYPES.items())}
@@ -64,7 +70,7 @@ def plan_fork(source: Source, request: Request) -> OutputPlan:
 
 
 def config_item(source: Source, alignment: int = 1) -> dict[str, Tensor]:
-    """Give the model's settings, if it has any, as Marian stores them: int8 ending in NUL."""
+    """Return the model's settings, if it has any, as Marian stores them: int8 ending in NUL."""
     if marian.CONFIG not in source.assets or marian.CONFIG in source.tensors:
         return {}
     text = source.assets[marian.CONFIG]

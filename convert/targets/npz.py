@@ -8,14 +8,22 @@ from pathlib import PureWindowsPath
 import numpy as np
 from zlib_ng import zlib_ng
 
-from ...format.sinks import Sink
-from ..marian import layout as marian
+from ...format.pieces import Sink
+from .. import marian_format as marian
 from ..running.tasks import Copy
 from ..source import Source
 from ..tensors import Tensor
-from .exporting import encode_name, storable_tensors, tell_omissions, unusable_name, write_bytes
 from .marian import config_item
-from .output_plan import OutputPlan, PlannedFile, Request
+from .output_plan import (
+    OutputPlan,
+    PlannedFile,
+    Request,
+    encode_name,
+    storable_tensors,
+    tell_omissions,
+    unusable_name,
+    write_bytes,
+)
 
 _SUFFIX = ".npy"
 _NUMPY_FLOATS = ("f16", "f32", "f64")  # np.load would give the others as raw bytes
@@ -45,7 +53,7 @@ class _Member:
     crc: int  # of as much as has been written
 
     def opening(self) -> bytes:
-        """Give all that precedes the elements.
+        """Return all that precedes the elements.
 
         Marian skips a member by its 32-bit size here, so zip64 is used only where it must be.
         """
@@ -115,7 +123,7 @@ def _npy_header(tensor: Tensor) -> bytes:
 
 
 def _directory(members: list[_Member], offset: int) -> bytes:
-    """Give the central directory and the end records, in zip64 unless there are no members."""
+    """Return the central directory and the end records, in zip64 unless there are no members."""
     entries = b"".join(member.directory_entry() for member in members)
     count, size = len(members), len(entries)
     short = min(count, _MAX_16), min(count, _MAX_16), min(size, _MAX_32), min(offset, _MAX_32)

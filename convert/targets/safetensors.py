@@ -13,9 +13,16 @@ from ..source import Source
 from ..sources.limits import MAX_HEADER_BYTES
 from ..sources.safetensors import SAFETENSORS_DTYPES
 from ..tensors import Tensor
-from .exporting import storable_tensors, tell_omissions, unusable_name, write_bytes
-from .output_plan import OutputPlan, PlannedFile, Request
-from .shards import split_by_size
+from .output_plan import (
+    OutputPlan,
+    PlannedFile,
+    Request,
+    split_by_size,
+    storable_tensors,
+    tell_omissions,
+    unusable_name,
+    write_bytes,
+)
 
 _LABELS = {dtype: label for label, dtype in SAFETENSORS_DTYPES.items()}
 _METADATA = "__metadata__"
@@ -77,7 +84,7 @@ def _entry(source: Source, name: str, tensor: Tensor, start: int) -> dict[str, A
 
 
 def _header(source: Source, entries: dict[str, Any]) -> bytes:
-    """Give all that precedes the data, padded with spaces."""
+    """Return all that precedes the data, padded with spaces."""
     metadata = {
         key: value if isinstance(value, str) else json.dumps(value)
         for key, value in source.metadata.items()

@@ -16,14 +16,11 @@ import numpy.typing as npt
 from ...format.container import StrPath
 from ...format.dtypes import Array
 from ...format.errors import printable
-from ...format.layouts import resolve_layout
+from ...format.inputs import parse_size
+from ...format.specs import resolve_layout
 from ...native import system
-from ..memory.sizes import parse_size
-from .leases import Lease
-from .slots import CLOSED, Slots
-from .store import ExpertFile, SlotStore, Weights
-from .table import ExpertLayer, expert_layers
-from .workers import Workers
+from .slots import CLOSED, Lease, Slots, Workers
+from .store import ExpertFile, ExpertLayer, SlotStore, Weights, expert_layers
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ class ExpertCache:
 
     @contextmanager
     def acquire(self, layer: int, ids: npt.ArrayLike) -> Iterator[npt.NDArray[np.int64]]:
-        """Give the slot of each id, in the shape of `ids`, and pin them until the block ends.
+        """Return the slot of each id, in the shape of `ids`, and pin them until the block ends.
 
         It waits its turn while other threads pin too many slots, and raises RuntimeError where no
         wait could help. More distinct ids than slots, or one out of range, raises ValueError.
@@ -113,7 +110,7 @@ class ExpertCache:
         slots.prefetch(_checked_ids(ids, layer, slots.store.experts)[2])
 
     def weights(self, layer: int) -> Weights:
-        """Give a layer's tensors, by their names less the expert's number, each indexed by slot.
+        """Return a layer's tensors, by their names less the expert's number, each indexed by slot.
 
         One is a read-only array of shape (slots, …) or a tuple of PackedTensor. These views never
         change, so they can be kept; what a slot holds is defined only while it is pinned.
@@ -124,7 +121,7 @@ class ExpertCache:
         return self._slots(layer).store.experts
 
     def max_batch(self, top_k: int) -> int:
-        """Give the most tokens whose experts always fit: sys.maxsize if every expert does."""
+        """Return the most tokens whose experts always fit: sys.maxsize if every expert does."""
         if operator.index(top_k) < 1:
             raise ValueError(f"top_k must be at least 1, not {top_k}")
         if all(self.expert_count(layer) <= self.slots for layer in self.layers):
@@ -198,7 +195,7 @@ def _memory_for(layers: Collection[ExpertLayer], slots: int) -> int:
 def _checked_ids(
     ids: npt.ArrayLike, layer: int, count: int
 ) -> tuple[tuple[int, ...], list[int], Collection[int]]:
-    """Give the shape of `ids`, their values, and the distinct ones in order of appearance."""
+    """Return the shape of `ids`, their values, and the distinct ones in order of appearance."""
     array = np.asarray(ids)
     flat = array.ravel().tolist()
     if flat and array.dtype.kind not in "iu":

@@ -4,9 +4,8 @@ from ...format.lazy import needs_extra
 
 with needs_extra("torch"):
     from .generation import Generation, load_generation, save_generation
-    from .linear import Linear
     from .models import load_model
-    from .tensors import load_state_dict
+    from .tensors import Linear, load_state_dict
     from .tokenizers import load_tokenizer
 
 __all__ = [

@@ -45,7 +45,7 @@ class ExpertStack(Source):
 
 
 def as_shape(stored: Stored) -> tuple[int, ...]:
-    """Give the shape in the model's own orientation."""
+    """Return the shape in the model's own orientation."""
     transposed = isinstance(stored, PackedTensor) and stored.transposed
     return stored.shape[::-1] if transposed else stored.shape
 

@@ -49,7 +49,7 @@ def save_generation(model: "PreTrainedModel", target: Place, tokens: Tensor, cac
 def load_generation(
     model: "PreTrainedModel", source: Place, *, restore_rng: bool = True
 ) -> Generation:
-    """Give what `save_generation` saved, with the cache mapped copy-on-write.
+    """Return what `save_generation` saved, with the cache mapped copy-on-write.
 
     Unless `restore_rng` is false, torch's random state is set so that sampling goes on as it
     would have. State saved for other weights, settings or compute type raises FormatError.

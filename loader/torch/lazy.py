@@ -30,14 +30,14 @@ class Source:
         raise NotImplementedError
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """Give `x @ matrix.T + bias` in x's type. Autograd need not see it."""
+        """Return `x @ matrix.T + bias` in x's type. Autograd need not see it."""
         return torch.nn.functional.linear(x, self.expand().to(x.dtype), bias)
 
     def rows(self, ids: Tensor) -> Tensor:
         return self.expand()[ids]
 
     def expand(self) -> Tensor:
-        """Give `dense()` for an operation that did not ask for a copy."""
+        """Return `dense()` for an operation that did not ask for a copy."""
         warnings.warn(
             printable(
                 f"'{self.name}' is used in a way that the kernels cannot run, so it is expanded to "
@@ -107,7 +107,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def dense(weight: Tensor) -> Tensor:
-    """Give an ordinary tensor with the same values."""
+    """Return an ordinary tensor with the same values."""
     return _oriented(weight, weight.source.dense()) if isinstance(weight, LazyWeight) else weight
 
 

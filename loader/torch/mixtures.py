@@ -10,12 +10,12 @@ from torch import Tensor
 from ...format.container import StrPath
 from ...format.errors import FormatError
 from ...format.experts import role_name
-from ...format.records import UNSET
+from ...format.index import UNSET
 from ...models.naming import plain_name
 from ...models.roles import EXPERTS
 from ...models.translation import Recipe
 from ..experts.cache import ExpertCache
-from ..experts.table import refuse_unmarked_experts
+from ..experts.store import refuse_unmarked_experts
 from ..model import Model
 from .experts import Experts, ExpertStack, Piece, as_shape
 from .lazy import LazyWeight
@@ -87,7 +87,7 @@ class MappedExperts:
             model.set_submodule(path, experts)
 
     def _by_recipe(self, recipes: Mapping[str, Recipe]) -> dict[str, list[str]]:
-        """Give the roles that make each parameter, in the order of its rows."""
+        """Return the roles that make each parameter, in the order of its rows."""
         matches: dict[str, list[str]] = defaultdict(list)
         for target, recipe in recipes.items():
             if recipe.slot.role in EXPERTS:

@@ -15,14 +15,12 @@ import torch
 from torch import Tensor
 
 from ...format.container import StrPath
-from ...format.errors import FormatError, printable
-from ...format.wording import A_FEW, listed
+from ...format.errors import A_FEW, FormatError, listed, printable
 from ...native import system
-from ..memory.writable import writable_tensors
+from ..file_bytes import writable_tensors
 from ..model import Model
 from ..opening import Options, open_model
-from .linear import adopt_linears
-from .tensors import tensors_of, warn_of_opaque_types
+from .tensors import adopt_linears, tensors_of, warn_of_opaque_types
 from .threads import manage_threads, without_team
 
 if TYPE_CHECKING:
@@ -46,7 +44,7 @@ def load_model(
     architecture: str | None = None,
     layout: str = "auto",
 ) -> "PreTrainedModel":
-    """Give the transformers model that a file holds, frozen and in eval mode.
+    """Return the transformers model that a file holds, frozen and in eval mode.
 
     dtype: the type to compute in; by default the file's own, and float32 if it is quantised.
     expert_budget: bytes, or a size such as "2G", for a cache through which experts are read.
@@ -56,7 +54,7 @@ def load_model(
     A file that lacks a weight or a usable configuration raises FormatError.
     """
     # transformers takes seconds to import, and the rest of this package does without it.
-    from . import classes, settings, weights
+    from . import settings, weights
     from .mixtures import MappedExperts
 
     if dtype not in (None, *_COMPUTE_TYPES.values()):
@@ -73,7 +71,7 @@ def load_model(
     is_packed = any(spec.dtype.multipliable for spec in file._container.index.specs)
     with settings.quietly(), without_team():
         config = settings.build_config(file, described)
-        skeleton = classes.build_skeleton(file, config, architecture)
+        skeleton = settings.build_skeleton(file, config, architecture)
         weights.refuse_unapplied_scales(file, skeleton)
         experts = MappedExperts(file, skeleton, recipes)
         cache = None if expert_budget is None else experts.open_cache(path, expert_budget, layout)
@@ -95,7 +93,7 @@ def load_model(
                 use_kernels=False,  # those are code from the Hub
                 ignore_mismatched_sizes=True,  # reported below, by name
                 output_loading_info=True,
-                **classes.class_options(type(skeleton), file),
+                **settings.class_options(type(skeleton), file),
             )
         _check_report(model, report, label)
         if model.can_generate():
@@ -177,7 +175,7 @@ def _in_own_layers(model: Any, unused: Collection[str]) -> list[str]:
 
 
 def _keys_holding(missing: Collection[str], unused: Collection[str]) -> set[str]:
-    """Give the parts of a training checkpoint, such as "ema", under which missing tensors lie."""
+    """Return the parts of a training checkpoint, such as "ema", under which missing tensors lie."""
     wanted = set(missing)
     splits = ((name, dot.end()) for name in unused for dot in re.finditer(r"\.", name))
     return {name[: end - 1] for name, end in splits if name[end:] in wanted}

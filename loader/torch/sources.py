@@ -9,8 +9,7 @@ from torch import Tensor
 from ... import native
 from ...format.dtypes import Array
 from ...format.errors import printable
-from ..multiply import kernel_matrix
-from ..packed import PackedTensor
+from ..packed import PackedTensor, kernel_matrix
 from .lazy import LazyWeight, Source, dense, linear
 from .threads import kernel_threads, share_torch_threads
 
@@ -18,7 +17,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def as_floats(tensor: Tensor) -> Array:
-    """Give contiguous float32 for the kernels. Asking first would cost as much as the view."""
+    """Return contiguous float32 for the kernels. Asking first would cost as much as the view."""
     try:
         values = tensor.numpy()
         if values.dtype is _FLOAT32 and values.flags.c_contiguous:

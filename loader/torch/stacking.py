@@ -25,7 +25,7 @@ except ImportError as error:
 def roles_by_parameter(
     skeleton: Any, first_names: Mapping[str, tuple[str, bool]]
 ) -> dict[str, list[str]]:
-    """Give the roles that make each parameter, in the order of its rows.
+    """Return the roles that make each parameter, in the order of its rows.
 
     `first_names` has, for each role, its first tensor's name and whether that holds all experts.
     """

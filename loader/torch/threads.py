@@ -57,7 +57,7 @@ def share_torch_threads() -> None:
 
 
 def kernel_threads() -> int:
-    """Give the threads for the next kernel. This runs hundreds of times a token.
+    """Return the threads for the next kernel. This runs hundreds of times a token.
 
     While the team rests, because a busy host made it late, torch's operations would stall on it
     just as the kernels did. So within a model's call they keep to the calling thread.

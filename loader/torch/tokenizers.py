@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...format.atomic import stays_inside
 from ...format.container import StrPath, map_container
 from ...format.errors import FormatError
-from ...format.filenames import stays_inside
 from ...models.tokenizers.from_gguf import has_gguf_tokenizer, tokenizer_assets
 from ...models.tokenizers.from_meta import with_hugging_face_tokenizer
 from ..model import Model
@@ -27,7 +27,7 @@ _CONFIGS = {"config.json", "tokenizer_config.json"}
 
 
 def load_tokenizer(path: StrPath) -> "PreTrainedTokenizerBase":
-    """Give the transformers tokenizer that was embedded in a file when it was converted."""
+    """Return the transformers tokenizer that was embedded in a file when it was converted."""
     import transformers  # takes seconds
 
     from . import settings
@@ -62,7 +62,7 @@ def _open_assets(path: StrPath) -> Model:
 
 
 def _tokenizer_assets(file: Model) -> dict[str, bytes]:
-    """Give the files for transformers: data only, under names that stay in their folder."""
+    """Return the files for transformers: data only, under names that stay in their folder."""
     names = (name for name in file.assets if _DATA.fullmatch(name) and stays_inside(name))
     assets = {name: file.assets[name] for name in names}
     if not _has_vocabulary(file):

@@ -105,7 +105,7 @@ def _moved(name: str, tensor: Tensor, move: Move, dtype: torch.dtype) -> Tensor:
 
 
 def keep_half_floats(weights: Mapping[str, Tensor], skeleton: Any) -> dict[str, Tensor]:
-    """Give stand-ins for the 16-bit matrices that transformers would widen in private memory."""
+    """Return stand-ins for the 16-bit matrices that transformers would widen in private memory."""
     stand_ins: dict[int, Tensor] = {}  # by identity, so that tied names stay tied
     heads = set(skeleton.all_tied_weights_keys.values())  # embeddings that are multiplied by
     for name, module in skeleton.named_modules():

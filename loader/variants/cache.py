@@ -8,22 +8,21 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
-from ...format.access import Access
-from ...format.atomic import remove_debris
+from ...format.atomic import Access, kept_from_children, remove_debris
 from ...format.checked import cache_folder, prune_records
 from ...format.container import StrPath
 from ...format.errors import FormatError
+from ...format.inputs import parse_size
 from ...format.validation import check_data
 from ...native import system
-from ..memory.file_bytes import MappedFile
-from ..memory.prefetch import check_whole
-from ..memory.sizes import parse_size
-from ..views import VariantTensors
-from . import locks
+from ..file_bytes import MappedFile
+from ..model import VariantTensors
+from ..prefetch import check_whole
 from .variant import Variant
 
 Opened = tuple[MappedFile, VariantTensors]
@@ -34,6 +33,12 @@ _VARIANT_SUFFIX, _LOCK_SUFFIX = ".variant", ".lock"
 # Nothing else in the folder is ever removed: the user may have pointed us at any folder.
 _OUR_NAME = r"([0-9a-f]{32}-\w+-v[0-9]+(?:-\w+)*)\.(?:variant|lock)"
 _OTHER_READERS = stat.S_IRGRP | stat.S_IROTH
+
+_POLL_SECONDS = 0.02
+_USE_RESOLUTION_SECONDS = 60  # spares a crowd of workers a write each
+# A builder that takes longer than this, at a slow network mount's rate, is taken to be stuck.
+_PATIENCE_SECONDS, _SLOWEST_BYTES_A_SECOND = 30, 5e6
+_READ_AND_WRITE = 0o666
 
 
 class Cached(NamedTuple):
@@ -96,7 +101,7 @@ class Cache:
                 errno.EFBIG, f"{size:,} bytes exceed LLAMA_CONVERT_CACHE_SIZE ({limit:,})"
             )
         os.makedirs(self._usable_folder(), exist_ok=True)
-        with locks.turn_to_build(self._lock(key), self.path(key), size):
+        with turn_to_build(self._lock(key), self.path(key), size):
             if opened := attempt():
                 return opened
             self.prune(limit - size)
@@ -106,7 +111,7 @@ class Cache:
         raise OSError(errno.EIO, "the variant could not be read back")
 
     def own_key(self, key: str) -> str:
-        """Give `key`, or one for this user alone if that entry is private to another."""
+        """Return `key`, or one for this user alone if that entry is private to another."""
         path = self.path(key)
         if not os.access(path, os.R_OK) and os.path.exists(path) and hasattr(os, "getuid"):
             return f"{key}-user{os.getuid()}"
@@ -116,7 +121,7 @@ class Cache:
         return os.path.join(self._usable_folder(), key + _VARIANT_SUFFIX)
 
     def note_use(self, key: str) -> None:
-        locks.note_use(self._lock(key))
+        note_use(self._lock(key))
 
     def contents(self) -> list[Cached]:
         """List the variants, the most recently used first."""
@@ -125,7 +130,7 @@ class Cache:
             path = self.path(key)
             with suppress(OSError):  # only its lock is there
                 status = os.stat(path)
-                last_used = max(status.st_mtime, locks.last_use(self._lock(key)))
+                last_used = max(status.st_mtime, last_use(self._lock(key)))
                 found.append(Cached(key, path, status.st_size, last_used))
         return sorted(found, key=lambda cached: cached.last_used, reverse=True)
 
@@ -163,7 +168,7 @@ class Cache:
     def _remove_if_idle(self, key: str) -> bool:
         present = list(filter(os.path.exists, (self.path(key), self._lock(key))))
         try:
-            if any(map(locks.is_in_use, present)):
+            if any(map(is_in_use, present)):
                 return False
             for path in present:
                 os.unlink(path)
@@ -175,3 +180,70 @@ class Cache:
 def has_more_readers(entry: MappedFile, allowed: Access) -> bool:
     """Return whether an entry's source was made more private after the entry was built."""
     return bool(os.fstat(entry.fd).st_mode & ~allowed.mode & _OTHER_READERS)
+
+
+def last_use(lock: str) -> float:
+    try:
+        return os.stat(lock).st_mtime
+    except OSError:
+        return 0
+
+
+def note_use(lock: str) -> None:
+    if time.time() - last_use(lock) > _USE_RESOLUTION_SECONDS:
+        with suppress(OSError):  # a read-only cache still serves what it has
+            os.close(_open(lock))
+            os.utime(lock)
+
+
+def is_in_use(path: str) -> bool:
+    """Whether a builder or a reader holds a lock on a file."""
+    fd = system.open_read(path)
+    try:
+        return system.is_locked(fd)
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def turn_to_build(lock: str, entry: str, size: int) -> Iterator[None]:
+    """Wait until nobody else is building `entry`, and keep others waiting."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS + size / _SLOWEST_BYTES_A_SECOND
+    with ExitStack() as stack:
+        with suppress(OSError):  # locks only save work, so go on without
+            fd = _open(lock)
+            stack.enter_context(kept_from_children(fd))
+            # A builder may have overtaken one that is stuck, so watch for the result too.
+            before, published = _identity(entry), False
+            while system.try_lock(fd) is False and not published:
+                published = _identity(entry) != before or time.monotonic() > deadline
+                time.sleep(_POLL_SECONDS)
+        yield
+
+
+def _open(lock: str) -> int:
+    with suppress(FileExistsError):
+        return _create(lock)
+    try:
+        return system.open_write(lock, create=False)
+    except PermissionError:  # made before the folder was shared
+        if is_in_use(lock):
+            raise
+        os.unlink(lock)
+        return _create(lock)
+
+
+def _create(lock: str) -> int:
+    """Make a lock file that anyone who may write its folder can take."""
+    folder = Access.of(os.path.dirname(lock))
+    fd = system.open_write(lock, create=True)
+    folder._replace(mode=folder.mode & _READ_AND_WRITE).apply(fd)
+    return fd
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns

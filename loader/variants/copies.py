@@ -13,26 +13,23 @@ import numpy as np
 import xxhash
 
 from ... import native
-from ...format.access import Access
-from ...format.atomic import move_into_place, publishing, scratch_folder
+from ...format.atomic import Access, move_into_place, publishing, scratch_folder
 from ...format.container import StrPath
 from ...format.dtypes import BF16, Array
 from ...format.errors import FormatError, printable
 from ...format.experts import mark_experts
-from ...format.gguf.codes import MAGIC
-from ...format.gguf.header import PART_NAME, Header, Placed, all_parts, read_header
+from ...format.gguf import MAGIC, PART_NAME, Header, Placed, all_parts, read_header
+from ...format.index import Entry
 from ...format.inputs import InputFile
 from ...format.parallel import run_jobs
-from ...format.pieces import Digests, as_planes
+from ...format.pieces import Digests, FileSink, as_planes, job_sink, write_piece
 from ...format.placement import FilePlan
-from ...format.records import Entry
-from ...format.sinks import FileSink, job_sink, write_piece
 from ...format.specs import TensorSpec
 from ...format.validation import check_attachments
 from ...native import system
-from ..memory.file_bytes import MappedFile
-from ..memory.prefetch import check_whole
+from ..file_bytes import MappedFile
 from ..packed import dequantize_blocks
+from ..prefetch import check_whole
 from .cache import Cache, has_more_readers
 
 _VERSION = 2  # of the copy; raising it retires every one

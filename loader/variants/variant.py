@@ -1,7 +1,7 @@
 """A variant: a file of our format that holds a model's quantised tensors in a CPU's order."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress, repeat
 from typing import NamedTuple
@@ -10,19 +10,35 @@ import numpy as np
 
 from ...format.atomic import publishing
 from ...format.container import Container, StrPath
-from ...format.dtypes import Array
+from ...format.dtypes import U8, Array
 from ...format.errors import FormatError
 from ...format.header import VARIANT
-from ...format.layouts import KERNEL_FORM_VERSION, LAYOUT_VERSION, ROW_MAJOR
 from ...format.parallel import batched, run_jobs
-from ...format.pieces import Digests, Planes, retile
+from ...format.pieces import (
+    BufferSink,
+    Digests,
+    FileSink,
+    Planes,
+    Sink,
+    job_sink,
+    retile,
+    retile_blocks,
+    write_piece,
+)
 from ...format.placement import FilePlan
-from ...format.sinks import BufferSink, FileSink, Sink, job_sink, write_piece
-from ...format.specs import PAGE, TensorSpec, round_up
+from ...format.specs import (
+    KERNEL_FORM_VERSION,
+    LAYOUT_VERSION,
+    PAGE,
+    PIECE_BYTES,
+    ROW_GROUP,
+    ROW_MAJOR,
+    TensorSpec,
+    round_up,
+)
 from ...native import system
-from ..memory.file_bytes import FileBytes
-from ..views import VariantTensors
-from .kernel_form import kernel_form_pieces, spec_in_variant
+from ..file_bytes import FileBytes
+from ..model import VariantTensors
 
 
 class _Step(NamedTuple):
@@ -34,7 +50,7 @@ class _Step(NamedTuple):
     pieces: range
 
     def piece_bytes(self) -> int:
-        """Give the size of a full piece's larger plane."""
+        """Return the size of a full piece's larger plane."""
         return min(self.spec.units, self.spec.piece_units) * self.spec.unit_bytes
 
     def size(self) -> int:
@@ -144,7 +160,7 @@ class Variant:
                 yield _Step(number, spec, offset, range(first, first + count))
 
     def _read(self, step: _Step, scratch: Planes) -> Iterator[Planes]:
-        """Give what `write_piece` takes for each of a step's pieces."""
+        """Return what `write_piece` takes for each of a step's pieces."""
         spec = self._source.container.index.spec(step.number)
         if not spec.has_kernel_form:
             return (self._read_row_major(step.number, piece, scratch) for piece in step.pieces)
@@ -167,3 +183,34 @@ class Variant:
         if source.checks:
             source.checks.note(number, piece_number, planes)
         return planes
+
+
+def spec_in_variant(spec: TensorSpec, layout: str) -> TensorSpec:
+    """Describe a tensor of the model as the variant for `layout` stores it."""
+    if not spec.has_kernel_form:
+        return spec.in_layout(layout)
+    return TensorSpec(U8, (*spec.shape[:-1], spec.block_row_bytes), stacked=spec.stacked)
+
+
+def kernel_form_pieces(spec: TensorSpec, layout: str, blocks: Iterable[Array]) -> Iterator[Array]:
+    """Turn the pieces of a slab of blocks into its kernel form's, each valid until the next.
+
+    The pieces of neither end where a group of rows does, so what is left over waits for more.
+    """
+    tiling, group = spec.for_kernels(layout).tiling, ROW_GROUP * spec.block_row_bytes
+    room = min(spec.slab_bytes, 2 * PIECE_BYTES + group)
+    # Not malloc's, which would keep the memory in this worker for good.
+    pending = np.frombuffer(system.allocate(room), np.uint8)
+    tiled = filled = 0  # bytes of `pending`
+    for piece in blocks:
+        pending[filled : filled + piece.size] = piece
+        filled += piece.size
+        retile_blocks(spec, pending[tiled : filled - (filled - tiled) % group], ROW_MAJOR, tiling)
+        tiled = filled - (filled - tiled) % group
+        sent = tiled - tiled % PIECE_BYTES
+        for start in range(0, sent, PIECE_BYTES):
+            yield pending[start : start + PIECE_BYTES]
+        pending[: filled - sent] = pending[sent:filled]
+        tiled, filled = tiled - sent, filled - sent
+    for start in range(0, filled, PIECE_BYTES):
+        yield pending[start : min(start + PIECE_BYTES, filled)]

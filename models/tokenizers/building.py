@@ -36,7 +36,7 @@ def tokenizer_files(vocabulary: Vocabulary, *, max_length: int | None = None) ->
 
 
 def named_tokens(vocabulary: Vocabulary) -> dict[str, str]:
-    """Give the texts of `bos_token` and the like, by transformers' names for them."""
+    """Return the texts of `bos_token` and the like, by transformers' names for them."""
     ids = {role: n for role, n in vocabulary.special.items() if role not in ("eot", "eom")}
     if vocabulary.algorithm is Algorithm.WORDPIECE and "bos" in ids:
         ids["cls"] = ids["bos"]
@@ -76,7 +76,7 @@ def _model_ids(vocabulary: Vocabulary, added: set[int]) -> dict[str, int]:
 
 
 def _unknown(vocabulary: Vocabulary) -> int | None:
-    """Give the id that the model falls back on. Byte-level BPE never needs one."""
+    """Return the id that the model falls back on. Byte-level BPE never needs one."""
     is_needed = vocabulary.algorithm is not Algorithm.BYTE_LEVEL
     return vocabulary.special.get("unk") if is_needed else None
 

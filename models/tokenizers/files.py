@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...format.lazy import cached_property
-from ..jsonfiles import parse_json_object
+from ..values import parse_json_object
 from .vocabulary import Json, UnsupportedTokenizerError, well_formed
 
 TEMPLATE_FILE = "chat_template.jinja"
@@ -101,25 +101,25 @@ class TokenizerFiles:
         return self.json("generation_config.json")
 
     def named_tokens(self) -> dict[str, str]:
-        """Give the texts of `bos_token`, `eos_token` and the like, by those names."""
+        """Return the texts of `bos_token`, `eos_token` and the like, by those names."""
         extra = self.options.get("extra_special_tokens")
         named = self.options | (extra if isinstance(extra, dict) else {})
         texts = {key: token_text(value) for key, value in named.items() if key.endswith("_token")}
         return {key: text for key, text in texts.items() if isinstance(text, str)}
 
     def listed_tokens(self) -> list[str]:
-        """Give the texts of the special tokens that have no name."""
+        """Return the texts of the special tokens that have no name."""
         lists = (self.options.get(f"{kind}_special_tokens") for kind in ("additional", "extra"))
         return [token_text(token) for found in lists if isinstance(found, list) for token in found]
 
     def configured_tokens(self) -> dict[int, Json]:
-        """Give the added tokens that are listed outside tokenizer.json. The newer list wins."""
+        """Return the added tokens that are listed outside tokenizer.json. The newer list wins."""
         older = {int(n): {"content": text} for text, n in self.json("added_tokens.json").items()}
         newer = self.options.get("added_tokens_decoder") or {}
         return older | {int(number): token for number, token in newer.items()}
 
     def chat_templates(self) -> dict[str, str]:
-        """Give each template by its name. Files overrule the options."""
+        """Return each template by its name. Files overrule the options."""
         with well_formed("its chat template"):
             names = {m[1]: m[0] for m in map(_NAMED_TEMPLATE.fullmatch, self.assets) if m}
             names[DEFAULT_TEMPLATE] = TEMPLATE_FILE

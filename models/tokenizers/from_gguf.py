@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...format.filenames import stays_inside
-from ..jsonfiles import parse_json_object
+from ...format.atomic import stays_inside
+from ..values import parse_json_object
 from . import gguf_keys as keys
 from .building import named_tokens, tokenizer_files
 from .files import DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATES_FOLDER
@@ -46,7 +46,7 @@ def has_gguf_tokenizer(metadata: Mapping[str, Any]) -> bool:
 def tokenizer_assets(
     metadata: Mapping[str, Any], label: object
 ) -> tuple[dict[str, bytes], list[str]]:
-    """Give the files that transformers reads, and notices of what had to be assumed."""
+    """Return the files that transformers reads, and notices of what had to be assumed."""
     with blamed_on(label), well_formed(_WHAT):
         vocabulary = gguf_vocabulary(metadata)
         length = metadata.get(f"{metadata.get('general.architecture')}.context_length")
@@ -76,7 +76,7 @@ def gguf_chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 
 def special_token_ids(metadata: Mapping[str, Any]) -> Json:
-    """Give the ids for config.json and generation_config.json, with every stop token."""
+    """Return the ids for config.json and generation_config.json, with every stop token."""
     if not isinstance(metadata.get(f"{keys.PREFIX}tokens"), list):
         return {}
     own = _own_keys(metadata)

@@ -1,18 +1,40 @@
 """Any model's tokenizer as the tokenizers library runs it, without transformers."""
 
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from ...format.lazy import cached_property, once_property
-from . import building, from_gguf, shortcuts
+from . import building, from_gguf
+from . import gguf_keys as keys
+from .building import build_tokenizer
 from .files import DEFAULT_TEMPLATE, GUARDS_CHATS, TokenizerFiles, has_vocabulary, stated_ids
+from .from_gguf import gguf_vocabulary
 from .reading import read_vocabulary
-from .vocabulary import MATCHING_RULES, Vocabulary, blamed_on, stop_tokens, well_formed
+from .vocabulary import (
+    ADDED_KINDS,
+    CONTROL,
+    MATCHING_RULES,
+    UNKNOWN,
+    Algorithm,
+    Vocabulary,
+    blamed_on,
+    spell_bytes,
+    stop_tokens,
+    well_formed,
+)
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
+
+_LONGEST_TEXT = 2000  # characters; searching a longer text for every token would save little
+_TOKENS, _KINDS = f"{keys.PREFIX}tokens", f"{keys.PREFIX}token_type"
 
 
 class ModelTokenizer:
@@ -31,14 +53,14 @@ class ModelTokenizer:
         has_files = has_vocabulary(assets)
         self._is_gguf = not has_files and from_gguf.has_gguf_tokenizer(metadata)
         self.exists = has_files or self._is_gguf or "ggml.tokens" in metadata
-        self._has_shortcuts = self._is_gguf and shortcuts.apply_to(metadata) and not lowercases
+        self._has_shortcuts = self._is_gguf and apply_to(metadata) and not lowercases
         self._first: tuple[str, Tokenizer] | None = None
 
     def tokenizer_for(self, text: str) -> Tokenizer:
         """A process that meets only one short text need not wait for the whole tokenizer."""
-        if self._has_shortcuts and self._first is None and shortcuts.suit(text):
+        if self._has_shortcuts and self._first is None and suit(text):
             with blamed_on(self.files.label), well_formed("its tokenizer"):
-                self._first = text, shortcuts.tokenizer_for(text, self._metadata)
+                self._first = text, tokenizer_for(text, self._metadata)
         first = self._first
         return first[1] if first and first[0] == text else self.tokenizer
 
@@ -64,11 +86,11 @@ class ModelTokenizer:
         if not self._has_shortcuts:
             return str(self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
         with blamed_on(self.files.label), well_formed("its tokenizer"):
-            return shortcuts.decode(ids, self._metadata, skip_special_tokens=skip_special_tokens)
+            return decode(ids, self._metadata, skip_special_tokens=skip_special_tokens)
 
     def _added_text(self, number: int) -> str | None:
         if self._has_shortcuts:
-            return shortcuts.added_text(number, self._metadata)
+            return added_text(number, self._metadata)
         return self._added[number].content if number in self._added else None
 
     @cached_property
@@ -166,3 +188,40 @@ class ModelTokenizer:
     def chat_templates(self) -> dict[str, str]:
         with blamed_on(self.files.label):
             return from_gguf.gguf_chat_templates(self._metadata) | self.files.chat_templates()
+
+
+def apply_to(metadata: Mapping[str, Any]) -> bool:
+    return metadata.get(f"{keys.PREFIX}model") == Algorithm.BYTE_LEVEL.value and _KINDS in metadata
+
+
+def suit(text: str) -> bool:
+    return len(text) <= _LONGEST_TEXT and unicodedata.is_normalized("NFC", text)
+
+
+def tokenizer_for(text: str, metadata: Mapping[str, Any]) -> "Tokenizer":
+    """Return a tokenizer that is right for this one text."""
+    vocabulary = gguf_vocabulary(metadata, spell_bytes(text.encode()))
+    # Looking the merges up is faster than taking each of them apart.
+    splits = {f"{t[:at]} {t[at:]}" for t in vocabulary.ids() for at in range(1, len(t))}
+    vocabulary.merges = list(filter(splits.__contains__, vocabulary.merges))
+    return build_tokenizer(vocabulary, is_excerpt=True)
+
+
+def decode(ids: Iterable[int], metadata: Mapping[str, Any], *, skip_special_tokens: bool) -> str:
+    from tokenizers.decoders import ByteLevel
+
+    texts, kinds = metadata[_TOKENS], metadata[_KINDS]
+    skipped = (CONTROL, UNKNOWN) if skip_special_tokens else ()
+    shown = (
+        texts[number].encode(errors="replace").decode()  # a token may not be UTF-8
+        for number in ids
+        if number < len(texts)
+        and texts[number] != keys.padding_text(number)
+        and kinds[number] not in skipped
+    )
+    return str(ByteLevel().decode(list(shown)))
+
+
+def added_text(number: int, metadata: Mapping[str, Any]) -> str | None:
+    is_added = number < len(metadata[_KINDS]) and metadata[_KINDS][number] in ADDED_KINDS
+    return metadata[_TOKENS][number].encode(errors="replace").decode() if is_added else None

@@ -132,7 +132,7 @@ APPROXIMATIONS = {
 
 
 def usual_name(name: str) -> str | None:
-    """Give the table's name for any of llama.cpp's names."""
+    """Return the table's name for any of llama.cpp's names."""
     found = (key for key, entry in PRE_TOKENIZERS.items() if name in (key, *entry.aliases.split()))
     return next(found, None)
 

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...format.errors import printable
-from ...format.wording import listed
+from ...format.errors import listed, printable
 from . import gguf_keys as keys
 from .building import named_tokens
 from .files import DEFAULT_TEMPLATE, GUARDS_CHATS, TokenizerFiles

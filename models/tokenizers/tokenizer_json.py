@@ -108,7 +108,7 @@ def _ordinary_tokens(pipeline: Json) -> Iterator[str]:
 def _piece_counts(
     texts: Iterable[str], ids: dict[str, int], merges: Merges
 ) -> Iterator[tuple[str, int]]:
-    """Give each text with the number of tokens that the merges leave of it."""
+    """Return each text with the number of tokens that the merges leave of it."""
     from tokenizers.models import BPE
 
     model = BPE(ids, merges)
@@ -153,7 +153,7 @@ def _pre_tokenizer_name(steps: list[Json], whole_words: bool) -> str:
 
 
 def _pattern(step: Json) -> str:
-    """Give the pattern whose matches this step cuts out, or else text that is in no table."""
+    """Return the pattern whose matches this step cuts out, or else text that is in no table."""
     if step["type"] == "Digits":
         return pre_tokenizers.DIGIT + "+" * (not step["individual_digits"])
     if step["type"] == "Split":
@@ -263,7 +263,7 @@ def wordpiece_vocabulary(ids: dict[str, int], settings: Json) -> Vocabulary:
 
 
 def surrounding_ids(pipeline: Json) -> tuple[list[int], list[int]]:
-    """Give the token, if any, that is put before a text, and that which is put after it."""
+    """Return the token, if any, that is put before a text, and that which is put after it."""
     before: list[int] = []
     after: list[int] = []
     for step in _steps(pipeline, "post_processor"):

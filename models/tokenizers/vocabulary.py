@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...format.errors import FormatError
-from ..malformed import raising_if_malformed
+from ..values import raising_if_malformed
 
 Json = dict[str, Any]
 
@@ -117,7 +117,7 @@ def spell_bytes(content: bytes) -> str:
 
 
 def splits(token: str, ids: Mapping[str, int]) -> Iterator[tuple[str, str]]:
-    """Give every way to make a token out of two others."""
+    """Return every way to make a token out of two others."""
     if len(token) > _MAX_TOKEN_LENGTH:
         raise UnsupportedTokenizerError(
             f"a token is over the limit of {_MAX_TOKEN_LENGTH} characters"

@@ -1,6 +1,7 @@
-"""Buffers as the operating system's calls want them."""
+"""What the systems share: buffers as their calls want them, and counting extents."""
 
 import mmap
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +22,16 @@ def address_of(view: memoryview) -> int:
 
 
 def whole_pages(view: memoryview) -> tuple[int, int]:
-    """Give the address and size of the pages that `view` touches."""
+    """Return the address and size of the pages that `view` touches."""
     address = address_of(view)
     lead = address % mmap.PAGESIZE
     return address - lead, lead + view.nbytes
+
+
+def count_fragments(extents: Iterable[tuple[int, int]]) -> int:
+    """Count (start on disk, length) extents, taking those that adjoin as one."""
+    count, end = 0, None
+    for start, length in extents:
+        count += start != end
+        end = start + length
+    return count

@@ -4,15 +4,16 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import math
 import mmap
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from . import posix
-from .extents import count_fragments
-from .linux_limits import available_memory, cpu_quota
-from .linux_residency import is_cached
+from .buffers import count_fragments
 from .posix import (
     CHARGES_COPY_ON_WRITE,
     POPULATE_COPIES,
@@ -67,6 +68,25 @@ _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 _EXTENTS_A_CALL = 512
 _LOCKED_BYTE = 1 << 62  # beyond any data, because SMB mounts enforce locks on reads and writes
+
+# By cgroup version: the files that hold a limit, and the lines of memory.stat that count what
+# cannot be reclaimed. Shared memory is such, although the kernel counts it as page cache.
+_MEMORY_LIMITS = {1: ("memory.limit_in_bytes",), 2: ("memory.max", "memory.high")}
+_MEMORY_IN_USE = {1: ("total_rss", "total_shmem"), 2: ("anon", "shmem")}
+# Together these hold the CPU time allowed in each period, then the period.
+_CPU_QUOTA = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
+_MEMINFO_UNIT = 1024
+# A container sees only some levels of the tree, and a level without a limit says "max".
+_NO_LIMIT = (OSError, ValueError)
+
+_RWF_NOWAIT = 8
+_TMPFS_MAGIC = 0x01021994
+_STATFS_WORDS = 32  # more than struct statfs has; the first is the filesystem's type
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_PAST_THE_END = 1 << 30  # further than any huge page that holds a file's last byte
+
+_PROBED_BYTE = ctypes.c_char()  # never looked at, so threads can share it
+_PROBE = (ctypes.c_size_t * 2)(ctypes.addressof(_PROBED_BYTE), 1)  # a struct iovec
 
 
 def has_access_list(path: StrPath) -> bool:
@@ -175,3 +195,82 @@ def lock_memory(view: memoryview) -> None:
         posix.lock_memory(view)
     else:
         bytes(view[:: mmap.PAGESIZE])  # reads each page, which locks it
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    try:
+        amounts = [int(_fields(root / "proc/meminfo")["MemAvailable:"]) * _MEMINFO_UNIT]
+    except (OSError, KeyError):
+        return posix.available_memory()
+    for version, folder in _cgroups(root, "memory"):
+        for name in _MEMORY_LIMITS[version]:
+            with suppress(*_NO_LIMIT):
+                limit, used = int((folder / name).read_text()), _fields(folder / "memory.stat")
+                amounts.append(limit - sum(int(used.get(n, 0)) for n in _MEMORY_IN_USE[version]))
+    return max(0, min(amounts))
+
+
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    cores = []
+    for version, folder in _cgroups(root, "cpu"):
+        with suppress(*_NO_LIMIT):
+            text = " ".join((folder / name).read_text() for name in _CPU_QUOTA[version])
+            allowed, period = map(int, text.split())
+            if allowed > 0:  # version 1 says -1 for no limit
+                cores.append(math.ceil(allowed / period))
+    return min(cores, default=None)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[int, Path]]:
+    """Return the version and folder of this process's group, and of each group above it."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text(errors="surrogateescape").splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, name = membership.split(":", 2)
+        # Version 2 has one tree. Version 1 mounts one for each list, such as "cpu,cpuacct".
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            for mount in {controllers, controllers and controller}:
+                for level in (group, *group.parents):
+                    yield 1 if controllers else 2, root / "sys/fs/cgroup" / mount / level
+
+
+def _fields(path: Path) -> dict[str, str]:
+    return dict(line.split()[:2] for line in path.read_text().splitlines())
+
+
+def is_cached(fd: int, offset: int) -> bool | None:
+    if read := getattr(posix.libc(), "preadv2", None):  # musl has it only from 1.2.5
+        count = read(fd, _PROBE, 1, ctypes.c_int64(offset), _RWF_NOWAIT)
+        if count >= 0 or ctypes.get_errno() == errno.EAGAIN:
+            return bool(count == 1)
+    # overlayfs and tmpfs refuse such a read.
+    if _is_on_tmpfs(fd):
+        return True
+    # To a caller that neither owns the file nor may write it, mincore calls every page resident,
+    # even one that does not exist.
+    is_resident = _in_core(fd, offset)
+    return (
+        None if is_resident and _in_core(fd, os.fstat(fd).st_size + _PAST_THE_END) else is_resident
+    )
+
+
+def _is_on_tmpfs(fd: int) -> bool:
+    status = (ctypes.c_long * _STATFS_WORDS)()
+    return not posix.libc().fstatfs(fd, status) and status[0] == _TMPFS_MAGIC
+
+
+def _in_core(fd: int, offset: int) -> bool:
+    libc, size = posix.libc(), ctypes.c_size_t(mmap.PAGESIZE)
+    libc.mmap.restype = ctypes.c_void_p  # Python's mmap refuses to map past the end
+    start = ctypes.c_int64(offset - offset % mmap.PAGESIZE)
+    address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, start)
+    if address == _MAP_FAILED:
+        return False
+    page, flags = ctypes.c_void_p(address), ctypes.c_ubyte()
+    try:
+        return not libc.mincore(page, size, ctypes.byref(flags)) and bool(flags.value & 1)
+    finally:
+        libc.munmap(page, size)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from . import posix
-from .extents import count_fragments
+from .buffers import count_fragments
 from .posix import (
     CHARGES_COPY_ON_WRITE,
     StrPath,

@@ -25,7 +25,7 @@ def libc() -> ctypes.CDLL:
 
 
 def call_on_pages(function: str, view: memoryview, *arguments: int) -> int:
-    """Give the errno, or 0, of a libc call. Unlike mmap's own methods, it releases the GIL."""
+    """Return the errno, or 0, of a libc call. Unlike mmap's own methods, it releases the GIL."""
     address, size = whole_pages(view)
     failed = getattr(libc(), function)(ctypes.c_void_p(address), ctypes.c_size_t(size), *arguments)
     return ctypes.get_errno() if failed else 0

@@ -13,8 +13,7 @@ from collections.abc import Iterator
 from ctypes.wintypes import DWORD
 
 from . import win32
-from .buffers import address_of, whole_pages
-from .extents import count_fragments
+from .buffers import address_of, count_fragments, whole_pages
 from .windows_paths import long_path
 
 assert sys.platform == "win32"  # tells type checkers on other systems to skip the rest

@@ -1,4 +1,4 @@
-"""Windows' form for paths of any length. This module makes no system call."""
+"""Windows' spelling of paths of any length. This module makes no system call."""
 
 import ntpath
 import os

@@ -16,7 +16,7 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
-    """Give a function that compiles c/example.c or report.c, or skips without the compiler."""
+    """Return a function that compiles c/example.c or report.c, or skips without the compiler."""
 
     def run(source, *flags, compiler=None):
         compiler = compiler or next(filter(shutil.which, ["cc", "gcc", "clang"]), "cc")
@@ -60,7 +60,7 @@ def report_program(build, sanitized):
 
 @pytest.fixture
 def c_reader(report_program, statuses):
-    """Give a function from a file's bytes to report.c's findings, with statuses by name."""
+    """Return a function from a file's bytes to report.c's findings, with statuses by name."""
     # The reader allocates nothing, and looking for leaks fails under a debugger or an emulator.
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -23,7 +23,7 @@ MUTANTS_A_FILE = 700
 
 
 def python_contents(container):
-    """Give what report.c prints of a file, as the Python reader sees it."""
+    """Return what report.c prints of a file, as the Python reader sees it."""
     header, index = container.header, container.index
     records = []
     for number, name in enumerate(index.names):
@@ -54,7 +54,7 @@ def c_contents(found):
 
 
 def check_agreement(c_reader, data):
-    """Give the C reader's status, having held it against the Python reader."""
+    """Return the C reader's status, having held it against the Python reader."""
     found = c_reader(data)
     try:
         container = Container(data, "file", exact=True)
@@ -177,7 +177,7 @@ def test_utf8(c_reader):
 
 
 def numeric_fields(data):
-    """Give (offset, bytes) of the numbers in the header, the records and the forms."""
+    """Return (offset, bytes) of the numbers in the header, the records and the forms."""
     _, records, specs, _, _ = split_index(data)
     header = [
         (8, 4),

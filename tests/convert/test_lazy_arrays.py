@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llama_convert.convert.arrays.inputs import Reader
 from llama_convert.convert.arrays.lazy import Concatenated, Transposed
+from llama_convert.convert.arrays.reader import Reader
 from llama_convert.convert.arrays.strided import strided
 from llama_convert.format.inputs import InputFile
 

@@ -89,7 +89,7 @@ def test_a_dry_run_gives_the_exact_size_and_reads_no_tensor(
     source, tmp_path, monkeypatch, name, dtype
 ):
     with monkeypatch.context() as patch:
-        patch.delattr("llama_convert.convert.arrays.inputs.Reader._opened")
+        patch.delattr("llama_convert.convert.arrays.reader.Reader._opened")
         planned = convert(source, tmp_path / name, dtype=dtype, dry_run=True)
     assert not list(tmp_path.iterdir())
     done = convert(source, tmp_path / name, dtype=dtype)

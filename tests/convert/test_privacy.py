@@ -10,8 +10,7 @@ import tempfile
 import numpy as np
 import pytest
 
-from llama_convert.convert import convert
-from llama_convert.convert.calibration import calibration
+from llama_convert.convert import calibration, convert
 from llama_convert.convert.running.pipeline import Pipeline
 from llama_convert.loader import load, save_state
 from llama_convert.loader.torch import load_model, save_generation

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from llama_convert.format.filenames import stays_inside
+from llama_convert.format.atomic import stays_inside
 
 ESCAPING = [
     "",

@@ -22,7 +22,7 @@ def path(tmp_path):
 
 
 def refusal(path):
-    """Give validate's message without keeping the error, whose frames hold the file's mapping."""
+    """Return validate's message without keeping the error, whose frames hold the file's mapping."""
     try:
         validate(path)
     except FormatError as error:

@@ -9,8 +9,8 @@ import pytest
 
 from llama_convert.format import FormatError, save, validate
 from llama_convert.format.container import map_container
+from llama_convert.format.inputs import parse_size
 from llama_convert.loader import load
-from llama_convert.loader.memory.sizes import parse_size
 from llama_convert.loader.variants import variant as variant_module
 from llama_convert.loader.variants.cache import Cache
 from llama_convert.native import system
@@ -37,7 +37,7 @@ def variants(folder):
 
 
 def cached(path, age=0):
-    """Give the model's variant, last used `age` hours ago."""
+    """Return the model's variant, last used `age` hours ago."""
     with load(path, "avx2") as model:
         key = model.content_id
     (variant,) = (entry.path for entry in Cache().contents() if entry.key.startswith(key))

@@ -18,7 +18,7 @@ from llama_convert.convert import convert
 from llama_convert.format.atomic import publishing
 from llama_convert.loader import load, matmul
 from llama_convert.loader.torch import load_model
-from llama_convert.loader.variants import locks
+from llama_convert.loader.variants import cache
 from support.forking import skip_unless_children_can_thread
 from support.packed_files import stored, write_model
 from support.tiny_models import tiny_llama
@@ -156,14 +156,14 @@ def test_during_products(path):
 def test_a_child_keeps_no_lock_on_a_file(tmp_path):
     """As a process pool's workers would, for as long as they outlive a killed conversion."""
     lock, (started, start), (ended, end) = str(tmp_path / "lock"), os.pipe(), os.pipe()
-    with locks.turn_to_build(lock, "absent", 0), publishing(tmp_path / "out", 1) as partial:
+    with cache.turn_to_build(lock, "absent", 0), publishing(tmp_path / "out", 1) as partial:
         os.link(partial.path, tmp_path / "partial")
         if not (child := os.fork()):
             os.write(start, b".")
             os._exit(len(os.read(ended, 1)))
         os.read(started, 1)
-        before = [locks.is_in_use(path) for path in (lock, tmp_path / "partial")]
-    after = [locks.is_in_use(path) for path in (lock, tmp_path / "partial")]
+        before = [cache.is_in_use(path) for path in (lock, tmp_path / "partial")]
+    after = [cache.is_in_use(path) for path in (lock, tmp_path / "partial")]
     os.write(end, b".")
     os.waitpid(child, 0)
     for fd in (started, start, ended, end):

@@ -13,7 +13,7 @@ import pytest
 from llama_convert import native
 from llama_convert.format import FormatError, save
 from llama_convert.format.container import map_container
-from llama_convert.format.layouts import LAYOUTS
+from llama_convert.format.specs import LAYOUTS
 from llama_convert.loader import load, matmul
 from llama_convert.loader.opening import Options, open_model
 from llama_convert.native import system

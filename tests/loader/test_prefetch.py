@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 
 from llama_convert.format import save
-from llama_convert.loader import load
-from llama_convert.loader.memory import prefetch
+from llama_convert.loader import load, prefetch
 from llama_convert.loader.opening import Options, open_model
 from llama_convert.native import system
 from support.packed_files import write_model

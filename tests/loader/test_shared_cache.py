@@ -8,7 +8,7 @@ import pytest
 
 from llama_convert.format.atomic import move_into_place, publishing
 from llama_convert.loader import load
-from llama_convert.loader.variants import locks
+from llama_convert.loader.variants import cache
 from llama_convert.loader.variants.cache import Cache
 from llama_convert.loader.variants.copies import cached_conversion
 from llama_convert.native import system
@@ -100,8 +100,8 @@ def test_a_second_user_locks_records_a_use_and_evicts(shared, older_lock):
     with acting_as(BOB):
         load(shared / "model.bin", "avx2").close()
         assert lock.stat().st_mtime > 0
-        with locks.turn_to_build(str(lock), "absent", 0):
-            assert locks.is_in_use(str(lock))
+        with cache.turn_to_build(str(lock), "absent", 0):
+            assert cache.is_in_use(str(lock))
         assert Cache().prune(0) == []
         running.close()
         assert len(Cache().prune(0)) == 1

@@ -13,7 +13,7 @@ import pytest
 
 from llama_convert.format import FormatError, validate
 from llama_convert.loader import load
-from llama_convert.loader.variants import cache, locks
+from llama_convert.loader.variants import cache
 from llama_convert.loader.variants.variant import Variant
 from llama_convert.native import system
 from support.packed_files import stored, write_model
@@ -104,7 +104,7 @@ def test_the_next_build_removes_a_killed_builders_debris(path, cache_folder, sta
 def test_a_stuck_builder_is_overtaken(path, expected, start_workers, monkeypatch):
     (builder,) = start_workers(1, "flush")
     builder.stdout.readline()
-    monkeypatch.setattr(locks, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("llama_convert.loader.variants.cache._PATIENCE_SECONDS", 0)
     assert stored(load(path, "avx2")) == expected
 
 

@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hidden(folder):
-    """Give a function from texts to each one's last hidden states."""
+    """Return a function from texts to each one's last hidden states."""
     model, tokenizer = pretrained(folder), AutoTokenizer.from_pretrained(folder)
 
     def of(texts, length=None):
@@ -48,7 +48,7 @@ def hidden(folder):
 
 @pytest.fixture
 def encoder_with(folder, tmp_path):
-    """Give a function that adds sentence-transformers' files to the model, and opens it."""
+    """Return a function that adds sentence-transformers' files to the model, and opens it."""
 
     def make(poolings=(MEAN,), after=(), **files):
         kinds = ["Transformer", "Pooling", *after]

@@ -78,7 +78,7 @@ def logits(path, ids):
 
 @pytest.fixture(scope="module", params=DECODERS)
 def family(request, tmp_path_factory):
-    """Give a model's folder, some tokens, and transformers' logits for them."""
+    """Return a model's folder, some tokens, and transformers' logits for them."""
     folder = tiny_family(tmp_path_factory.mktemp("family") / "model", request.param)
     return folder, tokens(40), expected(folder, tokens(40))
 

@@ -11,7 +11,7 @@ from .running import pretrained
 
 
 def save_adapter(base, folder, *, tokens=None, seed=1, dtype=torch.float32, **options):
-    """Give the base with the adapter attached. `tokens` is the size of a grown vocabulary."""
+    """Return the base with the adapter attached. `tokens` is the size of a grown vocabulary."""
     options = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | deepcopy(options)
     with torch.random.fork_rng(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about ties and saved embeddings

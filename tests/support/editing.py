@@ -10,7 +10,7 @@ _INDEX_AT, _INDEX_CHECKSUM, _HEADER_CHECKSUM = 256, slice(144, 160), slice(240, 
 
 
 def resign(data):
-    """Give the bytes with right checksums for whatever header and index they now hold."""
+    """Return the bytes with right checksums for whatever header and index they now hold."""
     data = bytearray(data)
     (index_size,) = struct.unpack_from("<Q", data, 80)
     data[_INDEX_CHECKSUM] = digest(data[_INDEX_AT : _INDEX_AT + index_size])

@@ -19,7 +19,7 @@ def value(layer, expert, base=0):
 
 
 def write_experts(path, base=0):
-    """Give each layer a stack and a tensor for each expert, so that an expert takes two reads."""
+    """Return each layer a stack and a tensor for each expert, so that an expert takes two reads."""
     tensors = {"embed": np.ones(5)}
     for layer in LAYERS:
         values = value(layer, np.arange(EXPERTS, dtype=np.float32), base)

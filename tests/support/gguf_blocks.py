@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from llama_convert.format.dtypes import DTYPES
-from llama_convert.format.layouts import ROW_MAJOR
 from llama_convert.format.pieces import retile_blocks
-from llama_convert.format.specs import TensorSpec
+from llama_convert.format.specs import ROW_MAJOR, TensorSpec
 from llama_convert.loader.packed import PackedTensor
 from support.reference import BLOCK, finish_product, quantize_activations
 
@@ -37,7 +36,7 @@ def six_bit_pairs(b):
 
 
 def decode(dtype, b):
-    """Give the values of (blocks, bytes), and the scales and offsets (or None) of their groups."""
+    """Return the values of (blocks, bytes), and their groups' scales and offsets (or None)."""
     halves = [b[:, at : at + 2].copy().view("<f2").astype(f32) for at in HALVES_AT.get(dtype, [0])]
     d, m = [*halves, None, None][:2]
     match dtype:
@@ -83,7 +82,7 @@ class Blocks:
     data: np.ndarray  # uint8 (outputs, row bytes)
 
     def groups(self):
-        """Give values (outputs, groups, group), and scales and offsets (outputs, groups)."""
+        """Return values (outputs, groups, group), and scales and offsets (outputs, groups)."""
         with np.errstate(all="ignore"):
             blocks = self.data.reshape(-1, DTYPES[self.dtype].block_bytes)
             values, scales, offsets = decode(self.dtype, blocks)
@@ -130,7 +129,7 @@ class Blocks:
 
 
 def random_blocks(dtype, outputs, inputs, seed=0):
-    """Give random bytes, but with scales of an ordinary size."""
+    """Return random bytes, but with scales of an ordinary size."""
     rng, stored = np.random.default_rng(seed), DTYPES[dtype]
     count = outputs * inputs // stored.block_elements
     blocks = rng.integers(256, size=(count, stored.block_bytes), dtype=np.uint8)

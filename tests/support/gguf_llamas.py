@@ -191,7 +191,7 @@ def legacy_file(path, kind="ggjt", version=3):
 
 
 def read_gguf(path):
-    """Give the values of the keys, and the tensors, as the gguf package reads them."""
+    """Return the values of the keys, and the tensors, as the gguf package reads them."""
     reader = gguf.GGUFReader(path)
     fields = {key: field.contents() for key, field in reader.fields.items()}
     return fields, {tensor.name: tensor for tensor in reader.tensors}

@@ -91,7 +91,7 @@ PACKED_TYPES = {
 
 
 def packed_tensors():
-    """Give them as (…, outputs, inputs). No tensor fills its last group of rows."""
+    """Return them as (…, outputs, inputs). No tensor fills its last group of rows."""
     tensors = {name: weights(name, (20, 96)) for name in ("q8_0", "q4_0")}
     tensors |= {name: weights(name, (20, 70), salt) for salt, name in enumerate(INTGEMM)}
     return tensors | {

@@ -37,7 +37,7 @@ def unpack(name, folder):
 
 
 def k_quant_blocks(name):
-    """Give a matrix of the Llama that came from GGUF, as (rows, bytes)."""
+    """Return a matrix of the Llama that came from GGUF, as (rows, bytes)."""
     dtype, rows = K_QUANTS[name]
     size, factors = _BLOCKS[dtype]
     blocks = ramp((rows, size), 251, list(K_QUANTS).index(name)).astype(np.uint8)

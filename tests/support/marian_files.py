@@ -69,7 +69,7 @@ def config(dialect="marian"):
 
 
 def quantize(weights, bits):
-    """Give the integers and the multiplier."""
+    """Return the integers and the multiplier."""
     multiplier = np.float32(127) / np.abs(weights).max() if bits == 8 else np.float32(1024)
     low, high = (-127, 127) if bits == 8 else (-32768, 32767)
     return np.rint(weights * multiplier).clip(low, high).astype(f"i{bits // 8}"), multiplier
@@ -97,7 +97,7 @@ def sample_weights(name, model="model"):
 
 
 def sample_integers(name, bits, layout="portable", model="model"):
-    """Give what intgemm prepared of `sample_weights`, as (outputs, inputs), and its multiplier."""
+    """Return what intgemm prepared of `sample_weights`, as (outputs, inputs), and the scale."""
     item = parse(sample_path(bits, layout, model))[name]
     inputs, outputs = item.shape
     integers = np.frombuffer(item.data, f"i{bits // 8}", inputs * outputs)
@@ -106,7 +106,7 @@ def sample_integers(name, bits, layout="portable", model="model"):
 
 
 def saturating_operands():
-    """Give int8 A and B whose product overflows 16-bit sums, as only intgemm's VNNI avoids."""
+    """Return int8 A and B whose product overflows 16-bit sums, as only intgemm's VNNI avoids."""
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-127, 128, shape, np.int8) for shape in [(4, 256), (256, 8)])
     a[0], b[:, 0], b[:, 1] = 127, 127, -127
@@ -153,7 +153,7 @@ def toy_items(dialect="marian", bits=None, layout="portable", *, alphas=False):
 
 
 def values(path):
-    """Give one of our files as arrays in the model's own orientation."""
+    """Return one of our files as arrays in the model's own orientation."""
 
     def array(tensor):
         if not isinstance(tensor, PackedTensor):

@@ -26,7 +26,7 @@ def llama_cpp_ids(llama_cpp, path, text):
 
 
 def llama_cpp_output(llama_cpp, path, text, *options):
-    """Give the text's ids, and the last token's logits or, with --embedding, the text's vector."""
+    """Return the text's ids, and the last token's logits or, with --embedding, its vector."""
     folder = path.with_name(f"{path.stem}-output")
     saving = ("--save-logits", "--logits-output-dir", folder)
     run(llama_cpp("llama-debug"), "-m", path, "-p", text, *saving, *_EXACT, *options)
@@ -36,7 +36,7 @@ def llama_cpp_output(llama_cpp, path, text, *options):
 
 
 def transformers_output(folder, ids):
-    """Give each token's logits or, for BERT, its last hidden state. No weight may go unused."""
+    """Return each token's logits or, for BERT, its last hidden state. No weight may go unused."""
     import torch
     from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 

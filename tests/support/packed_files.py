@@ -5,10 +5,9 @@ import numpy as np
 from llama_convert.format.atomic import publishing
 from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.experts import mark_experts
-from llama_convert.format.pieces import Planes
+from llama_convert.format.index import Entry
+from llama_convert.format.pieces import FileSink, Planes, write_piece
 from llama_convert.format.placement import FilePlan
-from llama_convert.format.records import Entry
-from llama_convert.format.sinks import FileSink, write_piece
 from llama_convert.format.specs import TensorSpec
 from llama_convert.loader import PackedTensor
 
@@ -54,7 +53,7 @@ def write_model(path, layout="portable", tensors=TENSORS, seed=0):
 
 
 def stored(model):
-    """Give every tensor's bytes, in the order that they have in memory."""
+    """Return every tensor's bytes, in the order that they have in memory."""
 
     def planes(tensor):
         arrays = (tensor.data, tensor.scales) if isinstance(tensor, PackedTensor) else (tensor,)

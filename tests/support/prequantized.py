@@ -56,7 +56,7 @@ def assert_expands(folder, wanted, tolerance=0.0):
 
 
 def rounded(weight, bits, size, *, symmetric=True, scattered=False):
-    """Give codes (outputs, inputs), scales and zeros (outputs, groups), and each column's group."""
+    """Return codes (outputs, inputs), scales and zeros (outputs, groups), and columns' groups."""
     generator = torch.Generator().manual_seed(weight.numel())
     inputs = weight.shape[1]
     columns = torch.randperm(inputs, generator=generator) if scattered else torch.arange(inputs)

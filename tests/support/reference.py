@@ -14,7 +14,7 @@ f32 = np.float32
 
 
 def tile(plane, tiling):
-    """Give the bytes of a (rows, row bytes) plane in a tiling's order."""
+    """Return the bytes of a (rows, row bytes) plane in a tiling's order."""
     rows, run = tiling
     plane = np.ascontiguousarray(plane).view(np.uint8)
     if rows == 1:
@@ -45,7 +45,7 @@ class Weights:
         return self.integers.astype(f32) * self.scales.astype(f32).repeat(BLOCK, axis=1)
 
     def slab(self, spec, padding=0):
-        """Give its stored bytes, with every byte of padding set to `padding`."""
+        """Return its stored bytes, with every byte of padding set to `padding`."""
         data = self.integers.astype(spec.dtype.array_dtype)
         if self.dtype == "q4_0":
             halves = (self.integers + 8).astype(np.uint8).reshape(len(data), -1, 2, BLOCK // 2)
@@ -71,7 +71,7 @@ class Weights:
 
 
 def random_weights(dtype, outputs, inputs, seed=0):
-    """Give weights that use the whole range of their integers, the lowest included."""
+    """Return weights that use the whole range of their integers, the lowest included."""
     rng = np.random.default_rng(seed)
     limit = {"q4_0": 8, "intgemm16": 32768}.get(dtype, 128)
     integers = rng.integers(-limit, limit, (outputs, inputs), np.int16)
@@ -82,7 +82,7 @@ def random_weights(dtype, outputs, inputs, seed=0):
 
 
 def quantize_activations(x):
-    """Give integers (rows, blocks, BLOCK) and scales (rows, blocks)."""
+    """Return integers (rows, blocks, BLOCK) and scales (rows, blocks)."""
     x = x.reshape(len(x), -1, BLOCK)
     peak = np.abs(x).max(axis=2)
     multiplier = f32(127) / peak

@@ -18,7 +18,7 @@ def pretrained(folder, **options):
 
 
 def outputs(model, tokens=TOKENS):
-    """Give the logits or, without a head, the last hidden states."""
+    """Return the logits or, without a head, the last hidden states."""
     decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
         return model(input_ids=tokens, **decoder)[0]

@@ -25,7 +25,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def converted(tmp_path_factory):
-    """Give a function that converts a source, once for each choice of options."""
+    """Return a function that converts a source, once for each choice of options."""
 
     @functools.cache
     def run(source, dtype=None, name="model.bin", **options):

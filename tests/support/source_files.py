@@ -35,7 +35,7 @@ def converted(source, **options):
 
 
 def described(value):
-    """Give the dtype's name, the shape and the little-endian bytes of an array or a tensor."""
+    """Return the dtype's name, the shape and the little-endian bytes of an array or a tensor."""
     if isinstance(value, np.ndarray):
         names = {("real", "imag"): "complex32", ("pair",): "float4_e2m1fn_x2"}
         native = value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))

@@ -90,7 +90,7 @@ def label(field):
 
 
 def block_of(dtype):
-    """Give the elements and the bytes of a plain or an opaque block."""
+    """Return the elements and the bytes of a plain or an opaque block."""
     if dtype in EVERY_OPAQUE_BLOCK:
         return EVERY_OPAQUE_BLOCK[dtype]
     if dtype in PLAIN_BYTES:
@@ -167,7 +167,7 @@ class Entry:
         ]
 
     def tobytes(self):
-        """Give the elements or blocks of a plain or an opaque tensor, without padding."""
+        """Return the elements or blocks of a plain or an opaque tensor, without padding."""
         return b"".join(data.tobytes() for data, _ in self.planes(portable=True))
 
     def dequantize(self):
@@ -195,7 +195,7 @@ class Entry:
 
 
 def split_index(data):
-    """Give the header, the records, the forms, the digests and the bytes of the names."""
+    """Return the header, the records, the forms, the digests and the bytes of the names."""
     header = Header(*HEADER.unpack_from(data))
     forms_at = header.index_offset + RECORD.size * (header.tensor_count + header.asset_count + 1)
     digests_at = forms_at + FORM.size * header.form_count

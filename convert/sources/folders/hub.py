@@ -1,6 +1,7 @@
 """Downloading only what a conversion needs from a model on the Hugging Face hub."""
 
 import json
+import os
 import posixpath
 import re
 import warnings
@@ -10,16 +11,24 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from ....format.errors import FormatError, printable
+from ....format.errors import FormatError, counted, listed, printable
 from ....format.inputs import InputFile
 from ....format.lazy import needs_extra
-from ....format.wording import counted, listed
+from ...source import Source
 from ..limits import MAX_ASSET_BYTES, read_whole
-from .asset_names import asset_names
-from .assets import Folder, check_inside
+from .assets import (
+    MODEL_CARD,
+    MODULES,
+    Folder,
+    add_assets,
+    add_model_card,
+    asset_names,
+    check_inside,
+    embed,
+    is_asset_name,
+)
 from .huggingface import has_standard_name, read_index
 from .names import INDEX, META_SHARD, SHARD, WEIGHTS_SUFFIXES, choose_weights, sibling_shards
-from .origin import MODEL_CARD
 
 PREFIX = "hf:/"  # pathlib drops the second slash
 _LISTINGS = "llama-convert-listings"  # in a repository's cache: each commit's file names, as JSON
@@ -32,6 +41,9 @@ _ADDRESS = re.compile(
     r"(/?@(?P<revision>refs/(pr/\d+|convert/[\w.-]+)|[^/\s]+))?"
     r"(/(?P<path>.*))?"
 )
+
+_CONFIG, _PARAMS = "config.json", "params.json"
+_META_WEIGHTS = "consolidated"
 
 
 class Address(NamedTuple):
@@ -137,7 +149,7 @@ class Repository:
         return path
 
     def download_model(self, *, announce: bool) -> Path:
-        """Give the weights' main file in huggingface_hub's cache, with the rest beside it."""
+        """Return the weights' main file in huggingface_hub's cache, with the rest beside it."""
         main = self._main_file()
         if INDEX.fullmatch(main):
             shards = sorted(set(read_index(InputFile.at(self.fetch(main)))[0].values()))
@@ -223,3 +235,65 @@ def _explained(address: str) -> Iterator[None]:
                 "the connection, and run `hf auth login` for a gated or private model"
             )
         ) from error
+
+
+def apply_config(source: Source, config: str) -> None:
+    """Replace the source's own config, and its tokenizer if the other has one."""
+    given = _read_assets(config)
+    own, source.assets = source.assets, given.assets
+    # A tokenizer's files outrank one another, so those of two tokenizers are never mixed.
+    has_tokenizer = any(map(is_tokenizer_file, given.assets))
+    replaced = []
+    for name, content in own.items():
+        if name not in given.assets and not (has_tokenizer and is_tokenizer_file(name)):
+            source.assets[name] = content
+        elif given.assets.get(name) != content:
+            replaced.append(name)
+    if replaced:
+        source.left_out.append(f"its own {listed(replaced)}, which --config replaces")
+    source.files += (file for file in given.files if file not in source.files)
+    source.lacks += given.lacks
+    source.model_card = source.model_card or given.model_card
+
+
+def is_tokenizer_file(name: str) -> bool:
+    is_setting = name == MODULES or "config" in name.removeprefix("tokenizer_config")
+    return is_asset_name(name) and not is_setting
+
+
+def _read_assets(config: str) -> Source:
+    path = _download(config) if config.startswith(PREFIX) else Path(config).absolute()
+    os.stat(path)  # a mistyped path gets the system's own message
+    folder = path if path.is_dir() else path.parent
+    if path.is_dir():
+        path = next((p for n in (_CONFIG, _PARAMS) if (p := folder / n).exists()), folder / _CONFIG)
+    if path.suffix != ".json" or not path.is_file():
+        raise _no_config(config)
+    given = Source(path, "configuration", [], {})
+    if path.name == _PARAMS:
+        add_assets(given, folder / _META_WEIGHTS)
+    elif path.name == _CONFIG:
+        add_assets(given, path)
+    else:  # a config under a name of its own
+        files = Folder(path)
+        names = [name for name in asset_names(files, path.name) if name != _CONFIG]
+        embed(given, [(_CONFIG, files.file(path.name)), *((n, files.file(n)) for n in names)])
+    given.assets.pop("adapter_config.json", None)  # it describes that folder's weights
+    add_model_card(given, path)
+    return given
+
+
+def _download(address: str) -> Path:
+    repository = Repository(address)
+    name = repository.given_file or next(filter(repository.has, (_CONFIG, _PARAMS)), "")
+    if not name.endswith(".json"):
+        raise _no_config(address)
+    repository.download_assets(_META_WEIGHTS if name == _PARAMS else name)
+    return repository.fetch(name)
+
+
+def _no_config(config: str) -> FormatError:
+    return FormatError(
+        f"{config}: --config found no {_CONFIG} here; give the folder or the hf:// name of the "
+        "model that the checkpoint was trained from"
+    )

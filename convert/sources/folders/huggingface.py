@@ -5,24 +5,35 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from ....format.errors import FETCH_AGAIN, FormatError
+from ....format.errors import FETCH_AGAIN, FormatError, listed
 from ....format.inputs import InputFile
-from ....format.wording import listed
-from ....models.errors import UnsupportedModelError
-from ....models.jsonfiles import parse_json_object
+from ....models.values import UnsupportedModelError, parse_json_object
 from ...source import Source
-from ..bad_input import HEAD_BYTES, check_not_stand_in
+from .. import container
+from ..bad_input import HEAD_BYTES, check_not_stand_in, read_head
+from ..gguf import is_imatrix
 from ..keys import EVERYTHING
 from ..limits import MAX_HEADER_BYTES, check_json_size, read_whole
 from .assets import Folder, add_assets, check_inside, drop_asset
-from .names import INDEX, MISTRAL_WEIGHTS, SHARD, STANDARD_WEIGHTS, sibling_shards
+from .names import (
+    INDEX,
+    MISTRAL_WEIGHTS,
+    SHARD,
+    STANDARD_WEIGHTS,
+    WEIGHTS_SUFFIXES,
+    choose_weights,
+    sibling_shards,
+)
 
 ReadFile = Callable[[InputFile, str | None], Source]
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order
 _ADAPTER_CONFIG, _ROTATIONS = "adapter_config.json", "hadamard_packing.json"
 _LISTS_WEIGHTS = re.compile(rb'"weight_map"\s*:')
+
+_SEARCHED_BELOW = ("*/*", "snapshots/*/*")  # training runs and pipelines; a download cache
 
 
 def is_index(path: Path, head: bytes) -> bool:
@@ -45,7 +56,7 @@ def index_of(shard: Path) -> Path | None:
 
 
 def read_index(file: InputFile) -> tuple[dict[str, str], Any]:
-    """Give each tensor's shard, and the total size that the index states."""
+    """Return each tensor's shard, and the total size that the index states."""
     content = read_whole(file, MAX_HEADER_BYTES)
     check_not_stand_in(file, content[:HEAD_BYTES])
     check_json_size(content, file.path)
@@ -174,3 +185,36 @@ def note_adapter(source: Source, weights: Path) -> None:
 
 def _is_whole(source: Source, weights: Path) -> bool:
     return "config.json" in source.assets and not weights.name.startswith("adapter_model.")
+
+
+def find_weights(folder: Path, format_of: Callable[[InputFile], ModuleType | None]) -> Path | None:
+    names = sorted(name for name in os.listdir(folder) if not (folder / name).is_dir())
+
+    def found_format(name: str) -> ModuleType | None:
+        return format_of(InputFile.at(folder / name)) if (folder / name).is_file() else None
+
+    names = [n for n in names if not (n.endswith(".gguf") and _is_imatrix(folder / n))]
+
+    name = (
+        # One of our own files is more likely an earlier conversion's output than the model.
+        choose_weights(folder, names, lambda name: found_format(name) not in (None, container))
+        or choose_weights(folder, names, lambda name: found_format(name) is container)
+        # Opening what is only named like a model says what is wrong with it.
+        or choose_weights(folder, names, lambda name: name.endswith(WEIGHTS_SUFFIXES))
+    )
+    return Folder(folder / name).file(name).path if name else None
+
+
+def no_weights(folder: Path) -> FormatError:
+    below = {
+        path.parent.relative_to(folder).as_posix()
+        for pattern in _SEARCHED_BELOW
+        for path in folder.glob(pattern)
+        if path.name.endswith((*WEIGHTS_SUFFIXES, ".distcp"))
+    }
+    remedy = f"give one of its folders: {listed(sorted(below))}" if below else "download them first"
+    return FormatError(f"{folder}: this folder holds no model weights; {remedy}")
+
+
+def _is_imatrix(path: Path) -> bool:
+    return path.is_file() and is_imatrix(read_head(InputFile.at(path)))

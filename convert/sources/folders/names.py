@@ -1,10 +1,12 @@
-"""Choosing the weights among the file names of a folder or of a repository on the hub."""
+"""Choosing the weights among the files of a folder or a repository, and listing the rest."""
 
+import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 
-from ....format.errors import FormatError
-from ....format.wording import A_FEW, listed
+from ....format.errors import A_FEW, FormatError, listed
+from ...source import Source
 
 _STEM = r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)"
 _VARIANT = r"(\.[\w-]+)?"  # such as .fp16
@@ -47,9 +49,14 @@ _TRAINING_FILE = re.compile(
 _IMATRIX = re.compile(r"(?!(.*[._-])?i?q[0-9])(.*[._-])?imatrix.*", re.IGNORECASE)
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".gguf", ".npz", ".npy")
 
+# What version control, download tools and file managers keep for themselves.
+_HOUSEKEEPING = re.compile(r"\.(git.*|cache|huggingface|DS_Store|_.*)|__pycache__", re.DOTALL)
+_MOST_NAMED = 40
+_SETTINGS = ("config.json", "params.json")
+
 
 def sibling_shards(name: str) -> list[str]:
-    """Give the names of all the numbered parts that `name` is one of."""
+    """Return the names of all the numbered parts that `name` is one of."""
     part = SHARD.fullmatch(name) or GGUF_PART.fullmatch(name)
     if not part:
         return [name]
@@ -57,7 +64,7 @@ def sibling_shards(name: str) -> list[str]:
 
 
 def _model_of(name: str, names: Collection[str]) -> str:
-    """Give a label that all the parts of one model share."""
+    """Return a label that all the parts of one model share."""
     if part := SHARD.fullmatch(name) or GGUF_PART.fullmatch(name):
         return part[1] + part[3]
     if (part := _GGML_PART.fullmatch(name)) and part[1] in names:
@@ -72,7 +79,7 @@ def has_preferred_weights(names: Collection[str]) -> bool:
 def choose_weights(
     where: object, names: Collection[str], is_model: Callable[[str], bool]
 ) -> str | None:
-    """Give the file to start from. `is_model` judges files whose names say nothing."""
+    """Return the file to start from. `is_model` judges files whose names say nothing."""
 
     def first_match(patterns: tuple[str, ...]) -> list[str]:
         matches = ([name for name in names if re.fullmatch(p, name)] for p in patterns)
@@ -98,3 +105,43 @@ def choose_weights(
             f"{where}: it holds several models ({listed(models.values())}); give the file you want"
         )
     return next(iter(models.values()), None)
+
+
+def note_unused_files(source: Source, folder: Path, remote: Collection[str] = ()) -> None:
+    """Name the other weights, then the rest. A subfolder with nothing carried is named once.
+
+    `remote` lists the repository's files, where the folder has only those that were downloaded.
+    """
+    used = {os.path.relpath(file.path, folder).replace(os.sep, "/") for file in source.files}
+    entered = {parent.as_posix() for name in used for parent in Path(name).parents} | {"."}
+    names = remote or _entries(folder, entered)
+    unused = sorted(filter(None, {_shortened(name, entered) for name in set(names) - used}))
+    weights = [name for name in unused if name.endswith(WEIGHTS_SUFFIXES)]
+    others = [name for name in unused if not name.endswith(WEIGHTS_SUFFIXES)]
+    source.left_out += (listed(group, _MOST_NAMED) for group in (weights, others) if group)
+
+
+def _entries(folder: Path, entered: Collection[str]) -> Iterable[str]:
+    """List only the folders that something was read from: the others may be vast."""
+    for inner in entered:
+        if ".." not in inner.split("/"):
+            for entry in os.scandir(folder / inner):
+                name = Path(inner, entry.name).as_posix()
+                if name not in entered:
+                    yield name + "/" * os.path.isdir(entry)
+
+
+def _shortened(name: str, entered: Collection[str]) -> str | None:
+    parts = name.split("/")
+    if any(map(_HOUSEKEEPING.fullmatch, parts)):
+        return None
+    folders = ("/".join(parts[:depth]) for depth in range(1, len(parts)))
+    return next((f"{folder}/" for folder in folders if folder not in entered), name)
+
+
+def note_unused_config(source: Source) -> None:
+    """A config beside a folder, or a file of no standard name, may be another model's."""
+    for name in _SETTINGS:
+        if not source.assets and os.path.isfile(source.path.parent / name):
+            source.left_out.append(f"the {name} beside it (--config with its folder carries it)")
+            return

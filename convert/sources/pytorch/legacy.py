@@ -6,7 +6,7 @@ from typing import BinaryIO
 from ....format.errors import FETCH_AGAIN, UPGRADE
 from ....format.inputs import InputFile, Region, gaps
 from ...source import Source
-from ..unread import check_one_save, note_unread
+from ..bad_input import check_one_save, note_unread
 from . import unpickling
 from .tensors import Rebuilder, storage_id
 from .zip_checkpoint import source_of

@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ....format.boxes import Box
 from ....format.dtypes import Array
-from ....format.errors import FormatError
+from ....format.errors import FormatError, listed
 from ....format.inputs import Region
-from ....format.wording import listed
-from ....models.jsonfiles import parse_json_object
+from ....format.pieces import Box
 from ....models.meta import FIRST_QUERY
-from ...arrays.inputs import Reader
+from ....models.values import parse_json_object
 from ...arrays.lazy import Concatenated, Derived, LazyArray
+from ...arrays.reader import Reader
 from ...source import Source
 from ...tensors import Tensor
 from ..folders.assets import Folder, add_assets, embed
@@ -99,7 +98,7 @@ def _check_alike(parts: list[Source]) -> None:
 
 
 def _sizes(source: Source) -> dict[str, int]:
-    """Give what params.json says of the sizes that merging depends on."""
+    """Return what params.json says of the sizes that merging depends on."""
     path = source.path.with_name(_PARAMS)
     params = parse_json_object(source.assets.get(_PARAMS, b"{}"), path, "it")
     stated = {name: params[name] for name in _SIZES if params.get(name) is not None}
@@ -110,7 +109,7 @@ def _sizes(source: Source) -> dict[str, int]:
 
 
 def _width(tensors: dict[str, Tensor], sizes: dict[str, int]) -> int | None:
-    """Give the model's `dim`, which no shard splits in a norm or in a query's columns."""
+    """Return the model's `dim`, which no shard splits in a norm or in a query's columns."""
     whole = tensors.get("norm.weight") or tensors.get(FIRST_QUERY)
     return whole.shape[-1] if whole and whole.shape else sizes.get("dim")
 

@@ -1,24 +1,26 @@
 """What the objects in a torch pickle say about a tensor's values."""
 
 import functools
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ....format.dtypes import DTYPES, F32, DType
+from ....format.dtypes import DTYPES, F32, Array, DType
 from ....format.errors import FETCH_AGAIN, FormatError
-from ....format.inputs import InputFile, Region
-from ...arrays.lazy import Constant, LazyArray
+from ....format.inputs import LIFT, InputFile, Region
+from ....format.pieces import Box
+from ....format.specs import TensorSpec
+from ...arrays.lazy import Constant, Derived, LazyArray
+from ...arrays.reader import Reader
 from ...arrays.strided import strided
 from ...tensors import Tensor
-from ..limits import MAX_NESTING, are_sizes, checked_shape
-from ..numpy.npy import swap_width
-from .derived import Cast, Dequantized, SignFlipped
-from .pickled_arrays import PickledArrays
-from .unpickling import Global, Object, Reference
+from ..limits import MAX_NESTING, are_sizes, checked_shape, pickle_limit
+from ..npy import described_dtype, swap_width
+from .unpickling import Global, Object, Reference, plain_size
 
 _STORAGE_TYPES = {
     "Double": "f64",
@@ -275,6 +277,122 @@ class Rebuilder:
         return Tensor(dtype, Cast(tensor.array, dtype.array_dtype))
 
 
-def plain_size(shape: Any) -> Any:
-    is_size = isinstance(shape, Object) and shape.maker == "torch.Size" and shape.args
-    return shape.args[0] if is_size else shape
+@dataclass(frozen=True)
+class SignFlipped(Derived):
+    """A negated or conjugated view: an element is `len(flips)` numbers, some of them negated."""
+
+    flips: tuple[bool, ...]
+
+    def read_into(self, box: Box, out: Array, reader: Reader) -> None:
+        values = self.inner.read(box, reader)
+        width = self.dtype.itemsize // len(self.flips)
+        numbers = values.reshape(-1).view(f"u{width}").reshape(-1, len(self.flips))
+        if self.dtype.kind in "iu":
+            np.negative(numbers, out=numbers)
+        else:
+            numbers ^= np.array([flip << (8 * width - 1) for flip in self.flips], numbers.dtype)
+        out[...] = values
+
+
+@dataclass(frozen=True)
+class Dequantized(Derived):
+    """(integer - zero point) * scale, with one pair for each index of `axis` or one for all."""
+
+    scales: LazyArray
+    zero_points: LazyArray
+    axis: int | None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32)
+
+    def regions(self) -> Iterator[Region]:
+        for array in (self.inner, self.scales, self.zero_points):
+            yield from array.regions()
+
+    def read_into(self, box: Box, out: Array, reader: Reader) -> None:
+        channels = () if self.axis is None else (box[self.axis],)
+        shape = [-1 if axis == self.axis else 1 for axis in range(len(box))]
+        scales = self.scales.read(channels, reader).reshape(shape)
+        zero_points = self.zero_points.read(channels, reader).reshape(shape)
+        with np.errstate(all="ignore"):
+            integers = self.inner.read(box, reader).astype(np.float32)
+            out[...] = (integers - zero_points.astype(np.float32)) * scales
+
+
+@dataclass(frozen=True)
+class Cast(Derived):
+    """Floats as another float type."""
+
+    element: np.dtype[Any]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element
+
+    def read_into(self, box: Box, out: Array, reader: Reader) -> None:
+        with np.errstate(all="ignore"):
+            out[...] = self.inner.read(box, reader)
+
+
+class PickledArrays:
+    def __init__(self, file: InputFile) -> None:
+        self._file = file
+        self._bytes_left = pickle_limit(file)  # many arrays can name the same data
+
+    def tensor(self, name: str, value: Object) -> Tensor:
+        file = self._file
+        malformed = file.error(f"array '{name}' is malformed in the pickle; {FETCH_AGAIN}")
+        axes: Any = None
+        match value.args, value.state:
+            case _, (_, lengths, Object() as element, fortran, data):
+                order: Any = "F" if fortran else "C"
+            case (data, Object() as element, lengths, "C" | "F" as order), _:  # protocol 5
+                pass
+            case (data, Object() as element, lengths, "K", tuple(axes)), _:
+                order = "C"  # the shape and the data are in memory's order, and `axes` undoes it
+            case _:
+                raise malformed
+        described = described_dtype(_description(element))
+        if not described:
+            raise file.error(f"array '{name}' does not hold plain numbers; choose with --key")
+        (dtype, swap), shape = described, checked_shape(file, name, lengths)
+        content = _bytes_of(data)
+        if axes is not None and not (are_sizes(axes) and sorted(axes) == list(range(len(shape)))):
+            raise malformed
+        if content is None or len(content) != math.prod(shape) * dtype.block_bytes:
+            raise malformed
+        self._bytes_left -= len(content)
+        if self._bytes_left < 0:
+            raise file.error(
+                f"its pickled arrays are over the limit of {pickle_limit(file)} bytes; {LIFT}"
+            )
+        if defect := TensorSpec(dtype, shape).defect():
+            raise file.error(f"array '{name}': {defect}")
+        if swap > 1:
+            content = np.frombuffer(content, f"u{swap}").byteswap().tobytes()
+        array = np.frombuffer(content, dtype.array_dtype).reshape(shape, order=order)
+        return Tensor(dtype, Constant.of(array.transpose(axes) if axes else array))
+
+
+def _description(element: Object) -> str | None:
+    match element.maker, element.args[:1], element.state:
+        case "numpy.dtype", (str(code),), (_, str(byte_order), _, _, _, _, _, _):  # dates have 9
+            return f"{byte_order:.1}{code:.16}"
+    return None
+
+
+def _bytes_of(data: Any) -> bytes | None:
+    try:
+        match data:
+            case bytes():
+                return data
+            case str():  # from Python 2
+                return data.encode(errors="surrogateescape")
+            case Object(maker="_codecs.encode", args=(str(text), "latin1")):  # protocol 2
+                return text.encode("latin1")
+            case Object(maker="__builtin__.bytes" | "builtins.bytes", args=()):
+                return b""
+    except UnicodeError:
+        pass
+    return None

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 from ....format.errors import FETCH_AGAIN, FormatError
 from ....format.inputs import LIFT, InputFile, allowed
-from ..limits import MAX_PICKLE_BYTES
+from ..limits import MAX_PICKLE_BYTES, are_sizes
 
 # A tensor takes about 35 steps and 3 objects, so both limits allow about 240,000.
 _MAX_STEPS = 1 << 23
@@ -289,3 +289,40 @@ def load(
         ) from None
     except _MALFORMED as error:
         raise file.error(f"its pickle is damaged ({error!s:.200}); {FETCH_AGAIN}") from None
+
+
+class Fields:
+    """`what` names the value, for the error if it is of another kind."""
+
+    def __init__(self, file: InputFile) -> None:
+        self.file = file
+
+    def malformed(self, what: str) -> FormatError:
+        return self.file.error(f"its {what:.200} is missing or malformed; {FETCH_AGAIN}")
+
+    def pairs(self, value: Any, what: str) -> list[tuple[Any, Any]]:
+        if not isinstance(value, Object):
+            raise self.malformed(what)
+        return value.entries
+
+    def table(self, value: Any, what: str) -> dict[str, Any]:
+        """Return a dict's entries that have text for keys, or an instance's attributes."""
+        if isinstance(value, Object) and value.is_instance and not value.entries:
+            value = value.state
+        return {key: part for key, part in self.pairs(value, what) if isinstance(key, str)}
+
+    def items(self, value: Any, what: str) -> list[Any]:
+        if not isinstance(value, list | tuple):
+            raise self.malformed(what)
+        return list(value)
+
+    def sizes(self, value: Any, what: str, count: int | None = None) -> tuple[int, ...]:
+        """Return a shape, or else `count` lengths or offsets."""
+        if not are_sizes(value := plain_size(value), count):
+            raise self.malformed(what)
+        return tuple(value)
+
+
+def plain_size(shape: Any) -> Any:
+    is_size = isinstance(shape, Object) and shape.maker == "torch.Size" and shape.args
+    return shape.args[0] if is_size else shape

@@ -7,19 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....format.errors import FETCH_AGAIN, FormatError
+from ....format.errors import A_FEW, FETCH_AGAIN, FormatError, listed
 from ....format.inputs import InputFile, Region
-from ....format.wording import A_FEW, listed
-from ...arrays.inputs import Reader
+from ...arrays.reader import Reader
 from ...source import Source
 from ..archive import Archive
+from ..bad_input import note_unread
 from ..keys import with_key_advice
 from ..limits import pickle_limit
-from ..unread import note_unread
 from . import unpickling
-from .find_model import find_model
+from .find_model import Tree, find_model
 from .tensors import Rebuilder, storage_id
-from .tree import Tree
 
 _PICKLE = "data.pkl"
 # The members that torch.save writes besides the storages.
@@ -39,7 +37,7 @@ class Checkpoint(NamedTuple):
 
 
 def _folders(archive: Archive) -> list[str]:
-    """Give the prefix of each checkpoint's members; a re-zipped one may have none."""
+    """Return the prefix of each checkpoint's members; a re-zipped one may have none."""
     names = archive.members
     return [n.removesuffix(_PICKLE) for n in names if n.rpartition("/")[2] == _PICKLE]
 

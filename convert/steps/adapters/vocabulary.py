@@ -5,18 +5,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ....format.errors import FormatError
-from ....format.wording import listed
+from ....format.errors import FormatError, listed
 from ....models.config import CONFIG
 from ....models.guessing import OUTPUT_HEAD, TOKEN_EMBEDDING
 from ....models.naming import plain_name
 from ....models.tokenizers.files import has_vocabulary
+from ...running.zip_members import hold_same_bytes
 from ...source import Source
-from ...sources.folders.given_config import is_tokenizer_file
+from ...sources.folders.hub import is_tokenizer_file
 from ...tensors import Tensor
-from ..peeking import hold_same_bytes
-from .reading import Adapter
-from .settings import ADAPTER_CONFIG
+from .reading import ADAPTER_CONFIG, Adapter
 
 _TIE = "tie_word_embeddings"
 _CLASS_WITH_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration|MaskedLM|PreTraining")
@@ -50,7 +48,7 @@ class Vocabulary:
             self._tied = bool(has_head and config.get(_TIE, True))
 
     def absent_head(self) -> dict[str, Tensor]:
-        """Give the head that the file leaves out because it is the embedding."""
+        """Return the head that the file leaves out because it is the embedding."""
         is_absent = self._tied and self._head not in self._base
         return {self._head: self._base[self._embedding]} if is_absent else {}
 
@@ -61,7 +59,7 @@ class Vocabulary:
     def settle(
         self, merged: dict[str, Tensor], adapter: Adapter
     ) -> tuple[dict[str, Tensor], dict[str, Any], list[str]]:
-        """Give the tensors to write, the config that describes them, and notices."""
+        """Return the tensors to write, the config that describes them, and notices."""
         tensors, config, notices = dict(merged), self._config, []
         embedding, head = tensors.get(self._embedding), tensors.get(self._head)
         if self._tied and embedding and head:

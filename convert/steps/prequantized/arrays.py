@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ....format.boxes import Box
 from ....format.dtypes import F32, Array
 from ....format.inputs import Region
-from ...arrays.inputs import Reader
+from ....format.pieces import Box
 from ...arrays.lazy import Derived, LazyArray
+from ...arrays.reader import Reader
 
 _GROUP = 8  # codes of any width fill this many times a whole number of bytes
 _ALIGNED_CODES = 64  # and this many fill whole words, of up to 8 bytes
@@ -132,7 +132,7 @@ class Grid:
             yield from array.regions()
 
     def spread(self, box: Box, reader: Reader, stride: int = 1) -> Array:
-        """Give f32 that broadcasts to a box of the larger array, for each `stride`-th column."""
+        """Return f32 that broadcasts to a box of the larger array, for each `stride`-th column."""
         tiles = [
             np.arange(axis.start, axis.stop) // n for axis, n in zip(box, self.tile, strict=True)
         ]
@@ -172,7 +172,7 @@ class Scaled(Derived):
             yield from part.regions() if part else ()
 
     def levels(self, box: Box, reader: Reader) -> Array:
-        """Give what the scales multiply."""
+        """Return what the scales multiply."""
         codes = self.inner.read(box, reader)
         if self.table:
             return _as_f32(self.table.read_flat(0, self.table.shape[0], reader))[codes]

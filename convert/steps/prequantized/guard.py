@@ -4,9 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ....format.wording import A_FEW, listed
-from ...quantizing.policy import Choices
-from ...source import Source
 from ...tensors import Tensor
 
 # A module's name ends before its `weight`, under which some tools put more tensors.
@@ -21,7 +18,6 @@ _TELLTALE = re.compile(
     r"|weight\.(_data|(nested_)?absmax|quant_map|quant_state\..*)"
 )
 _MLX_LEAVES = {"weight", "scales", "biases"}
-_REASON = "packed by another tool"
 
 
 def holds_codes(tensor: Tensor) -> bool:
@@ -53,14 +49,3 @@ def packed_names(tensors: Mapping[str, Tensor]) -> list[str]:
 def _goes_with(code: str, sides: list[str]) -> bool:
     """Tensors outside any module may have nothing to do with one another."""
     return code == "weight" or any(side != code and side.startswith(code) for side in sides)
-
-
-def keep_packed_weights(source: Source, choices: Choices) -> None:
-    """Take back the changes of type that were chosen for another tool's packed weights."""
-    packed = packed_names(source.tensors) if choices.changes else ()
-    if kept := [name for name in packed if choices.changes.pop(name, None)]:
-        choices.unquantized |= dict.fromkeys(kept, _REASON)
-        source.notices.tell(
-            f"kept as they are, since they belong to weights that another tool quantised: "
-            f"{listed(kept, A_FEW)}"
-        )

@@ -7,17 +7,26 @@ from functools import partial
 
 from ....format.dtypes import BF16, F16, F32
 from ....format.errors import FormatError
-from ....format.gguf.codes import TYPES_ASSET
+from ....format.gguf import ALIGNMENT_KEY, TYPES_ASSET
 from ....format.lazy import needs_extra
+from ....models.tokenizers.gguf_keys import is_phi3
 from ...quantizing.mixes import FILE_TYPE_KEY, FILE_TYPES
-from ...retyping import as_floats, cast
 from ...source import Source
+from ...steps.gguf_values import check_gguf_edits, gguf_value
+from ...steps.provenance import CHANGES, METADATA_KEY, encode_provenance
+from ...tensors import as_floats, cast
 from ..output_plan import OutputPlan, Planner, Request
-from .content import Fields, RefusalError, type_fields
 from .export import export
-from .file import plan_file
-from .labels import labelled
-from .reexport import first_types, reexport
+from .file import Fields, RefusalError, json_asset, plan_file, type_fields, well_formed
+
+_ALIGNMENTS = [1 << power for power in range(17)]  # llama.cpp takes powers of two only
+
+_NAME = "general.name"
+_LICENCE_KEYS = {
+    "license": "general.license",
+    "license_name": "general.license.name",
+    "license_link": "general.license.link",
+}
 
 
 def arrange(source: Source, request: Request) -> tuple[Source, Planner]:
@@ -64,3 +73,68 @@ def _refusing(source: Source) -> Iterator[None]:
         yield
     except RefusalError as error:
         raise FormatError(f"{source.path}: cannot export to GGUF: {error}") from None
+
+
+def first_types(source: Source) -> dict[str, str]:
+    """Return the type that each tensor had in the GGUF file, in that file's order."""
+    with well_formed(TYPES_ASSET):
+        return dict(json_asset(source, TYPES_ASSET)["tensors"])
+
+
+def reexport(source: Source) -> tuple[Source, Fields]:
+    with well_formed(TYPES_ASSET):
+        value_types, first = dict(json_asset(source, TYPES_ASSET)["metadata"]), first_types(source)
+    fields: Fields = {
+        key: (value, value_types[key])
+        for key, value in source.metadata.items()
+        if key in value_types
+    }
+    if untyped := [key for key in source.metadata if key not in fields]:
+        source.notices.tell(
+            f"metadata that did not come from GGUF is left out: {', '.join(untyped)}"
+        )
+    if ALIGNMENT_KEY in fields and fields[ALIGNMENT_KEY][0] not in _ALIGNMENTS:
+        del fields[ALIGNMENT_KEY]
+    elif ALIGNMENT_KEY in fields:
+        fields[ALIGNMENT_KEY] = fields[ALIGNMENT_KEY][0], "u32"
+
+    tensors = {
+        name: source.tensors[name] for name in first | source.tensors if name in source.tensors
+    }
+    were_f32 = (name for name in tensors if first.get(name) == F32.name)
+    fixed = frozenset(filter(source.roles.needs_f32_in_gguf, were_f32))
+    if restored := sum(tensors[name].dtype is not F32 for name in fixed):
+        source.notices.tell(f"{restored} norms and the like stay f32, as llama.cpp needs them")
+    return replace(source, tensors=tensors, fixed=fixed), fields
+
+
+def labelled(fields: Fields, source: Source, request: Request, *, is_copy: bool) -> Fields:
+    """Add the name, the licence, the provenance and `--set`'s keys."""
+    record, fields = request.provenance, dict(fields)
+    # Another tool's file, copied with its weights unchanged, keeps exactly the keys that it had.
+    if record and (not is_copy or any(map(record.get, CHANGES))):
+        name = str(record.get("name") or record.get("source", "")).rpartition("/")[2]
+        # llama.cpp would tokenize differently, or fail to load, under Phi-3's name.
+        fields.setdefault("general.basename" if is_phi3(name) else _NAME, (name, "string"))
+        for field, key in _LICENCE_KEYS.items():
+            if field in record:
+                fields.setdefault(key, (str(record[field]), "string"))
+        fields[METADATA_KEY] = encode_provenance(record), "string"
+    before = {key: value for key, (value, _) in fields.items()}
+    for key, value in request.metadata.items():
+        old, kind = fields.get(key, ("", None))
+        fields[key] = gguf_value(key, value, kind)
+        if key == _NAME:
+            source.notices.caution(*renaming_notices(old, str(value)))
+    edited = {key: fields[key][0] for key in request.metadata}
+    check_gguf_edits(before, edited, source.tensors)
+    return fields
+
+
+def renaming_notices(old: str, new: str) -> list[str]:
+    if is_phi3(old) == is_phi3(new):
+        return []
+    return [
+        f"llama.cpp will tokenize differently under the name '{new}': it strips the space around "
+        "special tokens when a model's name contains phi3 or phi-3"
+    ]

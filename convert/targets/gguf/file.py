@@ -2,12 +2,16 @@
 
 import re
 import struct
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ....format.gguf.codes import (
+from ....format.dtypes import F32, DType
+from ....format.gguf import (
     ALIGNMENT_KEY,
     ARRAY,
     DEFAULT_ALIGNMENT,
@@ -18,18 +22,50 @@ from ....format.gguf.codes import (
     ValueType,
 )
 from ....format.specs import round_up
+from ....models.values import parse_json_object, raising_if_malformed
+from ...quantizing.mixes import FILE_TYPE_KEY
 from ...running.tasks import Copy
-from ...source import Notices
+from ...source import Notices, Source
 from ...tensors import Tensor
-from ..output_plan import OutputPlan, PlannedFile, Request
-from ..shards import shard_name, shard_pattern, split_by_size
-from .content import Fields, RefusalError, well_formed
+from ..output_plan import OutputPlan, PlannedFile, Request, shard_name, shard_pattern, split_by_size
+
+QUANTIZATION_KEY = "general.quantization_version"
+
+Fields = dict[str, tuple[Any, ValueType]]
 
 _VERSION = 3
 _MAX_PARTS = 0xFFFF  # split.count is a u16
 _VALUE_CODES = {name: code for code, (name, _) in NUMBERS.items()} | {"string": STRING}
 _TENSOR_CODES = {dtype: code for code, dtype in TENSOR_TYPES.items()}
 _LENGTH = struct.Struct("<Q")
+
+
+class RefusalError(Exception):
+    """GGUF cannot hold the model, or llama.cpp would run it wrongly."""
+
+
+def json_asset(source: Source, name: str) -> dict[str, Any]:
+    """Parse an asset; one that is absent is empty."""
+    return parse_json_object(source.assets.get(name, b"{}"), source.path, name)
+
+
+well_formed = partial(raising_if_malformed, RefusalError)
+
+
+def type_fields(tensors: Iterable[Tensor]) -> Fields:
+    """Announce the type that most of the matrices have."""
+    import gguf
+
+    counts: Counter[DType] = Counter(tensor.dtype for tensor in tensors if len(tensor.shape) > 1)
+    narrow = [dtype for dtype, _ in counts.most_common() if dtype != F32]
+    name = narrow[0].name.upper() if narrow else ""
+    known = gguf.LlamaFileType.__members__
+    labels = (f"MOSTLY_{name}", f"MOSTLY_{name}_M") if narrow else ("ALL_F32",)
+    file_type = next((known[label] for label in labels if label in known), known["GUESSED"])
+    return {
+        FILE_TYPE_KEY: (int(file_type), "u32"),
+        QUANTIZATION_KEY: (gguf.GGML_QUANT_VERSION, "u32"),
+    }
 
 
 def plan_file(

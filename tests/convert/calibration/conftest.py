@@ -1,6 +1,6 @@
 import pytest
 
-from llama_convert.convert.calibration import calibration, moments
+from llama_convert.convert import calibration
 from support.calibrating import CALIBRATION_TEXT
 from support.tiny_models import tiny_family, tiny_llama
 
@@ -14,7 +14,7 @@ def short_own_text(monkeypatch):
 @pytest.fixture(autouse=True)
 def narrow_sections(monkeypatch):
     """So that the inner activations of `wide` are cut in two, as a large model's are."""
-    monkeypatch.setattr(moments, "_WIDEST_SECTION", 512)
+    monkeypatch.setattr("llama_convert.convert.calibration.hessians._WIDEST_SECTION", 512)
 
 
 @pytest.fixture(scope="session")

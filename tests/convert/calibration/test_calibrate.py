@@ -114,7 +114,7 @@ def test_dask_rounds_to_the_same_bytes(wide, text, tmp_path):
     with distributed.LocalCluster(**local) as cluster, distributed.Client(cluster) as client:
         convert(wide, tmp_path / "remote.bin", executor=client.get_executor(pure=False), **options)
         (modules,) = client.run(lambda: list(sys.modules)).values()
-    assert "llama_convert.convert.calibration.feedback" in modules
+    assert "llama_convert.convert.calibration.gptq" in modules
     assert (tmp_path / "remote.bin").read_bytes() == (tmp_path / "local.bin").read_bytes()
 
 

@@ -5,10 +5,8 @@ import gc
 import numpy as np
 import pytest
 
-from llama_convert.convert.calibration.feedback import factorize
-from llama_convert.convert.calibration.guides import guide_from
-from llama_convert.convert.calibration.moments import Moments
-from llama_convert.convert.calibration.rounding import round_rows
+from llama_convert.convert.calibration.gptq import factorize, round_rows, statistics_from
+from llama_convert.convert.calibration.hessians import Hessian
 from llama_convert.format.dtypes import DTYPES, Q4_0
 from llama_convert.loader.packed import dequantize_blocks
 from support.block_types import PRODUCED
@@ -23,7 +21,7 @@ def inputs(tokens, seed=0):
 
 
 def moments_of(rows, threads=1, sinks=(), is_inner=False):
-    moments = Moments(WIDTH, threads, is_inner=is_inner)
+    moments = Hessian(WIDTH, threads, is_inner=is_inner)
     for part in np.array_split(np.arange(len(rows)), 5):
         moments.add(rows[part], np.isin(part, sinks))
     return moments
@@ -31,7 +29,7 @@ def moments_of(rows, threads=1, sinks=(), is_inner=False):
 
 @pytest.fixture(scope="module")
 def guide():
-    return guide_from(moments_of(inputs(3000)))
+    return statistics_from(moments_of(inputs(3000)))
 
 
 @pytest.mark.parametrize(("is_inner", "cuts"), [(False, []), (True, [512])])
@@ -45,7 +43,7 @@ def test_moments_sum_the_tokens_at_one_length(is_inner, cuts):
 
 
 def test_each_section_is_rounded_and_judged_by_its_own_moments_and_sinks():
-    guide = guide_from(moments_of(inputs(3000), sinks=[0], is_inner=True))
+    guide = statistics_from(moments_of(inputs(3000), sinks=[0], is_inner=True))
     weights = np.random.default_rng(1).standard_normal((8, WIDTH), "f")
     blocks, loss = [], 0
     for moments, columns in zip(guide.moments, np.s_[:512, 512:], strict=True):
@@ -89,7 +87,7 @@ def test_attention_sinks_get_far_closer_products_at_little_cost_to_the_rest(is_i
     rows[firsts] = sink = rng.standard_normal(WIDTH)
 
     def errors(sinks):
-        method = guide_from(moments_of(rows, sinks=sinks, is_inner=is_inner)).method(Q4_0, 1)
+        method = statistics_from(moments_of(rows, sinks=sinks, is_inner=is_inner)).method(Q4_0, 1)
         missed = dequantize_blocks(Q4_0, round_rows(weights, method, Q4_0)) - weights
         return np.array([np.sum((missed @ x.T) ** 2) for x in (sink, inputs(500, 1))])
 
@@ -114,7 +112,7 @@ def test_rounding_leaves_no_arrays_for_the_garbage_collector(guide):
     ("tokens", "diagonal", "whole"), [(5, False, False), (40, True, False), (200, True, True)]
 )
 def test_few_tokens_give_the_diagonal_and_fewer_give_nothing(tokens, diagonal, whole):
-    found = guide_from(moments_of(inputs(tokens)))
+    found = statistics_from(moments_of(inputs(tokens)))
     assert (found.importance is not None, found.moments is not None) == (diagonal, whole)
 
 
@@ -122,6 +120,6 @@ def test_inputs_that_never_vary_still_round():
     rows = np.zeros((500, WIDTH), np.float32)
     rows[:, 3] = 1
     weights = np.random.default_rng(1).standard_normal((8, WIDTH), "f")
-    blocks = round_rows(weights, guide_from(moments_of(rows)).method(Q4_0, 1), Q4_0)
+    blocks = round_rows(weights, statistics_from(moments_of(rows)).method(Q4_0, 1), Q4_0)
     errors = dequantize_blocks(Q4_0, blocks) - weights
     assert np.linalg.norm(errors) < 0.15 * np.linalg.norm(weights)

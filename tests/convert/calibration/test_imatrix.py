@@ -30,7 +30,7 @@ def legacy(path, entries):
 
 @pytest.fixture(scope="module", params=["llama", "mixtral", "phi3"])
 def measured(request, tmp_path_factory, text, llama_cpp):
-    """Give a model with a few strong features, its GGUF file and an imatrix in each format."""
+    """Return a model with a few strong features, its GGUF file and an imatrix in each format."""
 
     def strengthen(tensors):
         for name in (name for name in tensors if "layernorm" in name):

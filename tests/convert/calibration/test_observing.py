@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from llama_convert.convert.calibration.attention_sinks import find_sinks
-from llama_convert.convert.calibration.observing import observe
+from llama_convert.convert.calibration.collection import observe
+from llama_convert.convert.calibration.hessians import find_sinks
 from llama_convert.convert.quantizing.policy import Choice
 from llama_convert.format.dtypes import Q4_0
 from support.calibrating import changed, model_of
@@ -15,7 +15,7 @@ WINDOWS = [np.r_[SINK, ids] for ids in np.random.default_rng(0).integers(8, 250,
 
 
 def first_layers_sinks(folder, tmp_path, length):
-    """Give the sinks' rows for each matrix, when SINK's embedding is `length` times as long."""
+    """Return the sinks' rows for each matrix, when SINK's embedding is `length` times as long."""
 
     def lengthen(tensors):
         tensors["model.embed_tokens.weight"][SINK] *= length

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_convert.convert import convert
-from llama_convert.convert.calibration.budget import Option, allocate, fill
 from llama_convert.convert.calibration.layerwise import Layerwise
+from llama_convert.convert.calibration.size_search import Option, allocate, fill
 from llama_convert.format import FormatError
 from llama_convert.format.dtypes import Q4_0
 from support.calibrating import UNSEEN_TEXT, changed, kl

@@ -61,7 +61,7 @@ def assert_llama_cpp_agrees(llama_cpp, path, folder, text=TEXT):
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
-    """Give a function from a family to its folder and its GGUF file."""
+    """Return a function from a family to its folder and its GGUF file."""
     made = {}
 
     def make(model_type):

@@ -15,7 +15,7 @@ ONE = [plain("w", np.ones(8, np.float32))]
 
 
 def quantised(name, version, shape=(8, 128), seed=0):
-    """Give random blocks as uint8 (rows, blocks, bytes), and the values that they stand for."""
+    """Return random blocks as uint8 (rows, blocks, bytes), and the values that they stand for."""
     random, bits = np.random.default_rng(seed), int(name[1])
     half = "f2" if version == 3 or bits == 5 else "f4"
     scale, least = random.uniform(0.01, 1, (2, shape[0], shape[1] // 32, 1)).astype(half)

@@ -12,8 +12,8 @@ from gguf.scripts.gguf_convert_endian import byteswap_tensors
 from llama_convert.convert import convert
 from llama_convert.convert.sources import open_source
 from llama_convert.format import FormatError
-from llama_convert.format.gguf import cursor as gguf_cursor
-from llama_convert.format.gguf.codes import TENSOR_TYPES
+from llama_convert.format import gguf as gguf_cursor
+from llama_convert.format.gguf import TENSOR_TYPES
 from support.gguf_bytes import (
     ARRAY,
     BOOL,

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llama_convert.convert import convert
-from llama_convert.convert.sources.marian import reader
+from llama_convert.convert.sources import marian as reader
 from llama_convert.format import FormatError
 from llama_convert.format.inputs import InputFile
 from support import marian_files as marian

@@ -42,7 +42,7 @@ def types_in(path):
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    """Give a function from a model's label to its folder and its f32 GGUF file."""
+    """Return a function from a model's label to its folder and its f32 GGUF file."""
     made = {}
 
     def export(label):

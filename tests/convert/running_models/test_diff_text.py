@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from llama_convert.convert.reports.divergence import divergence
+from llama_convert.convert.divergence import divergence
 from llama_convert.convert.reports.quality import compare_on_text
 from llama_convert.format import FormatError
 from llama_convert.loader import load

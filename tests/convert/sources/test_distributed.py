@@ -13,10 +13,10 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_convert.convert.arrays.inputs import Reader
 from llama_convert.convert.arrays.lazy import Constant
+from llama_convert.convert.arrays.reader import Reader
 from llama_convert.convert.sources import open_source
-from llama_convert.convert.sources.distributed import assembling
+from llama_convert.convert.sources.pytorch import assembling
 from support import training_runs
 from support.source_files import LFS_POINTER, assert_converts, assert_refused
 from support.zero_files import save_zero

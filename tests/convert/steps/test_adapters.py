@@ -14,9 +14,9 @@ from transformers import AutoTokenizer
 
 from llama_convert import native
 from llama_convert.convert import convert
-from llama_convert.convert.arrays.inputs import Reader
 from llama_convert.convert.arrays.lazy import Constant, Transposed
-from llama_convert.convert.steps.adapters.sums import LowRankSum, Rescaled
+from llama_convert.convert.arrays.reader import Reader
+from llama_convert.convert.steps.adapters.merging import LowRankSum, Rescaled
 from llama_convert.format import FormatError
 from llama_convert.format.container import map_container
 from llama_convert.loader import load

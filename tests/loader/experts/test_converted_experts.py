@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from llama_convert.convert import convert
 from llama_convert.format.experts import find_experts
-from llama_convert.format.records import Expert
+from llama_convert.format.index import Expert
 from llama_convert.loader import ExpertCache, PackedTensor, load, matmul
 from llama_convert.native import system
 

@@ -8,10 +8,9 @@ import pytest
 from llama_convert.format import FormatError, save
 from llama_convert.format.container import map_container
 from llama_convert.format.dtypes import DTYPES
-from llama_convert.format.layouts import LAYOUTS
+from llama_convert.format.index import Entry, Expert
 from llama_convert.format.placement import FilePlan
-from llama_convert.format.records import Entry, Expert
-from llama_convert.format.specs import TensorSpec
+from llama_convert.format.specs import LAYOUTS, TensorSpec
 from llama_convert.format.writer import write_to_file
 from llama_convert.loader import ExpertCache, load, matmul
 from llama_convert.native import system

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from llama_convert.loader import ExpertCache
-from llama_convert.loader.experts import leases, workers
+from llama_convert.loader.experts import slots
 from support.expert_files import EXPERTS, LAYERS, PATIENCE, assert_holds, use
 from support.forking import skip_unless_children_can_thread
 
@@ -131,12 +131,12 @@ def test_a_thread_that_pins_another_layer_does_not_queue(cache, start):
     with cache.acquire(0, [0]):
         large = start(use, cache, 0, [1, 2, 3])
         assert is_blocked(large)
-        start(nested).result(leases._QUEUE_PATIENCE_SECONDS / 2)
+        start(nested).result(slots._QUEUE_PATIENCE_SECONDS / 2)
     large.result(PATIENCE)
 
 
 def test_a_holder_may_wait_for_a_thread_that_queues(cache, start, monkeypatch):
-    monkeypatch.setattr(leases, "_QUEUE_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("llama_convert.loader.experts.slots._QUEUE_PATIENCE_SECONDS", 0.05)
     with cache.acquire(0, [0]):
         large = start(use, cache, 0, [1, 2, 3])
         assert is_blocked(large)
@@ -145,7 +145,7 @@ def test_a_holder_may_wait_for_a_thread_that_queues(cache, start, monkeypatch):
 
 
 def test_it_works_where_no_thread_can_start(cache, monkeypatch):
-    monkeypatch.setattr(workers, "start_thread", lambda function: False)
+    monkeypatch.setattr("llama_convert.loader.experts.slots.start_thread", lambda function: False)
     cache.prefetch(0, [1])
     use(cache, 0, [1, 2, 3])
     use(cache, 0, [4, 5])

@@ -14,10 +14,9 @@ from llama_convert.format.atomic import publishing
 from llama_convert.format.container import map_container
 from llama_convert.format.dtypes import Q8_0
 from llama_convert.format.header import STATE
-from llama_convert.format.pieces import Planes
+from llama_convert.format.index import Entry
+from llama_convert.format.pieces import FileSink, Planes, write_piece
 from llama_convert.format.placement import FilePlan
-from llama_convert.format.records import Entry
-from llama_convert.format.sinks import FileSink, write_piece
 from llama_convert.format.specs import TensorSpec
 from llama_convert.loader import load, load_state, save_state, state_size
 from llama_convert.native import system

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*give lla
 
 @pytest.fixture(scope="module")
 def imported(tmp_path_factory):
-    """Give a function from a family and a type to its folder and its file, by way of GGUF."""
+    """Return a function from a family and a type to its folder and its file, by way of GGUF."""
     root = tmp_path_factory.mktemp("families")
 
     def run(model_type, dtype=None):

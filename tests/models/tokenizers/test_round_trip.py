@@ -66,7 +66,7 @@ def wordpiece(**options):
 
 @pytest.fixture
 def pieces(tmp_path):
-    """Give a function from a way of marking spaces to a tokenizer with Llama 2's kind of pieces."""
+    """Return a function from a way of marking spaces to a tokenizer with pieces like Llama 2's."""
     from transformers import LlamaTokenizer
 
     def make(style):
@@ -88,7 +88,7 @@ def pieces(tmp_path):
 
 @pytest.fixture
 def check(llama_cpp, tmp_path):
-    """Give a function that compares the three, and returns the keys and the notices."""
+    """Return a function that compares the three, and returns the keys and the notices."""
 
     def run(
         assets, encode, texts=(TEXT + CHAT,), *, differing=(), size=SIZE, warns=False, recorded=None

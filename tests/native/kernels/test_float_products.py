@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from llama_convert import native
-from llama_convert.loader.multiply import kernel_matrix, matmul
+from llama_convert.loader.packed import kernel_matrix, matmul
 from support.reference import assert_same_bits, float_matmul, unaligned
 
 HALVES = [np.float16, ml_dtypes.bfloat16]

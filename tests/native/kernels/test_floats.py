@@ -18,7 +18,7 @@ BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}
 
 
 def telling_values(dtype):
-    """Give every 16-bit float, or the float32s on and beside each tie between two of those."""
+    """Return every 16-bit float, or the float32s on and beside each tie between two of those."""
     patterns = np.arange(1 << 16, dtype=np.uint32)
     if dtype != np.float32:
         return patterns.astype(np.uint16).view(dtype)

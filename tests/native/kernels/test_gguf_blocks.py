@@ -7,8 +7,7 @@ import pytest
 
 from llama_convert import native
 from llama_convert.format.dtypes import DTYPES
-from llama_convert.format.layouts import LAYOUTS
-from llama_convert.format.specs import round_up
+from llama_convert.format.specs import LAYOUTS, round_up
 from llama_convert.loader import PackedTensor, matmul
 from support.gguf_blocks import GGUF_DTYPES, HALVES_AT, Blocks, random_blocks
 from support.reference import assert_same_bits, unaligned

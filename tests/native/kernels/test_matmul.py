@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from llama_convert import native
-from llama_convert.format.layouts import LAYOUTS
-from llama_convert.loader.multiply import matmul
-from llama_convert.loader.packed import PackedTensor
+from llama_convert.format.specs import LAYOUTS
+from llama_convert.loader.packed import PackedTensor, matmul
 from support import reference
 from support.marian_files import saturating_operands
 from support.reference import PACKED_DTYPES, Weights, assert_same_bits, random_weights, unaligned

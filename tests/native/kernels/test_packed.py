@@ -5,17 +5,15 @@ import pytest
 
 from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.errors import FormatError
-from llama_convert.format.layouts import LAYOUTS
-from llama_convert.format.specs import TensorSpec
-from llama_convert.loader.multiply import matmul
-from llama_convert.loader.packed import PackedTensor, dequantize_blocks
+from llama_convert.format.specs import LAYOUTS, TensorSpec
+from llama_convert.loader.packed import PackedTensor, dequantize_blocks, matmul
 from support import reference
 from support.gguf_blocks import Blocks
 from support.reference import PACKED_DTYPES, assert_same_bits, random_weights
 
 
 def stack_of(dtype, leading, stacked):
-    """Give matrices of 19 by 96, and their stack, which starts 64 bytes into its buffer."""
+    """Return matrices of 19 by 96, and their stack, which starts 64 bytes into its buffer."""
     matrices = [random_weights(dtype, 19, 96, seed) for seed in range(np.prod(leading))]
     spec = TensorSpec(DTYPES[dtype], (*leading, 19, 96), stacked=stacked).in_layout("avx2")
     buffer = np.concatenate([np.zeros(64, np.uint8), *(m.slab(spec, 0xFF) for m in matrices)])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from llama_convert import native
 from llama_convert.format.dtypes import DTYPES
-from llama_convert.format.layouts import LAYOUTS, ROW_MAJOR, tiling_for
+from llama_convert.format.specs import LAYOUTS, ROW_MAJOR, tiling_for
 from support.marian_files import sample_integers
 from support.reference import assert_same_bits, tile
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from llama_convert import native
-from llama_convert.loader.multiply import matmul
+from llama_convert.loader.packed import matmul
 from llama_convert.native import system
 from support import reference
 from support.forking import skip_unless_children_can_thread
@@ -20,7 +20,7 @@ from support.reference import assert_same_bits, random_weights
 
 @pytest.fixture(scope="module")
 def multiply():
-    """Give a function that checks a product large enough for four threads."""
+    """Return a function that checks a product large enough for four threads."""
     weights = random_weights("q4_0", 1100, 1024)
     w = weights.packed(native.native_layout())
     x = np.random.default_rng(0).standard_normal((2, 1024), np.float32)

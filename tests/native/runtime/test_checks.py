@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from llama_convert.loader.multiply import kernel_matrix
+from llama_convert.loader.packed import kernel_matrix
 from llama_convert.native import runtime as kernels
 from llama_convert.native.runtime import SPAN, Linear, Norm, Projection
 

@@ -87,7 +87,7 @@ def test_available_memory_minds_both_limits_and_shared_memory(tmp_path, membersh
 @pytest.fixture
 def on_overlayfs(tmp_path, monkeypatch):
     """A descriptor of a cached file whose filesystem refuses reads that must not wait."""
-    from llama_convert.native.system import linux_residency, posix
+    from llama_convert.native.system import linux, posix
 
     def refuse(*_):
         ctypes.set_errno(errno.EOPNOTSUPP)
@@ -97,7 +97,7 @@ def on_overlayfs(tmp_path, monkeypatch):
     (tmp_path / "a").write_bytes(bytes(100_000))
     (tmp_path / "a").chmod(0o644)
     with open(tmp_path / "a", "rb") as file:
-        if linux_residency._is_on_tmpfs(file.fileno()):
+        if linux._is_on_tmpfs(file.fileno()):
             pytest.skip("the temporary folder is in memory, so no file in it is ever cold")
         yield file.fileno()
 

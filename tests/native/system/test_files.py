@@ -11,7 +11,7 @@ import pytest
 
 from llama_convert.format.atomic import publishing
 from llama_convert.native import system
-from llama_convert.native.system.extents import count_fragments
+from llama_convert.native.system.buffers import count_fragments
 
 CONTENT = np.random.default_rng(0).bytes(100_003)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -247,12 +247,12 @@ def test_extents_of_a_real_file(path):
 
 @linux_only
 def test_residency_follows_the_page_cache(path, closing):
-    from llama_convert.native.system import linux_residency
+    from llama_convert.native.system import linux
 
     fd = closing(system.open_read(path))
     system.read_at(fd, bytearray(len(CONTENT)), 0)
     assert system.is_cached(fd, 50_000)
-    if linux_residency._is_on_tmpfs(fd):
+    if linux._is_on_tmpfs(fd):
         pytest.skip("the temporary folder is in memory, so no file in it is ever cold")
     os.fsync(fd)
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from llama_convert.convert import convert
-from llama_convert.convert.arrays.inputs import Reader
 from llama_convert.convert.arrays.lazy import Constant
+from llama_convert.convert.arrays.reader import Reader
 from llama_convert.convert.steps.prequantized.arrays import Grid, Reshaped, Scaled, Unpacked
 from llama_convert.format import FormatError
 from llama_convert.loader import load
@@ -56,7 +56,7 @@ SAMPLES = {
 
 @pytest.fixture
 def sample(base, tmp_path):
-    """Give a function that writes the named sample to `tmp_path / "in"`."""
+    """Return a function that writes the named sample to `tmp_path / "in"`."""
     return lambda name: save_quantized(base, tmp_path / "in", *SAMPLES[name])
 
 

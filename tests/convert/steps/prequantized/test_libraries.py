@@ -103,7 +103,7 @@ SCHEMES = {
 
 
 def save_compressed(base, folder, scheme):
-    """Give the tensors that compressed-tensors expands its own files into."""
+    """Return the tensors that compressed-tensors expands its own files into."""
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams
 

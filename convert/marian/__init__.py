@@ -1,1 +1,0 @@
-"""What Marian's readers and writers share: its names, file layout and alphas."""

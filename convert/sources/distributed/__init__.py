@@ -1,1 +1,0 @@
-"""Checkpoints that the ranks of a training run saved in parts."""

@@ -1,1 +1,0 @@
-"""Reading GGUF and the ggml formats before it."""

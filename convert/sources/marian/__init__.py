@@ -1,1 +1,0 @@
-"""Reading Marian's .bin and .npz files."""

@@ -1,1 +1,0 @@
-"""Reading NumPy's .npy and .npz files."""

@@ -1,0 +1,44 @@
+"""The steps that a conversion asks for, in the order that they need."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from ...format.container import StrPath
+from ...format.errors import FormatError
+from ..source import Source
+from .adapters.merging import merge_adapter
+from .adapters.reading import Adapter, note_if_adapter
+from .completeness import what_is_lacking
+from .editing import edit, set_chat_template
+from .prequantized.expanding import expand_weights
+from .translating import apply_gguf_scales, stack_gguf_experts, text_model
+
+
+def transform(
+    source: Source,
+    *,
+    adapters: Sequence[Adapter],
+    chat_template: StrPath | None,
+    edits: Mapping[str, Any],
+    retyping: bool,
+    target: str,
+    partial: bool,
+) -> tuple[Source, dict[str, Any]]:
+    """Return the model that is to be written, and the edits that are left for the target."""
+    if retyping or adapters or target == "gguf":  # otherwise another tool's codes stay bit for bit
+        source = expand_weights(source)
+    if retyping or adapters or target in ("hf", "safetensors", "npz"):
+        source = apply_gguf_scales(source)
+    source = note_if_adapter(reduce(merge_adapter, adapters, source))
+    if chat_template is not None:
+        source = set_chat_template(source, Path(chat_template))
+    source, others = edit(source, edits, target)
+    if lacks := what_is_lacking(source):
+        if not partial:
+            raise FormatError(f"{lacks[0]}. To convert only what is there, add --partial")
+        source.notices.warn(*lacks)
+    if target == "gguf":
+        source = stack_gguf_experts(text_model(source))
+    return source, others

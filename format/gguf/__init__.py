@@ -1,1 +1,0 @@
-"""Parsing GGUF: its codes, its fields and its headers. No tensor is read here."""

@@ -1,1 +1,0 @@
-"""Getting a file's bytes into memory."""
