@@ -38,7 +38,7 @@ _CONSOLES = ("CONIN$", "CONOUT$")  # Windows devices that pathvalidate does not 
 
 
 class Access(NamedTuple):
-    """The default is private to this process's user."""
+    """A file's mode, owner and group. The default is private to this process's user."""
 
     mode: int = OWNER_ONLY
     owner: int = _UNCHANGED
@@ -70,8 +70,8 @@ class Access(NamedTuple):
     ) -> Self:
         """Return this access less those who cannot read `origin`, for a file in `destination`.
 
-        The folders above `origin` count, but for those that shut the same users out of the folder
-        `destination`. Without a destination, none does.
+        A private folder above `origin` narrows the access too, unless `destination` lies in it.
+        Without a destination, only the mode of `origin` itself counts.
         """
         access, place = self, os.path.realpath(origin)
         while access.mode & (stat.S_IRGRP | stat.S_IROTH):
@@ -93,7 +93,7 @@ class Access(NamedTuple):
         return access
 
     def apply(self, fd: int) -> None:
-        """Return an open file this access, as far as this process and the filesystem allow."""
+        """Set this access on an open file, as far as this process and the filesystem allow."""
         mode = self.mode | stat.S_IWUSR
         with suppress(OSError):  # we are not in that group
             system.set_owner(fd, _UNCHANGED, self.group)
@@ -126,7 +126,7 @@ def publishing(
     limit: Access = PUBLIC,
     record_in: str | None = None,
 ) -> Iterator[Partial]:
-    """Return a zeroed, preallocated file that durably replaces `target` if the block succeeds.
+    """Yield a zeroed, preallocated file that durably replaces `target` if the block succeeds.
 
     From its first byte it has `access`, or else that of the file which it replaces, but no
     reader that `limit` lacks. If it is of our format, it is recorded as checked in the cache folder
@@ -175,7 +175,7 @@ def move_into_place(
 
 @contextmanager
 def scratch_folder(beside: Path, *, private: bool = False) -> Iterator[Path]:
-    """Return a hidden folder that is removed afterwards or, after a kill, by the next writer."""
+    """Yield a hidden folder that is removed afterwards or, after a kill, by the next writer."""
     with _partial(beside) as partial:
         folder = Path(f"{partial.path}{_FOLDER_SUFFIX}")
         folder.mkdir(0o700 if private else 0o777)
@@ -250,7 +250,7 @@ def check_space(target: Path, size: int) -> None:
 
 
 def remove_debris(folder: StrPath) -> None:
-    """Remove what killed writers left in `folder`, having made whole what they were replacing."""
+    """Complete or undo the exchanges of killed writers in `folder`, and remove their files."""
     folder = system.long_path(folder)
     with suppress(OSError):
         for name in os.listdir(folder):

@@ -44,7 +44,7 @@ def _default_folder() -> str:
 
 
 class Record:
-    """The record of an open file as it is now, whether or not that has been made."""
+    """The record that would mark an open file, in its present state, as checked."""
 
     def __init__(self, fd: int, header: bytes, folder: str, *, in_memory: bool = False) -> None:
         self._identity = system.identity(fd)

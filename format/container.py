@@ -20,7 +20,7 @@ StrPath = str | os.PathLike[str]
 
 
 class Container:
-    """`buffer` may be longer than the file in it, as shared memory often is, unless `exact`."""
+    """A file's header, index and bytes. Unless `exact`, the buffer may be longer than the file."""
 
     def __init__(self, buffer: Any, label: str, *, exact: bool = False) -> None:
         raw = np.frombuffer(buffer, np.uint8)

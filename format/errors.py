@@ -8,7 +8,7 @@ UPGRADE = "upgrade llama-convert to read it"
 FETCH_AGAIN = "download, copy or convert it again"
 
 A_FEW = 3
-_A_CHOICE = 12  # where the reader is to pick one
+_A_CHOICE = 12  # names shown where the user has to pick one
 
 
 class FormatError(ValueError):

@@ -113,6 +113,8 @@ def tensor_type(code: int, name: str, file: InputFile) -> DType:
 
 
 class Cursor:
+    """Reads numbers and strings in turn, within the file's size and the limits."""
+
     def __init__(self, file: InputFile, stream: BinaryIO) -> None:
         self.file = file
         self.order = "<"
@@ -189,7 +191,7 @@ class Cursor:
 
 
 def as_text(content: bytes) -> str:
-    """Bytes that are not UTF-8, as in some vocabularies, survive as lone surrogates."""
+    """Decode UTF-8. Other bytes, as in some vocabularies, survive as lone surrogates."""
     return content.decode("utf-8", "surrogateescape")
 
 

@@ -56,7 +56,7 @@ class Entry(NamedTuple):
 
 
 def section_ends(header: Header) -> tuple[int, int, int, int]:
-    """Return where the records, forms, checksums and names end, counted from the index's start."""
+    """Return where the records, specs, checksums and names end, counted from the index's start."""
     records = header.record_count * RECORD.itemsize
     specs = records + header.spec_count * SPEC.size
     checksums = specs + header.piece_count * DIGEST_BYTES
@@ -69,9 +69,9 @@ def encode_spec(spec: TensorSpec) -> bytes:
     return SPEC.pack(spec.dtype.name.encode("ascii"), len(spec.shape), flags, *spec.tiling, *axes)
 
 
-@functools.lru_cache(maxsize=1024)  # a model and its variant, opened together, share most forms
+@functools.lru_cache(maxsize=1024)  # a model and its variant, opened together, share most specs
 def decode_spec(encoded: bytes, layout: str) -> TensorSpec | str:
-    """Decode a form (a type, shape and tiling), or give text that says what is wrong."""
+    """Decode a type, shape and tiling, or return text that says what is wrong."""
     label, rank, flags, tile_rows, tile_run, *axes = SPEC.unpack(encoded)
     name = decode_label(label)
     dtype = dtype_named(name)
@@ -202,7 +202,7 @@ class Index:
         return specs
 
     def _per_record(self, values: list[int] | list[bool], dtype: type[np.generic]) -> Array:
-        """Given a value for each form, give the value for each record."""
+        """Expand a value for each spec into a value for each record."""
         return np.array(values, dtype)[self._spec_numbers]
 
     def _check_placement(self) -> None:
@@ -274,8 +274,8 @@ class Index:
 
     def _check_attachments(self) -> None:
         first = self._header.tensor_count
-        for number, form in enumerate(self._spec_numbers[first:].tolist(), first):
-            spec = self.specs[form]
+        for number, spec_number in enumerate(self._spec_numbers[first:].tolist(), first):
+            spec = self.specs[spec_number]
             if spec.dtype is not U8 or len(spec.shape) != 1:
                 raise self._damaged(f"{self.describe(number)}: it is not a run of bytes")
         if self.spec(-1).size > MAX_METADATA_BYTES:

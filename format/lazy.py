@@ -1,4 +1,4 @@
-"""Importing and computing on first use, in a way that the child of a fork can go on with."""
+"""Importing and computing on first use, safely across a fork."""
 
 import _thread
 import os
@@ -22,7 +22,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class cached_property(Generic[Value]):  # noqa: N801 (it stands in for functools')
-    """functools' takes a lock on Python 3.11, which a forked child may inherit held.
+    """Like functools', without the lock of Python 3.11, which a forked child may inherit held.
 
     Threads that race for the value each compute it, and all get the first result.
     """

@@ -71,7 +71,7 @@ def run_jobs(
 
 
 def start_thread(function: Callable[[], object]) -> bool:
-    """Run `function` on a new daemon thread, or give False if the system allows none.
+    """Run `function` on a new daemon thread, or return False if the system allows none.
 
     Unlike `threading.Thread.start`, this takes no lock that Ctrl-C could leave held.
     """
@@ -85,9 +85,9 @@ def start_thread(function: Callable[[], object]) -> bool:
 
 
 class _OnThreads:
-    """The caller touches only queues and locks that are written in C, so Ctrl-C is safe anywhere.
+    """A thread pool that Ctrl-C can interrupt anywhere, since its queues and locks are all C.
 
-    ThreadPoolExecutor is not, and it also refuses work once the main thread has ended.
+    ThreadPoolExecutor can be left holding a lock, and refuses work once the main thread has ended.
     """
 
     def __init__(self, most: int) -> None:

@@ -130,6 +130,8 @@ def box_targets(shape: tuple[int, ...], start: int, out: Array) -> Iterator[tupl
 
 
 class Sink(Protocol):
+    """Where a writer stores bytes, at offsets of its choice."""
+
     starts_zeroed: bool
 
     def staging(self, offset: int, size: int) -> Array:
@@ -170,7 +172,7 @@ class BufferSink:
 
 @contextmanager
 def job_sink(fd: int) -> Iterator[FileSink]:
-    """Return a sink for one job, whose bytes then start for the disk while other jobs run.
+    """Yield a sink for one job, and then start writing its bytes back while other jobs run.
 
     Left to the final flush, write-back would not overlap the work and would double the time.
     """

@@ -30,7 +30,7 @@ _LARGE_BYTES = 1 << 20  # from this size on, page alignment costs next to nothin
 
 
 class FilePlan:
-    """Lays `entries` out in the order given; their forms must already have `layout`'s tiling.
+    """Lays `entries` out in the order given; their specs must already have `layout`'s tiling.
 
     To write the file, store each piece of each of `owners()` at its offset, pass the pieces'
     digests to `note` in that same order, and call `finish`.
@@ -82,7 +82,7 @@ class FilePlan:
         self._stored, self._canonical = bytearray(), bytearray()
 
     def owners(self) -> Iterator[tuple[Entry, int]]:
-        """Return each tensor that has bytes of its own, with its offset."""
+        """Yield each tensor that has bytes of its own, with its offset."""
         for entry, offset in zip(self.entries, self._records["offset"].tolist(), strict=False):
             if entry.tied_to is None:
                 yield entry, offset
@@ -155,7 +155,7 @@ class FilePlan:
         return encoded + b"\0"
 
     def _fill_records(self) -> int:
-        """Fill in all but the offsets, and give the number of pieces."""
+        """Fill in all but the offsets, and return the number of pieces."""
         numbers = {entry.name: number for number, entry in enumerate(self.entries)}
         distinct: list[TensorSpec] = []  # shared, so that geometry is worked out once
         name_offset = piece_count = 0
@@ -215,7 +215,7 @@ def content_id(
 
 
 def gaps(header: Header, owners: Iterator[tuple[TensorSpec, int]]) -> Iterator[tuple[int, int]]:
-    """Return the start and end of each run of padding around the tensors at these offsets."""
+    """Yield the start and end of each run of padding around the tensors at these offsets."""
     end = HEADER_BYTES + header.index_size
     for spec, offset in owners:
         for slab in range(spec.slabs):

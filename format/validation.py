@@ -14,7 +14,7 @@ from .pieces import Planes, checksum, retile
 from .placement import content_id, gaps
 from .specs import ROW_MAJOR, Piece
 
-Read = Callable[[int, Piece], Planes]  # gives a piece of a record, in place of the mapping
+Read = Callable[[int, Piece], Planes]  # returns a piece of a record, in place of the mapping
 
 
 def validate(path: StrPath) -> None:
@@ -94,12 +94,12 @@ class Checks:
         owners = index.owners[index.owners < container.header.tensor_count]
         counts = np.array([spec.piece_count for spec in index.specs])[index.records["spec"]]
         self._numbers = np.repeat(owners, counts[owners])
-        first, form = (index.records[field][self._numbers] for field in ("first_piece", "spec"))
+        first, spec = (index.records[field][self._numbers] for field in ("first_piece", "spec"))
         self._pieces = np.arange(len(first)) - first
         offsets, sizes = (index.records[f][self._numbers].astype(int) for f in ("offset", "size"))
         self._places = offsets + sizes // counts[self._numbers] * self._pieces  # roughly
         # The index has the digests that the id is made of, except those of tiled tensors.
-        self._tiled = np.array([s.tiling != ROW_MAJOR and not again for s in index.specs])[form]
+        self._tiled = np.array([s.tiling != ROW_MAJOR and not again for s in index.specs])[spec]
         is_wanted = np.ones(len(first), bool) if wanted is None else wanted[self._numbers]
         self._waiting = is_wanted | self._tiled
 
@@ -112,7 +112,7 @@ class Checks:
         self._conclude()
 
     def check_range(self, start: int, stop: int) -> None:
-        """Check, on this thread, the pieces that lie about these bytes of the file."""
+        """Check, on this thread, the pieces that start in or near this range of the file."""
         for position in range(*self._places.searchsorted((start, stop))):
             self._check_piece(int(self._numbers[position]), int(self._pieces[position]))
         self._conclude()
@@ -143,7 +143,7 @@ class Checks:
         position = int(self._container.index.records["first_piece"][number]) + piece
         if self._tiled[position]:
             digest, start = checksum(row_major), position * DIGEST_BYTES
-            if self._waiting[position]:  # or else it may have been handed out, and written to
+            if self._waiting[position]:  # a checked piece may since have been written to
                 self._row_major_digests[start : start + DIGEST_BYTES] = digest
         self._waiting[position] = False
 

@@ -104,7 +104,7 @@ def write_to_buffer(plan: FilePlan, arrays: Mapping[str, Array], buffer: Array) 
 
 
 def _as_array(value: Any) -> Array:
-    """A value that numpy would convert with loss becomes an object array, which is refused."""
+    """Return an object array, which is refused later, for a value that numpy would alter."""
     is_array = hasattr(value, "__array__") and not hasattr(value, "hardmask")  # a MaskedArray
     if is_array or isinstance(value, int | float | complex | list | tuple):
         with suppress(ValueError):  # a ragged list

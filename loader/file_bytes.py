@@ -49,20 +49,20 @@ class FileBytes:
         self.checks: Checks | None = None  # what is to be checked before its tensors are used
 
     def plan_first_check(self, wanted: Array | None = None) -> None:
-        """Have the records flagged in `wanted`, or all, checked unless they have been before."""
+        """Plan to check the records flagged in `wanted`, or all, unless that was done before."""
         record = self.container.record
         if not (record and record.exists(WHOLE if wanted is None else DENSE)):
             self.checks = Checks(self.container, wanted)
 
     def plan_cold_check(self, spans: Sequence[Span], wanted: Array | None = None) -> None:
-        """Have records checked again if they are about to be read from a disk, which may decay."""
+        """Plan to check again any records that must come from the disk, which may have decayed."""
 
     def check_id(self) -> None:
         if self.checks:
             self.checks.check_id(self._read_planes)
 
     def finish_checks(self, filled: Array | None = None) -> None:
-        """Check the `filled` records, or all, where they lie, and the rest without keeping them."""
+        """Check the `filled` records, or all, in memory. Read any others only to check them."""
         if self.checks:
             self.checks.finish(filled)
             self.checks.finish(read=self._read_planes)
@@ -98,7 +98,7 @@ class FileBytes:
         return spans
 
     def copy_out(self, start: int, stop: int, scratch: Array) -> Array:
-        """Copy bytes into page-aligned `scratch`, which has two pages to spare; give the copy."""
+        """Copy bytes into page-aligned `scratch`, which has two pages to spare; return the copy."""
         copy = scratch[: stop - start]
         copy[:] = self.container.bytes[start:stop]
         return copy
@@ -216,7 +216,7 @@ class MappedFile(FileBytes):
         return mapping
 
     def count_readers(self, wanted: int = _READERS) -> int:
-        """Parallel reads would make a spinning disk seek back and forth."""
+        """Return 1 for a spinning disk, which parallel reads would make seek back and forth."""
         return 1 if system.is_rotational(self.fd) else wanted
 
     def copy_out(self, start: int, stop: int, scratch: Array) -> Array:

@@ -1,4 +1,4 @@
-"""A loaded model."""
+"""A loaded model: a mapping from names to views of its file or its variant."""
 
 from collections.abc import Callable, Iterator, KeysView, Mapping
 from typing import Any, NamedTuple, NoReturn, Self
@@ -137,7 +137,7 @@ class _Assets(Mapping[str, bytes]):
 
 
 class Views:
-    """Holds the records as lists, which Python indexes far faster than arrays."""
+    """Makes each tensor's view. It keeps lists, which Python indexes far faster than arrays."""
 
     def __init__(self, source: Container, reordered: VariantTensors | None) -> None:
         self.source = source

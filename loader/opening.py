@@ -264,17 +264,19 @@ def cached_variants(model: Container, options: Options) -> dict[str, Options]:
     cache, layout = Cache(options.cache_dir), resolve_layout(options.layout)
     experts = model.index.records["expert_layer"] != UNSET
     found: dict[str, Options] = {}
-    for skips, forms in product((False, True), (True, False)):
+    for skips, reorders in product((False, True), (True, False)):
         skipped = experts if skips else None
-        if variant := needed_variant(FileBytes(model), layout, skipped, kernel_forms=forms):
+        if variant := needed_variant(FileBytes(model), layout, skipped, kernel_forms=reorders):
             with suppress(OSError):  # a cache that cannot be used holds nothing
                 if os.path.exists(path := cache.path(cache.own_key(variant.key))):
-                    found.setdefault(path, options._replace(skip_experts=skips, kernel_forms=forms))
+                    found.setdefault(
+                        path, options._replace(skip_experts=skips, kernel_forms=reorders)
+                    )
     return found
 
 
 def check_variants(model: Container) -> list[str]:
-    """Check every byte of a model's cached variants, and give their paths."""
+    """Check every byte of a model's cached variants, and return their paths."""
     paths = list(cached_variants(model, Options()))
     for path in paths:
         try:

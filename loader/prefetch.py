@@ -1,6 +1,6 @@
 """Reading a mapping in with large sequential requests, before page faults do it piecemeal.
 
-What is to be checked is checked in the same pass.
+Pending checksums are checked in the same pass.
 """
 
 import mmap
@@ -94,9 +94,9 @@ def prefetch(wanted: Wanted, *, wait: bool) -> Prefetch | None:
 
 
 def check_whole(file: MappedFile, *, if_cold: bool) -> None:
-    """Check a cache entry's tensors now, unless it has a record and, with `if_cold`, is resident.
+    """Check a cache entry's tensors now, while a damaged one can still be rebuilt.
 
-    Damage that was found only when a tensor is taken would come too late for a rebuild.
+    An entry that was checked before is skipped, unless it is not in memory and `if_cold` is set.
     """
     spans = file.spans()
     file.plan_first_check()

@@ -65,7 +65,7 @@ def save_state(
     model: Model | str | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> int:
-    """Write arrays to the front of a buffer, or atomically to a path; give the bytes written.
+    """Write arrays to the front of a buffer, or atomically to a path; return the bytes written.
 
     `model`, a Model or its `content_id`, binds the state to those weights in any layout. With a
     Model, a file is also as private as the model's.

@@ -58,7 +58,7 @@ class LazyArray(ABC):
 
 
 class Shaped:
-    """For arrays that hold their shape and dtype as fields, which a property cannot be."""
+    """A mixin for dataclasses that store their shape and dtype, under other field names."""
 
     element: np.dtype[Any]
     lengths: tuple[int, ...]

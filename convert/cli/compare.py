@@ -11,6 +11,7 @@ from ..reports.settings_diff import compare_settings
 from ..reports.tensor_diff import Comparison, compare, named_alike
 from ..source import Source
 from ..sources import open_source
+from ..targets.destination import recover
 from .options import no_limits_option, say, say_json, say_table, shape_text
 
 _NOISE = 1e-4  # nats of KL; adding in another order, as under GGUF's names, gives far less
@@ -50,6 +51,7 @@ def diff(
       llama-convert diff model-folder q4.gguf --text sample.txt --json
     """
     prose = _read_text(text) if text else None
+    recover(a, b)
     sources = open_source(a, key_a), open_source(b, key_b)
     left, right = named_alike(*sources)
     comparison = compare(left, right, progress=True)

@@ -21,6 +21,7 @@ from ..sources import container, open_source
 from ..sources.folders.assets import parsed_json
 from ..steps.completeness import what_is_lacking
 from ..steps.provenance import take_provenance
+from ..targets.destination import recover
 from ..tensors import Tensor
 
 _CONTEXT = "max_position_embeddings"
@@ -36,6 +37,7 @@ _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])|(?<=_l)[0-9]{1,9}(?=_)")  # a
 
 def describe(path: str, key: str | None = None) -> dict[str, Any]:
     """Return a report that JSON can hold. No tensor is read."""
+    recover(path)
     source = open_source(path, key, announce_download=True)
     owners: dict[Tensor, str] = {}
     tensors = []
@@ -56,7 +58,7 @@ def describe(path: str, key: str | None = None) -> dict[str, Any]:
         "path": str(source.path),
         "format": source.format,
         "size": sum(file.size for file in source.files),
-        **overview(source, provenance),
+        **_overview(source, provenance),
         "provenance": provenance,
         "isa": native.isa(),
         "native_layout": native.native_layout(),
@@ -92,7 +94,7 @@ def _add_placement(report: dict[str, Any], source: Source) -> None:
     )
 
 
-def overview(source: Source, provenance: Mapping[str, Any]) -> dict[str, Any]:
+def _overview(source: Source, provenance: Mapping[str, Any]) -> dict[str, Any]:
     tensors = dict.fromkeys(source.tensors.values())  # a tied tensor counts once
     parameters = sum(math.prod(tensor.shape) for tensor in tensors)
     sizes: Counter[str] = Counter()
@@ -111,7 +113,7 @@ def overview(source: Source, provenance: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _mix(source: Source, provenance: Mapping[str, Any]) -> str | None:
-    """A file that came from GGUF keeps that file's label, so our own record comes first."""
+    """Return the mix's name. Our record wins over a label kept from an earlier GGUF file."""
     stated = source.metadata.get(FILE_TYPE_KEY)
     labels = (name for name, number in FILE_TYPES.items() if number == stated)
     name = str(provenance.get("type") or next(labels, ""))

@@ -56,7 +56,7 @@ def _recognised(source: Source) -> ModelSpec | None:
 
 
 def _alike(right: ModelSpec, left: ModelSpec) -> ModelSpec:
-    """Leave out what only names differ in. Whether a head is tied shows in the tensors."""
+    """Return `right` with `left`'s tying of the head, which the tensors' comparison covers."""
     config = right.config.changed(tie_word_embeddings=left.tied_head)
     return replace(right, config=config, tied_head=left.tied_head)
 

@@ -38,9 +38,7 @@ class Comparison:
     only_in_a: list[str]
     only_in_b: list[str]
     reshaped: list[str] = field(default_factory=list)
-    errors: dict[str, Error] = field(
-        default_factory=dict
-    )  # worst first; retyped tensors are all here
+    errors: dict[str, Error] = field(default_factory=dict)  # worst first, and every retyped one
     identical: int = 0
     settings: list[str] | None = None  # each difference; None if a side is bare tensors
 
@@ -101,7 +99,7 @@ def named_alike(a: Source, b: Source) -> tuple[Source, Source]:
 
 
 def _as_in_gguf(source: Source, gguf: Source) -> tuple[Source, Source]:
-    """What GGUF only stores otherwise is no difference: f32 norms, a tied head, RoPE's tensors."""
+    """Arrange `source` as GGUF would, so that f32 norms, a tied head and RoPE compare equal."""
     try:
         binding = source.binding
     except FormatError:  # a model of no known family is compared by the names that it has

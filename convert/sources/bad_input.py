@@ -1,4 +1,4 @@
-"""Naming what users give by mistake, and bytes that a format does not explain."""
+"""Explaining a file that is not a model, or that holds more than its model."""
 
 import re
 
@@ -6,7 +6,7 @@ from ...format.errors import FETCH_AGAIN, FormatError, counted
 from ...format.inputs import InputFile
 from ..source import Source
 
-HEAD_BYTES = 4096
+HEAD_BYTES = 4096  # enough to recognise any format, and for the header of any supported .npy
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
 _UNPACK = "unpack it and give the model inside"
 _EXPORT = "which is not supported; export its weights as safetensors or npz"

@@ -46,7 +46,7 @@ def read(file: InputFile) -> Source:
 
 
 def _verify(file: InputFile) -> None:
-    """Read rather than map: touching the mapping of a file that has shrunk kills the process."""
+    """Check the checksums by reading: touching the mapping of a file that shrank is fatal."""
     container = map_container(file.path)
 
     def read_planes(number: int, piece: Piece) -> Planes:

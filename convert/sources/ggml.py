@@ -157,7 +157,7 @@ def _read_tensors(cursor: Cursor, generation: int, alignment: int) -> dict[str, 
         if len(tensors) == MAX_TENSORS:
             raise cursor.damaged(f"it is over the limit of {MAX_TENSORS} tensors")
         dtype = tensor_type(code, name, file)
-        element, blocks = stored_element(dtype, generation), cursor.in_blocks(name, dtype, shape)
+        element, blocks = _stored_element(dtype, generation), cursor.in_blocks(name, dtype, shape)
         start = round_up(cursor.position, alignment)
         region = file.region(start, math.prod(blocks) * element.itemsize)
         tensors[name] = _Stored(dtype, strided(name, region, element, blocks))
@@ -208,7 +208,7 @@ def _merged(name: str, parts: list[_Part]) -> Tensor:
     if len(parts) > 1 and len(array.shape) == 2:
         axis = 1 if _SPLIT_BY_COLUMNS.fullmatch(name) else 0
         array = Concatenated(tuple(part.tensors[name].array for part in parts), axis)
-    return modernised(dtype, array, parts[0].generation)
+    return _in_current_type(dtype, array, parts[0].generation)
 
 
 def _check_block_order(part: _Part) -> None:
@@ -222,7 +222,7 @@ def _check_block_order(part: _Part) -> None:
             if row <= _SAMPLE_BLOCKS:
                 stop = min(math.prod(array.shape), _SAMPLE_BLOCKS // row * row)
                 rows = array.read_flat(0, stop, reader).reshape(-1, row)
-                verdict = has_scales_in_blocks(dtype, rows)
+                verdict = _has_scales_in_blocks(dtype, rows)
             if verdict is not None:
                 break
     if not verdict:
@@ -233,7 +233,7 @@ def _check_block_order(part: _Part) -> None:
 
 
 def _embed_neighbours(source: Source, first: _Part) -> None:
-    """Take Meta's own files, beside which these were written: they have what a header lacks."""
+    """Embed Meta's params.json and tokenizer from the same folder, for what the header lacks."""
     folder = Folder(first.file.path)
     wanted = ["params.json"]
     if first.kind == "ggml":  # later kinds have the tokens' scores
@@ -245,14 +245,14 @@ def _embed_neighbours(source: Source, first: _Part) -> None:
         drop_asset(source, folder.path / "params.json")  # another model's
 
 
-def stored_element(dtype: DType, generation: int) -> np.dtype[Any]:
+def _stored_element(dtype: DType, generation: int) -> np.dtype[Any]:
     if generation < 3 and dtype.name in _WIDE_BLOCKS:
         return np.dtype(f"V{_WIDE_BLOCKS[dtype.name].itemsize}")
     return element_dtype(dtype)
 
 
-def modernised(dtype: DType, stored: LazyArray, generation: int) -> Tensor:
-    """Return the same values in a type of today."""
+def _in_current_type(dtype: DType, stored: LazyArray, generation: int) -> Tensor:
+    """Return the same values in a type that GGUF has."""
     if generation < 3 and dtype.name in _WIDE_BLOCKS:
         return Tensor(F32, _Widened(stored, dtype.name, paired=generation == 1))
     if generation == 1 and dtype.name in ("q5_0", "q5_1"):
@@ -260,8 +260,8 @@ def modernised(dtype: DType, stored: LazyArray, generation: int) -> Tensor:
     return Tensor(dtype, stored)
 
 
-def has_scales_in_blocks(dtype: DType, rows: Array) -> bool | None:
-    """Tell whole rows of q4 blocks from the first files', where a row's scales all come first.
+def _has_scales_in_blocks(dtype: DType, rows: Array) -> bool | None:
+    """Whether rows of q4 have a scale in each block, and not all scales at the row's start.
 
     Nibbles misread as floats have wild exponents. None means that the sample fits both.
     """
@@ -310,7 +310,7 @@ class _Widened(Derived):
         values = quants.astype(np.float32)
         if self.type_name == "q4_0":
             values -= _Q4_0_ZERO
-        with np.errstate(all="ignore"):  # an infinite scale is the file's business
+        with np.errstate(all="ignore"):  # an infinite scale is carried through
             values *= blocks["scale"][..., None]
             if self.type_name == "q4_1":
                 values += blocks["least"][..., None]
@@ -319,7 +319,7 @@ class _Widened(Derived):
 
 @dataclass(frozen=True)
 class _Regrouped(Derived):
-    """q5 blocks in today's nibble order. Their fifth bits never moved."""
+    """q5 blocks in GGUF's nibble order. Their fifth bits never moved."""
 
     def read_into(self, box: Box, out: Array, reader: Reader) -> None:
         blocks = self.inner.read(box, reader)

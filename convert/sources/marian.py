@@ -23,6 +23,7 @@ from ..source import Source
 from ..tensors import Tensor, as_floats
 
 MAX_ITEMS = 100_000  # the deepest real models have about a thousand
+MAX_CONFIG_BYTES = 1 << 24
 
 _ENCRYPTED_VERSION = 2
 _FBGEMM_TYPES = {0x802: "packed16", 0x1801: "packed8avx2", 0x2801: "packed8avx512"}
@@ -35,10 +36,6 @@ _OPENING_FIELDS = (
     range(0x101, 1 << 20),
     range(MAX_RANK + 1),
 )
-
-__all__ = ["read", "recognises"]
-
-MAX_CONFIG_BYTES = 1 << 24
 
 
 class Item(NamedTuple):
@@ -54,7 +51,7 @@ class Item(NamedTuple):
 
 
 def recognises(file: InputFile, head: bytes) -> bool:
-    """There is no magic number, so each of the first fields that is there must be plausible."""
+    """Marian has no magic number, so check that the first fields are plausible."""
     count = min(len(head) // _FIELD_BYTES, 1 + len(_OPENING_FIELDS))
     if not count:
         return False
@@ -68,6 +65,24 @@ def recognises(file: InputFile, head: bytes) -> bool:
     return all(field in allowed for field, allowed in zip(fields, _OPENING_FIELDS, strict=False))
 
 
+def read(file: InputFile) -> Source:
+    with file.path.open("rb") as stream:
+        items = _read_items(file, stream)
+        tensors = {item.name: _tensor(item, stream) for item in items}
+    is_fork = any(item.type.fork for item in items)
+    source = Source(file.path, "Marian (Bergamot)" if is_fork else "Marian", [file], tensors)
+    with Reader() as reader:
+        if marian.CONFIG in tensors:
+            config = tensors.pop(marian.CONFIG)
+            check_config(file, config)
+            source.assets[marian.CONFIG] = config_text(_read_whole(config, reader).tobytes())
+        _attach_alphas(source, reader)
+    packed = {tensor.dtype for tensor in tensors.values() if tensor.dtype.in_planes}
+    if packed:
+        source.dtype = max(packed, key=lambda dtype: (dtype.has_alpha, dtype.block_bytes)).name
+    return source
+
+
 def _has_padding_at(file: InputFile, offset: int) -> bool:
     length = marian.padding_after(offset)
     expected = PADDING_LENGTH.pack(length) + bytes(length)
@@ -78,11 +93,11 @@ def _has_padding_at(file: InputFile, offset: int) -> bool:
         return stream.read(len(expected)) == expected
 
 
-def damaged(file: InputFile, problem: str) -> FormatError:
+def _damaged(file: InputFile, problem: str) -> FormatError:
     return file.error(f"damaged Marian model: {problem}; {FETCH_AGAIN}")
 
 
-def read_items(file: InputFile, stream: BinaryIO) -> list[Item]:
+def _read_items(file: InputFile, stream: BinaryIO) -> list[Item]:
     """Return the items, having checked that they account for the whole file."""
 
     def take(size: int) -> bytes:
@@ -96,27 +111,27 @@ def read_items(file: InputFile, stream: BinaryIO) -> list[Item]:
     if version == _ENCRYPTED_VERSION:
         raise file.error("this Marian model is encrypted; convert an unencrypted copy")
     if count > MAX_ITEMS:
-        raise damaged(file, f"it lists {count} items and the limit is {MAX_ITEMS}")
+        raise _damaged(file, f"it lists {count} items and the limit is {MAX_ITEMS}")
     headers = list(ITEM_HEADER.iter_unpack(take(count * ITEM_HEADER.size)))
     for number, (name_length, _, rank, _) in enumerate(headers):
         if not 0 < name_length <= MAX_NAME_BYTES + 1 or rank > MAX_RANK:
-            raise damaged(file, f"item {number} has a name of {name_length} bytes and {rank} axes")
+            raise _damaged(file, f"item {number} has a name of {name_length} bytes and {rank} axes")
     names = [_decode_name(file, take(name_length)) for name_length, *_ in headers]
     shapes = [struct.unpack(f"<{rank}i", take(rank * _AXIS_BYTES)) for _, _, rank, _ in headers]
     (padding,) = PADDING_LENGTH.unpack(take(PADDING_LENGTH.size))
     if padding > ITEM_ALIGNMENT or any(take(padding)):
-        raise damaged(file, "its header does not end in padding")
+        raise _damaged(file, "its header does not end in padding")
 
     offset = stream.tell()
     end = offset + sum(length for *_, length in headers)
     if end > file.size:
         raise file.truncated(end)
     if end < file.size:
-        raise damaged(file, f"its items end at byte {end}, but it has {file.size} bytes")
+        raise _damaged(file, f"its items end at byte {end}, but it has {file.size} bytes")
     items: dict[str, Item] = {}
     for name, shape, (_, code, _, length) in zip(names, shapes, headers, strict=True):
         if name in items:
-            raise damaged(file, f"two items are named '{name}'")
+            raise _damaged(file, f"two items are named '{name}'")
         items[name] = Item(name, _item_type(file, name, code), shape, file.region(offset, length))
         _check_size(file, items[name])
         offset += length
@@ -125,11 +140,11 @@ def read_items(file: InputFile, stream: BinaryIO) -> list[Item]:
 
 def _decode_name(file: InputFile, encoded: bytes) -> str:
     if encoded.find(b"\0") != len(encoded) - 1:
-        raise damaged(file, "an item's name disagrees with its length")
+        raise _damaged(file, "an item's name disagrees with its length")
     try:
         return encoded[:-1].decode()
     except UnicodeDecodeError:
-        raise damaged(file, "an item's name is not UTF-8") from None
+        raise _damaged(file, "an item's name is not UTF-8") from None
 
 
 def _item_type(file: InputFile, name: str, code: int) -> ItemType:
@@ -147,35 +162,19 @@ def _item_type(file: InputFile, name: str, code: int) -> ItemType:
 
 def _check_size(file: InputFile, item: Item) -> None:
     if min(item.shape, default=0) < 0:
-        raise damaged(file, f"tensor '{item.name}' has the impossible shape {item.shape}")
+        raise _damaged(file, f"tensor '{item.name}' has the impossible shape {item.shape}")
     needed = item.nbytes + (marian.MULTIPLIER.size if item.type.dtype.in_planes else 0)
     if needed > item.region.size:
-        raise damaged(file, f"tensor '{item.name}' needs {needed} bytes and has {item.region.size}")
+        raise _damaged(
+            file, f"tensor '{item.name}' needs {needed} bytes and has {item.region.size}"
+        )
     if defect := TensorSpec(U8, item.shape).defect():
-        raise damaged(file, f"tensor '{item.name}': {defect}")
-
-
-def read(file: InputFile) -> Source:
-    with file.path.open("rb") as stream:
-        items = read_items(file, stream)
-        tensors = {item.name: _tensor(item, stream) for item in items}
-    is_fork = any(item.type.fork for item in items)
-    source = Source(file.path, "Marian (Bergamot)" if is_fork else "Marian", [file], tensors)
-    with Reader() as reader:
-        if marian.CONFIG in tensors:
-            config = tensors.pop(marian.CONFIG)
-            check_config(file, config)
-            source.assets[marian.CONFIG] = config_text(_read_whole(config, reader).tobytes())
-        _attach_alphas(source, reader)
-    packed = {tensor.dtype for tensor in tensors.values() if tensor.dtype.in_planes}
-    if packed:
-        source.dtype = max(packed, key=lambda dtype: (dtype.has_alpha, dtype.block_bytes)).name
-    return source
+        raise _damaged(file, f"tensor '{item.name}': {defect}")
 
 
 def check_config(file: InputFile, config: Tensor) -> None:
     if config.dtype.name not in ("i8", "u8") or config.nbytes > MAX_CONFIG_BYTES:
-        raise damaged(file, f"'{marian.CONFIG}' is not text of at most {MAX_CONFIG_BYTES} bytes")
+        raise _damaged(file, f"'{marian.CONFIG}' is not text of at most {MAX_CONFIG_BYTES} bytes")
 
 
 def config_text(content: bytes) -> bytes:
@@ -197,7 +196,7 @@ def _tensor(item: Item, stream: BinaryIO) -> Tensor:
     tiling = tiling_for(dtype, item.type.layout)
     fits = tiling == ROW_MAJOR or marian.fits_tiles(dtype, shape, tiling.run)
     if len(shape) != 2 or 0 in shape or not fits:
-        raise damaged(file, f"tensor '{name}' has shape {item.shape}, which its type cannot hold")
+        raise _damaged(file, f"tensor '{name}' has shape {item.shape}, which its type cannot hold")
     array: LazyArray
     if tiling == ROW_MAJOR:
         array = strided(name, item.region, dtype.array_dtype, shape)
@@ -213,7 +212,7 @@ def _tensor(item: Item, stream: BinaryIO) -> Tensor:
     if multiplier == math.inf:  # Marian's 127 / 0 for a matrix of zeros, whose integers are junk
         return Tensor(dtype, _Zeros(array), transposed, 1.0)
     if not multiplier >= np.finfo(np.float32).tiny:
-        raise damaged(file, f"tensor '{name}' has the impossible multiplier {multiplier}")
+        raise _damaged(file, f"tensor '{name}' has the impossible multiplier {multiplier}")
     return Tensor(dtype, array, transposed, multiplier)
 
 
@@ -224,7 +223,7 @@ class _Zeros(Derived):
 
 
 def _attach_alphas(source: Source, reader: Reader) -> None:
-    """Return the Alpha type to each 8-bit matrix that has an alpha. The items stay as they are."""
+    """Retype each 8-bit matrix that has an alpha item as Alpha. The alpha items are kept."""
     tensors = source.tensors
     for name, tensor in tensors.items():
         item = next((item for item in marian.alpha_names(name) if item in tensors), None)

@@ -1,4 +1,4 @@
-"""Reading NumPy's .npy: one array after a header that is a Python literal."""
+"""Reading NumPy's .npy (a Python literal, then one array) and .npz (a zip of those)."""
 
 import ast
 import math
@@ -12,11 +12,15 @@ from ...format.dtypes import DType, dtype_named, dtype_of
 from ...format.errors import FETCH_AGAIN
 from ...format.inputs import InputFile, Region
 from ..arrays.strided import row_major_strides, strided
+from ..marian_format import CONFIG
 from ..source import Source
 from ..tensors import Tensor
+from .archive import Archive
+from .bad_input import HEAD_BYTES, note_unread, read_head
 from .limits import checked_shape
+from .marian import MAX_CONFIG_BYTES, check_config, config_text
 
-HEAD_BYTES = 4096  # the header of any supported array is far shorter
+_SUFFIX = ".npy"
 _MAGIC = b"\x93NUMPY"
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}  # by version
 _NUMBER = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
@@ -27,12 +31,37 @@ def recognises(file: InputFile, head: bytes) -> bool:
 
 
 def read(file: InputFile) -> Source:
-    with file.path.open("rb") as stream:
-        head = stream.read(HEAD_BYTES)
-    name = file.path.stem
+    name, head = file.path.stem, read_head(file)
     return Source(
-        file.path, "npy", [file], {name: tensor_in(file.region(0, file.size), name, head)}
+        file.path, "npy", [file], {name: _tensor_in(file.region(0, file.size), name, head)}
     )
+
+
+def holds_arrays(archive: Archive) -> bool:
+    return any(member.endswith(_SUFFIX) for member in archive.members)
+
+
+def read_npz(archive: Archive) -> Source:
+    source = Source(archive.file.path, "npz", [archive.file], {})
+    for member in archive.members:
+        if member.endswith(_SUFFIX):
+            name, region = member.removesuffix(_SUFFIX), archive.region(member)
+            source.tensors[name] = _tensor_in(region, name, archive.head(region, HEAD_BYTES))
+        else:
+            archive.region(member)  # an array whose name is damaged must not pass for a note
+            source.left_out.append(member)
+    note_unread(source, archive.file, archive.unread())
+    return _with_marian_config(source, archive)
+
+
+def _with_marian_config(source: Source, archive: Archive) -> Source:
+    """Make the settings an asset, as they are when they come from a .bin."""
+    if config := source.tensors.pop(CONFIG, None):
+        check_config(archive.file, config)
+        member = archive.read(f"{CONFIG}.npy", HEAD_BYTES + MAX_CONFIG_BYTES)
+        source.assets[CONFIG] = config_text(member[len(member) - config.nbytes :])
+        source.format = "Marian (npz)"
+    return source
 
 
 def described_dtype(description: Any) -> tuple[DType, int] | None:
@@ -54,7 +83,7 @@ def swap_width(dtype: DType) -> int:
     return {"S": 1, "U": 4}.get(dtype.array_dtype.kind, dtype.block_bytes)
 
 
-def tensor_in(region: Region, name: str, head: bytes) -> Tensor:
+def _tensor_in(region: Region, name: str, head: bytes) -> Tensor:
     """Describe the .npy that fills `region` and starts with `head`."""
     file = region.file
     header, offset = _header(file, name, head)

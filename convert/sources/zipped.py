@@ -3,7 +3,7 @@
 from ...format.errors import listed
 from ...format.inputs import InputFile
 from ..source import Source
-from . import npz
+from . import npy
 from .archive import SIGNATURE, Archive
 from .bad_input import check_one_save
 from .keys import within_key
@@ -21,8 +21,8 @@ def read(file: InputFile, key: str | None = None) -> Source:
         check_one_save(file, archive.unread())  # before any fault of the last save is reported
         if pytorch.holds_checkpoint(archive):
             return pytorch.read_zip(archive, key)
-        if npz.holds_arrays(archive) or not archive.members:
-            return within_key(npz.read(archive), key)
+        if npy.holds_arrays(archive) or not archive.members:
+            return within_key(npy.read_npz(archive), key)
     raise file.error(
         f"a zip archive of {listed(archive.members)}, neither a PyTorch checkpoint nor an npz; "
         "unzip it and give the model inside"

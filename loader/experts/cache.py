@@ -83,7 +83,7 @@ class ExpertCache:
 
     @contextmanager
     def acquire(self, layer: int, ids: npt.ArrayLike) -> Iterator[npt.NDArray[np.int64]]:
-        """Return the slot of each id, in the shape of `ids`, and pin them until the block ends.
+        """Yield the slot of each id, in the shape of `ids`, and pin them until the block ends.
 
         It waits its turn while other threads pin too many slots, and raises RuntimeError where no
         wait could help. More distinct ids than slots, or one out of range, raises ValueError.

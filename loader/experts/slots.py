@@ -18,7 +18,7 @@ from ... import native
 from ...format.parallel import start_thread
 from .store import Read, SlotStore
 
-# How long a lease queues behind a waiter before that is suspected of waiting, in turn, for it.
+# After queueing this long, a lease may skip the queue; see `Leases.grant`.
 _QUEUE_PATIENCE_SECONDS = 5
 
 Job = Callable[[], None]
@@ -70,10 +70,10 @@ class Leases(dict[Lease, None]):
     def grant(self) -> None:
         """Grant the leases whose turn it is, if they fit. The caller holds the layer's lock.
 
-        Later leases queue behind the oldest that does not fit, or they could keep it out for ever.
-        A nested lease goes ahead, since the waiter may need the pins that its thread holds. So does
-        one that has queued long while a lease from before the waiter lasts: that one's thread may
-        be waiting for it, and the waiter cannot count on its turn until that one ends.
+        Leases queue behind the oldest that does not fit, which would otherwise starve. Two kinds
+        skip the queue, to avoid a deadlock. One is a nested lease, whose thread holds pins that
+        the waiter may need. The other has queued for long while a lease older than the waiter
+        still holds its pins, since that lease's thread may be waiting for it.
         """
         pinned, now = self.pinned(), time.monotonic()
         has_waiter = has_older_pin = False
@@ -109,7 +109,7 @@ class _Waiters:
         self._waiting: dict[Lease, Leases] = {}
 
     def join(self, lease: Lease, layer: Leases) -> bool:
-        """Note that `lease` waits, unless no order of other threads' ending would let it in."""
+        """Note that `lease` waits. Return False if that would be a deadlock."""
         with self._lock:
             self._waiting[lease] = layer
             stuck = {w: among for w, among in self._waiting.items() if w in among and not w.granted}
@@ -201,7 +201,7 @@ class Slots:
         self._make_locks()
 
     def hold(self, lease: Lease, ids: list[int]) -> list[int]:
-        """Pin a lease's experts, wait until they are in slots, and give the slot of each id."""
+        """Pin a lease's experts, wait until they are in slots, and return the slot of each id."""
         with self._lock:
             self.leases[lease] = None
             if len(self.leases) == 1:
@@ -333,7 +333,7 @@ class Slots:
         return None
 
     def _claim(self, experts: Collection[int]) -> _Batch | None:
-        """Return absent experts the slots that are empty or, failing that, least recently used."""
+        """Assign absent experts to empty slots or, failing that, the least recently used."""
         slot_of = self._slot_of
         kept = self.leases.pinned().union(experts, self._loading)
         empty = sorted(set(range(self.store.slots)).difference(slot_of.values()), reverse=True)

@@ -30,7 +30,7 @@ _MAX_MERGED_BYTES = 4 << 20
 _LARGE_READ_BYTES, _LARGE_READERS = 2 << 20, 2
 
 
-class Role(NamedTuple):
+class ExpertTensor(NamedTuple):
     """A tensor that every expert of a layer has."""
 
     name: str
@@ -51,7 +51,7 @@ class Role(NamedTuple):
 
 
 class ExpertLayer(NamedTuple):
-    roles: Sequence[Role]  # in the file's order, which is also their order in a slot
+    roles: Sequence[ExpertTensor]  # in the file's order, which is also their order in a slot
     experts: int
 
     @property
@@ -59,15 +59,19 @@ class ExpertLayer(NamedTuple):
         return sum(role.room for role in self.roles)
 
 
+def unmarked_experts(label: str) -> FormatError:
+    return FormatError(
+        f"{label}: its experts are not marked as such, so they cannot be read on demand; "
+        "convert the model again, or leave the expert budget out"
+    )
+
+
 def refuse_unmarked_experts(container: Container) -> None:
-    """For a file that marks no experts, say so if a new conversion would. Granite's are such."""
+    """Raise if a file that marks no experts has tensors that a conversion would mark."""
     index = container.index
     shapes = {name: index.spec(number).shape for name, number in index.tensors.items()}
     if container.header.kind == MODEL and find_experts(shapes):
-        raise FormatError(
-            f"{container.label}: the release that wrote it did not mark this model's experts, so "
-            "the cache cannot read them; convert it again, or leave the expert budget out"
-        )
+        raise unmarked_experts(container.label)
 
 
 def expert_layers(container: Container) -> dict[int, ExpertLayer]:
@@ -94,13 +98,13 @@ def expert_layers(container: Container) -> dict[int, ExpertLayer]:
     return layers
 
 
-def _role(container: Container, name: str, records: list[int]) -> Role:
+def _role(container: Container, name: str, records: list[int]) -> ExpertTensor:
     index = container.index
     spec = index.spec(records[0])
     if spec.stacked and len(records) == 1:
         start = index.offset(records[0])
         one = replace(spec, shape=spec.shape[1:], stacked=False)
-        return Role(name, one, records, range(start, start + spec.size, spec.stride), True)
+        return ExpertTensor(name, one, records, range(start, start + spec.size, spec.stride), True)
 
     numbers = index.records["expert_number"][records].tolist()
     ordered = sorted(zip(numbers, records, strict=True))
@@ -119,7 +123,7 @@ def _role(container: Container, name: str, records: list[int]) -> Role:
     if not spec.size:
         raise _irregular(container, name, "its tensors are empty")
     records = [record for _, record in ordered]
-    return Role(name, spec, records, index.records["offset"][records].tolist(), False)
+    return ExpertTensor(name, spec, records, index.records["offset"][records].tolist(), False)
 
 
 def _irregular(container: Container, role: str, problem: str) -> FormatError:

@@ -78,7 +78,7 @@ def named_as(copy: Path, original: StrPath) -> Iterator[Path]:
 
 @contextmanager
 def cached_conversion(source: Path, build: Callable[[Path], object]) -> Iterator[Path]:
-    """The copy belongs to the path, size and times of each part. A damaged one is built again."""
+    """Yield the cached copy, keyed by each part's path, size and times. Rebuild a damaged one."""
     cache, name = Cache(), PART_NAME.fullmatch(source.name)
     others = (path for path in source.parent.iterdir() if name and path.name.startswith(name[1]))
     parts = (

@@ -86,7 +86,7 @@ _MAX_TRANSFER = 1 << 30  # every system takes this much in one call
 
 
 def read_at(fd: int, buffer: Buffer, offset: int) -> int:
-    """Fill `buffer` and give the bytes read, which are fewer only at the end of the file."""
+    """Fill `buffer` and return the bytes read, which are fewer only at the end of the file."""
     view, done = byte_view(buffer), 0
     while done < len(view):
         count = _system.read_some(fd, view[done : done + _MAX_TRANSFER], offset + done)
@@ -104,7 +104,7 @@ def write_at(fd: int, buffer: Buffer, offset: int) -> None:
 
 
 def read_runs(fd: int, buffer: Buffer, offset: int, run: int, stride: int) -> int:
-    """Fill `buffer` with runs of `run` bytes that start `stride` apart; give the bytes read."""
+    """Fill `buffer` with runs of `run` bytes that start `stride` apart; return the bytes read."""
     if sys.platform == "win32":
         fd = msvcrt.get_osfhandle(fd)
     return _core.read_runs(fd, byte_view(buffer), offset, run, stride)

@@ -1,4 +1,4 @@
-"""What the systems share: buffers as their calls want them, and counting extents."""
+"""Helpers for every system's module: the addresses and pages of buffers, and counting extents."""
 
 import mmap
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Linux."""
+"""The system calls on Linux."""
 
 import contextlib
 import ctypes

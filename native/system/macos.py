@@ -1,4 +1,4 @@
-"""macOS, from the calls that xnu's sys/fcntl.h and fcntl(2) document."""
+"""The system calls on macOS, as xnu's sys/fcntl.h and fcntl(2) document them."""
 
 import errno
 import fcntl

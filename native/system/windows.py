@@ -1,9 +1,10 @@
-"""Windows."""
+"""The system calls on Windows."""
 
 import ctypes
 import errno
 import mmap
 import msvcrt
+import ntpath
 import os
 import shutil
 import struct
@@ -14,16 +15,14 @@ from ctypes.wintypes import DWORD
 
 from . import win32
 from .buffers import address_of, count_fragments, whole_pages
-from .windows_paths import long_path
 
 assert sys.platform == "win32"  # tells type checkers on other systems to skip the rest
-
-__all__ = ["long_path"]
 
 StrPath = str | os.PathLike[str]
 
 POPULATE_COPIES = False
 CHARGES_COPY_ON_WRITE = True
+_VERBATIM, _DEVICE, _NETWORK = "\\\\?\\", "\\\\.\\", "\\\\"
 _LOCKED_BYTE = 1 << 62  # beyond any data, because Windows enforces locks on reads and writes
 _IN_USE = (win32.ERROR_ACCESS_DENIED, win32.ERROR_SHARING_VIOLATION, win32.ERROR_USER_MAPPED_FILE)
 # In seconds, about 15 in all: a virus scanner holds a new file until it has read it.
@@ -34,6 +33,16 @@ _RETRIEVAL_EXTENT = struct.Struct("=qq")  # next cluster in the file, cluster on
 _EXTENTS_A_CALL = 512
 _BASIC_INFO = struct.Struct("=24xq8x")  # the time of the last change, in units of 100 ns
 _NS_FROM_1601_TO_1970 = 11_644_473_600 * 10**9
+
+
+def long_path(path: StrPath) -> str:
+    # Windows takes a prefixed path as it stands, so "..", "." and "/" are resolved first.
+    absolute = ntpath.abspath(path)
+    if absolute.startswith((_VERBATIM, _DEVICE)):
+        return absolute
+    if absolute.startswith(_NETWORK):
+        return f"{_VERBATIM}UNC\\{absolute.removeprefix(_NETWORK)}"
+    return _VERBATIM + absolute
 
 
 def _last_error(path: StrPath | None = None) -> OSError:

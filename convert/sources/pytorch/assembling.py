@@ -24,7 +24,7 @@ class Chunk(NamedTuple):
 
 
 def from_chunks(chunks: Sequence[Chunk], shape: tuple[int, ...]) -> LazyArray | None:
-    """Join non-empty boxes, or give None unless they cover the shape exactly once."""
+    """Join non-empty boxes, or return None unless they cover the shape exactly once."""
     return _fill(chunks, tuple(slice(0, length) for length in shape), MAX_NESTING)
 
 

@@ -167,7 +167,7 @@ def _describe_tensor(fields: Fields, name: str, value: Any, entry: _Entry) -> No
 
 
 def _state_dict(entries: dict[str, _Entry]) -> tuple[unpickling.Loaded, dict[int, str]]:
-    """Nest stand-ins for the values as they were saved, and give each one's flattened name."""
+    """Nest stand-ins for the values as they were saved, and return each one's flattened name."""
     root, names = Object(), {}
     levels: dict[tuple[int, Any], Object] = {}  # by the parent's identity and the key in it
     for name, entry in entries.items():

@@ -106,7 +106,7 @@ def read(path: Path) -> Source:
 
 
 def _set_tensors(source: Source, model: _Model, weights: dict[str, Tensor]) -> None:
-    """Keep the module's order, and what it alone holds, as stage 1's frozen parameters."""
+    """Keep the state dict's order, and tensors found only there, such as frozen parameters."""
     lost = [n for n, tensor in model.module.items() if n not in weights and tensor.shape == (0,)]
     source.tensors = model.module | weights
     for name in lost:
@@ -209,7 +209,7 @@ def _read_model(source: Source, file: InputFile) -> _Model:
 
 
 def _widened(buffer: Tensor) -> Tensor:
-    """Return 16-bit buffers the weights' type, as DeepSpeed's zero_to_fp32.py does."""
+    """Widen 16-bit buffers to the weights' type, as DeepSpeed's zero_to_fp32.py does."""
     is_narrow = buffer.dtype.name in ("f16", "bf16")
     return Tensor(F32, Cast(buffer.array, F32.array_dtype)) if is_narrow else buffer
 

@@ -33,7 +33,7 @@ _TRAINING_STATE = re.compile(
     r"|callbacks|loops|hyper_parameters|hparams|args)([_-].*|[A-Z0-9])?"
 )
 _AVERAGED_COPY = re.compile(r"(.*[_.-])?(ema|swa)([_.-].*)?", re.IGNORECASE)
-_LONGEST_ROLE = 64  # a longer name says nothing, and would make these patterns slow
+_LONGEST_ROLE = 64  # characters; a longer name is not matched, which would be slow
 _MOST_REPORTED = 24
 _VERSIONS = "_metadata"  # an attribute of what state_dict() returns
 _UNNAMED = "tensor"

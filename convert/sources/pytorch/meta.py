@@ -150,7 +150,7 @@ def _without_repeated_heads(
 
 
 def _check_whole(source: Source, sizes: dict[str, int], shards: int) -> None:
-    """Nothing states the number of shards, but without the last ones the matrices are too small."""
+    """Detect missing last shards by the matrices' sizes, since nothing states their number."""
     width, stated = _width(source.tensors, sizes), sizes.get("dim")
     if stated not in (None, width):
         raise FormatError(

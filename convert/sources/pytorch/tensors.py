@@ -1,4 +1,4 @@
-"""What the objects in a torch pickle say about a tensor's values."""
+"""Turning the objects of a torch pickle into lazy tensors."""
 
 import functools
 import math
@@ -222,7 +222,7 @@ class Rebuilder:
         return Tensor(dtype, array)
 
     def _with_flags(self, tensor: Tensor, metadata: list[Any]) -> Tensor:
-        """Apply the marks with which torch puts off conjugating and negating."""
+        """Apply torch's lazy conjugation and negation flags."""
         match metadata:
             case [] | [None]:
                 return tensor

@@ -70,7 +70,7 @@ def open_checkpoint(archive: Archive, *, keep_numbers: bool = False) -> Checkpoi
     byte_order = b"little"
     if folder + "byteorder" in archive.members:
         byte_order = archive.read(folder + "byteorder", len("little\r\n")).strip()
-    else:  # unless it is the name of that record that is damaged
+    else:  # that record's name may be damaged, which reading each member's header detects
         for name in archive.members:
             if not name.startswith(folder + "data/"):
                 archive.region(name)
@@ -109,7 +109,7 @@ def note_unused_parts(source: Source, archive: Archive, checkpoint: Checkpoint) 
 
 
 def _check_has_data(archive: Archive, members: list[str], source: Source) -> None:
-    """With no CRCs, only their content tells storages that were skipped from real ones."""
+    """Refuse a checkpoint without CRCs whose storages are all zeros: its data was skipped."""
     regions = [region for region in map(archive.region, members) if region.size]
     if not regions or any(region.compressed for region in regions):
         return

@@ -145,6 +145,15 @@ def test_a_run_that_reads_the_output_finds_it_whole(models, tmp_path):
     assert contents(case.folder) == case.new
 
 
+@pytest.mark.parametrize("command", ["inspect", "diff"])
+def test_a_report_on_the_output_finds_it_whole(cli, models, tmp_path, command):
+    case = Replacement(models, tmp_path, "model")
+    case.kill_midway("superseded")
+    other = [case.source] if command == "diff" else []
+    assert cli(command, case.path, *other).exit_code == 0
+    assert contents(case.folder) == case.new
+
+
 def test_recovery_neither_overwrites_nor_sweeps_when_a_name_was_taken(models, tmp_path):
     case = Replacement(models, tmp_path, "model.gguf")
     case.kill_midway("old")

@@ -185,7 +185,7 @@ FIRST = record("experts.0.w", 0)
     ("entries", "message"),
     [
         ([FIRST._replace(name="w", expert=None)], "not a model with experts"),
-        ([FIRST._replace(expert=None)], "did not mark this model's experts.*convert it again"),
+        ([FIRST._replace(expert=None)], "experts are not marked.*convert the model again"),
         ([FIRST, record("experts.2.w", 2)], "expert 1 is missing"),
         ([FIRST, record("experts.1.w", 0)], "one is repeated"),
         ([FIRST, record("experts.1.w", 2**32 - 2)], "expert 1 is missing"),

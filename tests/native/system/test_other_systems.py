@@ -16,7 +16,6 @@ from llama_convert.format import save
 from llama_convert.format.atomic import check_space, publishing, scratch_folder
 from llama_convert.loader import load
 from llama_convert.native import system
-from llama_convert.native.system.windows_paths import long_path
 
 needs_fakes = pytest.mark.skipif(sys.platform == "win32", reason="the fakes rest on Unix's calls")
 SHARING_VIOLATION, ACCESS_DENIED, PATH_NOT_FOUND = 32, 5, 3
@@ -107,6 +106,7 @@ def test_windows_gives_up_on_a_rename_with_the_cause(windows):
         windows.replace("C:/.partial", "C:/a.bin")
 
 
+@needs_fakes
 @pytest.mark.parametrize(
     ("path", "wanted"),
     [
@@ -116,8 +116,8 @@ def test_windows_gives_up_on_a_rename_with_the_cause(windows):
         (r"\\.\pipe\a", r"\\.\pipe\a"),
     ],
 )
-def test_long_paths(path, wanted):
-    assert long_path(path) == wanted
+def test_long_paths(windows, path, wanted):
+    assert windows.long_path(path) == wanted
 
 
 @needs_fakes
