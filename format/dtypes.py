@@ -23,7 +23,7 @@ class Scheme:
     one_multiplier: bool = False
     row_sums: bool = False  # each row's sum is stored, for engines that shift their activations
     alpha: bool = False  # a fixed multiplier for the activations is stored
-    multipliable: bool = False  # `matmul` takes it, in whatever form the kernels read
+    multipliable: bool = False  # `matmul` takes it
     producible: bool = False  # the converter can round floats to it
 
 
@@ -131,11 +131,11 @@ _GGUF_BLOCKS = {
     "q8_K": (_CARRIED, 256, 292),
     "iq1_s": (_CARRIED, 256, 50),
     "iq1_m": (_CARRIED, 256, 56),
-    "iq2_xxs": (_CARRIED, 256, 66),
-    "iq2_xs": (_CARRIED, 256, 74),
-    "iq2_s": (_CARRIED, 256, 82),
-    "iq3_xxs": (_CARRIED, 256, 98),
-    "iq3_s": (_CARRIED, 256, 110),
+    "iq2_xxs": (_MULTIPLIED, 256, 66),
+    "iq2_xs": (_MULTIPLIED, 256, 74),
+    "iq2_s": (_MULTIPLIED, 256, 82),
+    "iq3_xxs": (_MULTIPLIED, 256, 98),
+    "iq3_s": (_MULTIPLIED, 256, 110),
     "iq4_nl": (_PRODUCED, 32, 18),
     "iq4_xs": (_PRODUCED, 256, 136),
     "tq1_0": (_CARRIED, 256, 54),

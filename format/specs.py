@@ -12,7 +12,7 @@ from .lazy import cached_property
 
 ROW_GROUP = 16  # every tile height divides this, so a tensor has one size in all layouts
 LAYOUT_VERSION = 1  # part of a cached variant's key: raise it when a layout's tiling changes
-KERNEL_FORM_VERSION = 1  # the same for the kernel form of GGUF's blocks
+BLOCK_TILING_VERSION = 1  # the same for the tiles of GGUF's blocks
 
 ALIGNMENT = 64  # a cache line, and the widest register
 PAGE = 4096  # what uncached reads need
@@ -220,6 +220,6 @@ class TensorSpec:
         return map(self.piece, range(self.piece_count))
 
 
-@functools.lru_cache(maxsize=1024)  # a load asks for each form several times
+@functools.lru_cache(maxsize=1024)  # a load asks for each tiling several times
 def _retiled(spec: TensorSpec, tiling: Tiling) -> TensorSpec:
     return replace(spec, tiling=tiling)

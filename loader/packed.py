@@ -46,7 +46,7 @@ class PackedTensor:
         activation_multiplier: float = 0.0,
         blocks: Array | None = None,
     ) -> None:
-        self._blocks = blocks  # the file's own bytes, if `buffer` holds a kernel form of them
+        self._blocks = blocks  # the file's own bytes, if `buffer` holds them in tiles
         self._spec = spec
         self._layout = layout
         self._buffer = buffer
@@ -194,7 +194,7 @@ class PackedTensor:
         return self._buffer[self._offset : self._offset + self._spec.size]
 
     def _gguf_bytes(self) -> Array:
-        """Return the bytes as a file has them. Those behind a kernel form are read-only."""
+        """Return the bytes as a file has them. They are read-only if this tensor is tiled."""
         spec = self._spec
         if spec.tiling == ROW_MAJOR:
             return self._bytes()

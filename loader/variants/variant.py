@@ -27,7 +27,7 @@ from ...format.pieces import (
 )
 from ...format.placement import FilePlan
 from ...format.specs import (
-    KERNEL_FORM_VERSION,
+    BLOCK_TILING_VERSION,
     LAYOUT_VERSION,
     PAGE,
     PIECE_BYTES,
@@ -42,7 +42,7 @@ from ..model import VariantTensors
 
 
 class _Step(NamedTuple):
-    """Some pieces of one tensor: a single one, or for a kernel form those of a whole slab."""
+    """Some pieces of one tensor: a single one, or for GGUF's blocks those of a whole slab."""
 
     number: int  # of the source's record
     spec: TensorSpec  # in the variant
@@ -69,7 +69,7 @@ class Variant:
         self.key = f"{self._parent_id.hex()}-{layout}-v{LAYOUT_VERSION}"
         if any(spec.has_kernel_form for spec in specs):
             scope = "all" if any(spec.dtype.in_planes for spec in specs) else "blocks"
-            self.key += f"-{scope}{KERNEL_FORM_VERSION}"
+            self.key += f"-{scope}{BLOCK_TILING_VERSION}"
         if partial:  # it lacks the experts
             self.key += "-dense"
         self.access_in = source.access_for_copy
@@ -167,7 +167,7 @@ class Variant:
         first = step.pieces.start // step.spec.slab_pieces * spec.slab_pieces
         pieces = range(first, first + spec.slab_pieces)
         blocks = (self._read_row_major(step.number, piece, scratch).data for piece in pieces)
-        return (Planes(data, data[:0]) for data in kernel_form_pieces(spec, self._layout, blocks))
+        return (Planes(data, data[:0]) for data in _tiled_pieces(spec, self._layout, blocks))
 
     def _read_row_major(self, number: int, piece_number: int, scratch: Planes) -> Planes:
         source, container = self._source, self._source.container
@@ -192,8 +192,8 @@ def spec_in_variant(spec: TensorSpec, layout: str) -> TensorSpec:
     return TensorSpec(U8, (*spec.shape[:-1], spec.block_row_bytes), stacked=spec.stacked)
 
 
-def kernel_form_pieces(spec: TensorSpec, layout: str, blocks: Iterable[Array]) -> Iterator[Array]:
-    """Turn the pieces of a slab of blocks into its kernel form's, each valid until the next.
+def _tiled_pieces(spec: TensorSpec, layout: str, blocks: Iterable[Array]) -> Iterator[Array]:
+    """Turn the pieces of a slab of blocks into pieces of tiles, each valid until the next.
 
     The pieces of neither end where a group of rows does, so what is left over waits for more.
     """

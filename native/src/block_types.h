@@ -6,7 +6,10 @@
  *     weight = the group's scale * level + the group's offset
  *
  * A block has one scale and perhaps one offset. If it has several groups, each group's scale and
- * offset are whole multiples of those. */
+ * offset are multiples of those.
+ *
+ * Most types store each weight's code. The grid types, IQ2 and IQ3, store its sign, and choose the
+ * magnitudes of 4 or 8 weights together, by an index into a fixed grid. */
 #ifndef LC_BLOCK_TYPES_H
 #define LC_BLOCK_TYPES_H
 
@@ -27,15 +30,37 @@ typedef struct {
     uint8_t at, bits, span;
 } CodeField;
 
-/* One code for each weight. Another kind of code, such as one index for several weights, would be a
- * second member of BlockType beside this one. It would need a branch of its own in decode_block,
- * in the kernels' read_levels and in the rounding; everything else works on levels. */
+/* Where each weight's code lies, and the level that it stands for. A grid type has only the second
+ * part: its codes are a digit of the grid's point, plus SIGN_BIT for a negative weight. */
 typedef struct {
     CodeField low, high; /* the low bits of a code, and any others */
     const int8_t *table; /* if there is one, a code is an index into it */
     uint8_t zero;        /* the level is the code, or the table's entry, less this */
-    bool is_signed;      /* codes or entries span all of int8; otherwise they are from 0 to 63 */
+    bool is_signed;      /* codes or entries span all of int8; otherwise they are from 0 to 86 */
 } ScalarCodes;
+
+#define OCTET 8 /* weights whose signs are stored together, and which are rounded together */
+#define SIGN_BIT 8
+
+/* The bytes of the nth BLOCK of weights start at `at + n * stride`. */
+typedef struct {
+    uint8_t at, stride;
+} GridField;
+
+typedef struct {
+    const uint32_t *points; /* digit_shift says where a point has each weight's digit */
+    uint8_t width;          /* weights of a point */
+    uint8_t magnitudes;     /* values of a digit */
+    GridField indices;      /* the low byte of each index */
+    /* One 32-bit word, with 8 bits for each octet, in which a set bit means negative. With
+     * `even_signs` an octet has 7, and its last sign makes the number of negatives even. */
+    GridField signs;
+    bool even_signs;
+    GridField high; /* one byte, which from bit `high_shift` has `high_bits` for each index */
+    uint8_t high_shift, high_bits;
+    bool joined; /* the fields above describe the block after split_fields */
+    float unit;  /* a group's scale is the block's * unit * (its multiple + 1/2) */
+} GridCodes;
 
 /* How the groups' multiples are packed. The two `_multiple_field` functions spell it out. */
 typedef enum {
@@ -45,6 +70,8 @@ typedef enum {
     EIGHT_SIX_BITS,
     SIXTEEN_SIX_BITS,
     SIGNED_BYTES,
+    NIBBLES,
+    ABOVE_SIGNS, /* a nibble in each word of signs, for two groups */
 } MultiplePacking;
 
 /* Members that end in `_at` count bytes from the start of GGUF's block. */
@@ -52,6 +79,7 @@ typedef struct {
     const char *name;
     uint16_t weights, bytes, group;
     ScalarCodes codes;
+    GridCodes grid;
     uint8_t scale_at, offset_at; /* f16; offset_at is 0 if there is no offset */
     bool exponent_scale;         /* the scale is not an f16, but a byte x that means 2^(x - 128) */
     MultiplePacking packing;
@@ -63,6 +91,17 @@ typedef struct {
 static const int8_t iq4_table[16] = {IQ4_LEVELS};
 /* Twice the values of E2M1, plus 12. */
 static const int8_t fp4_table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+/* A grid type's table has the magnitudes, and from SIGN_BIT their negatives, all plus the largest.
+ * Those of iq3_xxs are half of GGUF's, which its `unit` makes up for. */
+static const int8_t iq2_table[16] = {51, 68, 86, [SIGN_BIT] = 35, 18, 0};
+static const int8_t iq3_xxs_table[16] = {33, 37, 41, 45, 49, 53, 57, 62, 29, 25, 21, 17, 13, 9, 5, 0};
+static const int8_t iq3_s_table[16] = {16, 18, 20, 22, 24, 26, 28, 30, 14, 12, 10, 8, 6, 4, 2, 0};
+
+/* grids.c fills these in, when the module is loaded. */
+#define EACH_GRID(X) X(iq2_xxs, 256) X(iq2_xs, 512) X(iq2_s, 1024) X(iq3_xxs, 256) X(iq3_s, 512)
+#define DECLARE_GRID(name, points) extern uint32_t name##_grid[points];
+EACH_GRID(DECLARE_GRID)
+void init_grids(void);
 
 /* X(name, weights, bytes, group, the other members) */
 #define EACH_BLOCK_TYPE(X)                                                                         \
@@ -85,7 +124,25 @@ static const int8_t fp4_table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10,
     X(q6_K, 256, 210, 16, .codes = {.low = {0, 4, 64}, .high = {128, 2, 32}, .zero = 32},          \
       .scale_at = 208, .packing = SIGNED_BYTES, .multiples_at = 192)                               \
     X(iq4_xs, 256, 136, 32, .codes = {.low = {8, 4, 16}, .table = iq4_table, .is_signed = true},   \
-      .packing = EIGHT_SIX_BITS, .multiples_at = 2)
+      .packing = EIGHT_SIX_BITS, .multiples_at = 2)                                                \
+    X(iq2_xxs, 256, 66, 16, .codes = {.table = iq2_table, .zero = 43}, .packing = ABOVE_SIGNS,     \
+      .grid = {iq2_xxs_grid, 8, 3, .indices = {2, 8}, .signs = {6, 8}, .even_signs = true,         \
+               .unit = 0.25f})                                                                     \
+    X(iq2_xs, 256, 74, 16, .codes = {.table = iq2_table, .zero = 43},                              \
+      .packing = NIBBLES, .multiples_at = 66,                                                      \
+      .grid = {iq2_xs_grid, 8, 3, .indices = {2, 8}, .signs = {6, 8}, .even_signs = true,          \
+               .high = {9, 8}, .high_shift = 4, .high_bits = 1, .joined = true, .unit = 0.25f})    \
+    X(iq2_s, 256, 82, 16, .codes = {.table = iq2_table, .zero = 43},                               \
+      .packing = NIBBLES, .multiples_at = 74,                                                      \
+      .grid = {iq2_s_grid, 8, 3, .indices = {2, 4}, .signs = {34, 4},                              \
+               .high = {66, 1}, .high_bits = 2, .unit = 0.25f})                                    \
+    X(iq3_xxs, 256, 98, 16, .codes = {.table = iq3_xxs_table, .zero = 31}, .packing = ABOVE_SIGNS, \
+      .grid = {iq3_xxs_grid, 4, 8, .indices = {2, 8}, .signs = {66, 4}, .even_signs = true,        \
+               .unit = 1})                                                                         \
+    X(iq3_s, 256, 110, 32, .codes = {.table = iq3_s_table, .zero = 15},                            \
+      .packing = NIBBLES, .multiples_at = 106,                                                     \
+      .grid = {iq3_s_grid, 4, 8, .indices = {2, 8}, .signs = {74, 4},                              \
+               .high = {66, 1}, .high_bits = 1, .unit = 2})
 
 #define TYPE_ID(name, ...) TYPE_##name,
 typedef enum { EACH_BLOCK_TYPE(TYPE_ID) BLOCK_TYPES } BlockTypeId;
@@ -103,6 +160,13 @@ typedef union {
 
 INLINE bool has_offsets(const BlockType *type) { return type->offset_at != 0; }
 INLINE bool has_multiples(const BlockType *type) { return type->packing != ONE_GROUP; }
+INLINE bool has_grid(const BlockType *type) { return type->grid.width != 0; }
+INLINE size_t grid_points(const GridCodes *grid) { return (size_t)256 << grid->high_bits; }
+/* The weights that share a scale. Where GGUF gives one to 32 large levels, we have two groups with
+ * that scale, which keeps a product's sums within 16 bits. */
+INLINE unsigned weights_per_scale(const BlockType *type) {
+    return type->packing == ABOVE_SIGNS ? 2u * type->group : type->group;
+}
 /* Whether the stored bytes need no decoding. */
 INLINE bool codes_are_levels(const BlockType *type) { return type->codes.low.bits == 8; }
 
@@ -130,6 +194,22 @@ INLINE BitRange code_bits(CodeField field, unsigned weight) {
     return range;
 }
 
+INLINE unsigned field_at(GridField field, unsigned n) { return field.at + n * field.stride; }
+
+/* The bits above the low byte of the `i`th index of the nth BLOCK of weights. */
+INLINE BitRange high_index_bits(const GridCodes *grid, unsigned n, unsigned i) {
+    return (BitRange){field_at(grid->high, n), grid->high_shift + i * grid->high_bits,
+                      grid->high_bits};
+}
+
+/* An octet's codes fill a word: four in the low nibbles of its bytes, then four in the high. */
+INLINE unsigned digit_shift(unsigned weight) { return weight % 4 * 8 + weight / 4 * 4; }
+
+/* GGUF's iq2_xs has a 16-bit word for each octet: 9 bits of index under 7 of signs. Turn each four
+ * into four low bytes and a word of signs, with the ninth bits on top, or turn them back. */
+void split_fields(uint8_t *block);
+void join_fields(uint8_t *block);
+
 /* A multiple is its `low` bits with its `high` ones above them, read as an int8, less `zero`. */
 typedef struct {
     BitRange low, high;
@@ -155,6 +235,9 @@ INLINE MultipleField scale_multiple_field(const BlockType *type, unsigned group)
     case SIXTEEN_SIX_BITS:
         return (MultipleField){
             {at + group % 8, group / 8 * 4, 4}, {at + 8 + group % 4, group / 4 * 2, 2}, 32};
+    case NIBBLES: return (MultipleField){.low = {at + group / 2, group % 2 * 4, 4}};
+    case ABOVE_SIGNS:
+        return (MultipleField){.low = {field_at(type->grid.signs, group / 2) + 3, 4, 4}};
     default: return (MultipleField){.low = {at + group, 0, 8}};
     }
 }
@@ -183,6 +266,10 @@ INLINE unsigned body_end(const BlockType *type) {
 /* GGUF gives neighbouring weights of q5_0 and q5_1 neighbouring fifth bits. Tiling moves those
  * into neighbouring bytes, where all other bits of codes already are. */
 INLINE bool spreads_high_bits(const BlockType *type) { return type->codes.high.span == 1; }
+
+/* Tiling also splits a grid type's fields, and moves the sign of weight `i` of octet `j` to bit
+ * digit_shift(i) + j of its word. The four bits beside `even_signs` stay on top. */
+#define ABOVE_SIGNS_MASK 0xf0000000u
 
 INLINE CodeField tiled_field(const BlockType *type, CodeField field) {
     return (CodeField){(uint8_t)(field.at - plane_bytes(type)), field.bits,

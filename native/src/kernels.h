@@ -57,6 +57,12 @@ INLINE int32_t level_excess(const BlockType *type) {
     return has_offsets(type) && type->codes.high.bits ? 16 : type->codes.zero;
 }
 
+/* Activations are rounded to integers up to this size. Half of a group's products must add up
+ * within 16 bits, and eight of IQ2's levels, which reach 43, leave room for only 95. */
+INLINE float activation_limit(const BlockType *type) {
+    return type->codes.zero > 32 ? 95.0f : 127.0f;
+}
+
 /* Products round an offset, and the sum of activations that it multiplies, to 12 significant bits
  * each. Their product is then exact, so FMA gives the same result as a multiply and an add. */
 #define HALF_OF_12TH_BIT 0x800
@@ -98,6 +104,11 @@ typedef struct {
     uint8_t *out;        /* f32 */
     size_t out_stride;   /* like every stride, in bytes */
 } Panel;
+
+/* For the ISAs' `gather`. */
+INLINE size_t lane_index(const uint8_t *indices, size_t lane, size_t size) {
+    return size == 1 ? indices[lane * BLOCK_RUN] : load_u32(indices + lane * BLOCK_RUN);
+}
 
 /* Where the blocks of one tile of weights lie. */
 typedef struct {

@@ -78,6 +78,7 @@ static struct PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__core(void) {
     if (!selected) {
         if (!init_pool() || !init_scratch()) return PyErr_NoMemory();
+        init_grids();
         supported_count = supported_kernels(supported);
         selected = supported[supported_count - 1];
     }

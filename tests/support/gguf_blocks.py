@@ -1,17 +1,19 @@
 """GGUF's block types in numpy: what their bytes mean, and what a product with them must answer.
 
-The layouts are written out type by type, apart from the kernels' table, which they check.
+The layouts are written out type by type, apart from the kernels' table, which they check. The
+grids are the gguf package's.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.pieces import retile_blocks
 from llama_convert.format.specs import ROW_MAJOR, TensorSpec
 from llama_convert.loader.packed import PackedTensor
-from support.reference import BLOCK, finish_product, quantize_activations
+from support.reference import BLOCK, finish_product
 
 f32 = np.float32
 GGUF_DTYPES = [name for name, t in DTYPES.items() if t.stored_as_gguf and t.multipliable]
@@ -21,6 +23,8 @@ FP4 = np.int32([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
 HALVES_AT = {"q2_K": [80, 82], "q3_K": [108], "q6_K": [208], "mxfp4": []}
 HALVES_AT |= dict.fromkeys(["q4_1", "q5_1", "q4_K", "q5_K"], [0, 2])  # noqa: RUF024
 CENTRES = {"q5_1": 16, "q5_K": 16}  # what a product moves from the values into the offsets
+GRID_DTYPES = ["iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
+ACTIVATION_LIMITS = dict.fromkeys(GRID_DTYPES[:3], 95)
 
 
 def fields(blocks, start, stop, bits, span):
@@ -33,6 +37,46 @@ def six_bit_pairs(b):
     low, top = fields(b, 12, 16, 4, 4), b[:, 4:12] >> 6 << 4
     first, last = b[:, 4:12] & 63, low | top
     return np.hstack([first[:, :4], last[:, :4]]), np.hstack([first[:, 4:], last[:, 4:]])
+
+
+def grid_of(dtype):
+    """Return the magnitudes of each point, as (points, 4 or 8)."""
+    described = getattr(pytest.importorskip("gguf").quants, dtype.upper())
+    described.init_grid()
+    return described.grid.reshape(described.grid_shape).astype(np.int32)
+
+
+def decode_grid(dtype, b):
+    """Return the values, and each group's multiple of the block's scale."""
+
+    def words(columns, size):
+        return np.ascontiguousarray(columns).view(f"<u{size}").astype(np.int64)
+
+    def even_signs(sevens):
+        bits = sevens[..., None] >> np.arange(7) & 1
+        return np.concatenate([bits, bits.sum(-1, keepdims=True) % 2], -1)
+
+    match dtype:
+        case "iq2_xxs":
+            pairs = b[:, 2:].reshape(-1, 8, 2, 4)
+            indices, last = pairs[:, :, 0], words(pairs[:, :, 1], 4)
+        case "iq2_xs":
+            both, multiples = words(b[:, 2:66], 2), fields(b, 66, 74, 4, 1)
+            indices, signs = both % 512, even_signs(both // 512)
+        case "iq2_s":
+            indices = b[:, 2:34] + 256 * fields(b, 66, 74, 2, 1)
+            signs, multiples = fields(b, 34, 66, 1, 1), fields(b, 74, 82, 4, 1)
+        case "iq3_xxs":
+            indices, last = b[:, 2:66], words(b[:, 66:], 4)[..., None]
+        case "iq3_s":
+            indices = b[:, 2:66] + 256 * fields(b, 66, 74, 1, 1)
+            signs, multiples = fields(b, 74, 106, 1, 1), fields(b, 106, 110, 4, 1)
+    if dtype.endswith("xxs"):  # products take each 32 weights as two groups
+        signs, multiples = even_signs(last >> 7 * np.arange(4)), (last[..., 0] >> 28).repeat(2, 1)
+    values = grid_of(dtype)[indices].reshape(len(b), -1) * (1 - 2 * signs.reshape(len(b), -1))
+    if dtype == "iq3_xxs":
+        return values // 2, multiples + 0.5
+    return values, (multiples + 0.5) * (2 if dtype == "iq3_s" else 0.25)
 
 
 def decode(dtype, b):
@@ -66,7 +110,17 @@ def decode(dtype, b):
         case "iq4_xs":
             values = IQ4[fields(b, 8, 136, 4, 16)]
             scales = fields(b, 4, 8, 4, 1) + 16 * fields(b, 2, 4, 2, 1) - 32
+        case _:
+            values, scales = decode_grid(dtype, b)
     return values, d * scales.astype(f32), None if m is None else -m * offsets.astype(f32)
+
+
+def quantize_activations(x, limit):
+    """Return integers (rows, blocks, BLOCK) and scales (rows, blocks)."""
+    x = x.reshape(len(x), -1, BLOCK)
+    peak = np.abs(x).max(axis=2)
+    multiplier = np.nan_to_num(f32(limit) / peak, posinf=0)
+    return np.nan_to_num(np.rint(x * multiplier[..., None])).astype(np.int32), peak / f32(limit)
 
 
 def short_float(values):
@@ -103,7 +157,7 @@ class Blocks:
         centre, size = CENTRES.get(self.dtype, 0), values.shape[2]
         total = np.zeros((len(x), len(values)), f32)
         with np.errstate(all="ignore"):
-            integers, x_scales = quantize_activations(x)
+            integers, x_scales = quantize_activations(x, ACTIVATION_LIMITS.get(self.dtype, 127))
             integers, x_scales = (
                 integers.reshape(len(x), -1, size),
                 x_scales.repeat(BLOCK // size, 1),

@@ -34,13 +34,14 @@ INLINE void sum_groups(const BlockType *type, size_t group, const int32_t *value
 static void quantize_activations(const uint8_t *restrict floats, size_t blocks, BlockTypeId id,
                                  ActivationBlock *restrict to) {
     const BlockType type = block_types[id];
+    const float limit = activation_limit(&type);
     for (size_t first = 0; first < blocks; first += CHUNK_BLOCKS) {
         size_t count = min_size(CHUNK_BLOCKS, blocks - first);
         float scales[CHUNK_BLOCKS] = {0}, multipliers[CHUNK_BLOCKS];
         for (size_t b = 0; b < count; b++)
             scales[b] = largest_magnitude(floats + (first + b) * BLOCK * sizeof(float), BLOCK);
         NO_UNROLL for (size_t b = 0; b < CHUNK_BLOCKS; b++) {
-            float multiplier = 127.0f / scales[b], scale = scales[b] / 127.0f;
+            float multiplier = limit / scales[b], scale = scales[b] / limit;
             multipliers[b] = magnitude_bits(multiplier) < F32_INFINITY ? multiplier : 0;
             scales[b] = magnitude_bits(scale) < F32_INFINITY ? scale : float_of(F32_NAN);
         }

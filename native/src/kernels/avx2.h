@@ -33,6 +33,13 @@ INLINE Ints look_up(const int8_t *table, Ints codes) {
     __m128i entries = _mm_loadu_si128((const __m128i *)table);
     return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), codes);
 }
+/* The gather instruction is slower on AMD's processors, and on Intel's with newer microcode. */
+INLINE Ints gather(const uint32_t *table, const uint8_t *indices, size_t size) {
+#define ENTRY(lane) splat_int((int32_t)table[lane_index(indices, lane, size)])
+#define PAIR(lane) _mm256_blend_epi32(ENTRY(lane), ENTRY(lane + 1), 0xaa)
+    return _mm256_blend_epi32(_mm256_blend_epi32(PAIR(0), PAIR(2), 0xcc),
+                              _mm256_blend_epi32(PAIR(4), PAIR(6), 0xcc), 0xf0);
+}
 
 INLINE Reals as_reals(Ints v) { return _mm256_castsi256_ps(v); }
 INLINE Ints as_ints(Reals v) { return _mm256_castps_si256(v); }

@@ -33,6 +33,11 @@ INLINE Ints look_up(const int8_t *table, Ints codes) {
     __m128i entries = _mm_loadu_si128((const __m128i *)table);
     return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), codes);
 }
+/* With a size of 1 this reads up to 3 bytes beyond the indices, where every block has signs. */
+INLINE Ints gather(const uint32_t *table, const uint8_t *indices, size_t size) {
+    Ints lanes = load_ints(indices);
+    return _mm512_i32gather_epi32(size == 1 ? and_ints(lanes, splat_int(0xff)) : lanes, table, 4);
+}
 
 INLINE Reals as_reals(Ints v) { return _mm512_castsi512_ps(v); }
 INLINE Ints as_ints(Reals v) { return _mm512_castps_si512(v); }

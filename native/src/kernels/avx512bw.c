@@ -23,10 +23,10 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
 }
 
 #define PAIRED_SUMS true
-INLINE Ints dot_6bit(Ints sums, Ints weights, Ints x) {
+INLINE Ints dot_small(Ints sums, Ints weights, Ints x) {
     return computed_now(_mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, x)));
 }
-INLINE Ints finish_6bit(Ints sums) { return dot_int16(sums, _mm512_set1_epi16(1)); }
+INLINE Ints finish_small(Ints sums) { return dot_int16(sums, _mm512_set1_epi16(1)); }
 
 #include "simd_kernels.h"
 

@@ -35,7 +35,7 @@ INLINE Ints begin_sum(const BlockType *type, const ActivationBlock *x, size_t gr
 
 INLINE Ints add_run(const BlockType *type, Ints sum, Ints weights, Ints x) {
     if (type->codes.is_signed) return dot_int8(sum, prepare_int8(weights), x);
-    return dot_6bit(sum, weights, x);
+    return dot_small(sum, weights, x);
 }
 
 INLINE Scales scales_of(const ActivationBlock *x, size_t group) {
@@ -45,7 +45,7 @@ INLINE Scales scales_of(const ActivationBlock *x, size_t group) {
 INLINE Reals add_sum(const BlockType *type, Reals total, Ints sum, const Scales *weights,
                      Scales x) {
     Reals scale = multiply_reals(weights->scale, x.scale);
-    if (!type->codes.is_signed) sum = finish_6bit(sum);
+    if (!type->codes.is_signed) sum = finish_small(sum);
     total = add_reals(total, multiply_reals(to_reals(sum), scale));
     return has_offsets(type) ? multiply_add(weights->offset, x.offset, total) : total;
 }
@@ -211,9 +211,11 @@ static void multiply_batch(const Panel *panel, MultiplyStrips multiply) {
     }
 }
 
+/* A grid type's time goes into unpacking, so it has no kernel of its own for one row. */
 #define DEFINE_PRODUCT(name, ...)                                                                  \
     static void multiply_##name(const Panel *panel) {                                              \
-        if (panel->batch == 1) multiply_one_row(BLOCK_TYPE(name), panel);                          \
+        if (panel->batch == 1 && !has_grid(BLOCK_TYPE(name)))                                      \
+            multiply_one_row(BLOCK_TYPE(name), panel);                                             \
         else multiply_batch(panel, strip_kernel(BLOCK_TYPE(name)));                                \
     }
 EACH_BLOCK_TYPE(DEFINE_PRODUCT)

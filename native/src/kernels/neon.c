@@ -35,6 +35,7 @@ INLINE Ints add_ints(Ints a, Ints b) { /* as unsigned, since it must wrap */
 INLINE Ints high_halves(Ints v) { return vshrq_n_s32(v, 16); }
 INLINE Ints and_ints(Ints a, Ints b) { return vandq_s32(a, b); }
 INLINE Ints or_ints(Ints a, Ints b) { return vorrq_s32(a, b); }
+INLINE Ints xor_ints(Ints a, Ints b) { return veorq_s32(a, b); }
 INLINE Ints shift_left(Ints v, unsigned count) { return vshlq_s32(v, splat_int((int32_t)count)); }
 INLINE Ints shift_right(Ints v, unsigned count) {
     return vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(v), splat_int(-(int32_t)count)));
@@ -48,6 +49,12 @@ INLINE Ints load_shorts(const uint8_t *from) {
 }
 INLINE Ints look_up(const int8_t *table, Ints codes) {
     return vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_s32(codes)));
+}
+INLINE Ints gather(const uint32_t *table, const uint8_t *indices, size_t size) {
+    uint32x4_t v = vld1q_dup_u32(table + lane_index(indices, 0, size));
+    v = vld1q_lane_u32(table + lane_index(indices, 1, size), v, 1);
+    v = vld1q_lane_u32(table + lane_index(indices, 2, size), v, 2);
+    return vreinterpretq_s32_u32(vld1q_lane_u32(table + lane_index(indices, 3, size), v, 3));
 }
 
 INLINE Reals as_reals(Ints v) { return vreinterpretq_f32_s32(v); }
@@ -92,8 +99,8 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
 }
 
 #define PAIRED_SUMS false
-INLINE Ints dot_6bit(Ints sums, Ints weights, Ints x) { return dot_int8(sums, weights, x); }
-INLINE Ints finish_6bit(Ints sums) { return sums; }
+INLINE Ints dot_small(Ints sums, Ints weights, Ints x) { return dot_int8(sums, weights, x); }
+INLINE Ints finish_small(Ints sums) { return sums; }
 
 INLINE void sum_four(const Ints *v, int32_t *totals) {
     vst1q_s32(totals, vpaddq_s32(vpaddq_s32(v[0], v[1]), vpaddq_s32(v[2], v[3])));

@@ -26,6 +26,7 @@ INLINE Ints add_ints(Ints a, Ints b) { return _mm_add_epi32(a, b); }
 INLINE Ints high_halves(Ints v) { return _mm_srai_epi32(v, 16); }
 INLINE Ints and_ints(Ints a, Ints b) { return _mm_and_si128(a, b); }
 INLINE Ints or_ints(Ints a, Ints b) { return _mm_or_si128(a, b); }
+INLINE Ints xor_ints(Ints a, Ints b) { return _mm_xor_si128(a, b); }
 INLINE Ints shift_left(Ints v, unsigned count) { return _mm_slli_epi32(v, (int)count); }
 INLINE Ints shift_right(Ints v, unsigned count) { return _mm_srli_epi32(v, (int)count); }
 
@@ -42,6 +43,15 @@ INLINE Ints load_shorts(const uint8_t *from) {
 INLINE Ints look_up(const int8_t *table, Ints codes) {
     __m128i entries = _mm_loadu_si128((const __m128i *)table);
     return _mm_shuffle_epi8(entries, codes);
+}
+
+/* Each lane's entry of a table. The indices lie 4 bytes apart, and have a `size` of 1 or 4. */
+INLINE Ints gather(const uint32_t *table, const uint8_t *indices, size_t size) {
+    Ints entries[LANES];
+    UNROLL for (size_t lane = 0; lane < LANES; lane++)
+        entries[lane] = _mm_cvtsi32_si128((int32_t)table[lane_index(indices, lane, size)]);
+    return _mm_unpacklo_epi64(_mm_unpacklo_epi32(entries[0], entries[1]),
+                              _mm_unpacklo_epi32(entries[2], entries[3]));
 }
 
 /* These two keep the bits. */
@@ -111,14 +121,14 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
     return computed_now(add_ints(sums, dot_int16(pairs, _mm_set1_epi16(1))));
 }
 
-/* The same for unsigned weights below 64; finish_6bit returns the sums as int32. Where PAIRED_SUMS
+/* The same for unsigned weights up to 86; finish_small returns the sums as int32. Where PAIRED_SUMS
  * is set, a lane is two int16 sums until then. They may wrap on the way, but each starts with the
- * correction for its weights' excess, and so ends within 16 * 16 * 127 of 0. */
+ * correction for its weights' excess, and so ends in range; see activation_limit. */
 #define PAIRED_SUMS true
-INLINE Ints dot_6bit(Ints sums, Ints weights, Ints x) {
+INLINE Ints dot_small(Ints sums, Ints weights, Ints x) {
     return computed_now(_mm_add_epi16(sums, _mm_maddubs_epi16(weights, x)));
 }
-INLINE Ints finish_6bit(Ints sums) { return dot_int16(sums, _mm_set1_epi16(1)); }
+INLINE Ints finish_small(Ints sums) { return dot_int16(sums, _mm_set1_epi16(1)); }
 
 /* Add up the lanes of each of four vectors, wrapping. */
 INLINE void sum_four(const Ints *v, int32_t *totals) {

@@ -24,8 +24,8 @@ INLINE Ints dot_int8(Ints sums, Int8Weights weights, Ints x) {
 }
 
 #define PAIRED_SUMS false
-INLINE Ints dot_6bit(Ints sums, Ints weights, Ints x) { return dot_unsigned(sums, weights, x); }
-INLINE Ints finish_6bit(Ints sums) { return sums; }
+INLINE Ints dot_small(Ints sums, Ints weights, Ints x) { return dot_unsigned(sums, weights, x); }
+INLINE Ints finish_small(Ints sums) { return sums; }
 
 #define BORROWS_COMMON_KERNELS /* from avx2.c or avx512bw.c */
 #include "simd_kernels.h"

@@ -1,4 +1,4 @@
-"""Products with the k-quants and GGUF's other blocks, and their kernel form."""
+"""Products with the k-quants and GGUF's other blocks, and their tiles."""
 
 import pickle
 
@@ -9,7 +9,15 @@ from llama_convert import native
 from llama_convert.format.dtypes import DTYPES
 from llama_convert.format.specs import LAYOUTS, round_up
 from llama_convert.loader import PackedTensor, matmul
-from support.gguf_blocks import GGUF_DTYPES, HALVES_AT, Blocks, random_blocks
+from support.gguf_blocks import (
+    ACTIVATION_LIMITS,
+    GGUF_DTYPES,
+    GRID_DTYPES,
+    HALVES_AT,
+    Blocks,
+    grid_of,
+    random_blocks,
+)
 from support.reference import assert_same_bits, unaligned
 
 each_type = pytest.mark.parametrize("dtype", GGUF_DTYPES)
@@ -60,7 +68,8 @@ def test_the_reference_reads_blocks_as_the_gguf_package_does(dtype):
 def test_the_reference_is_close_to_float_arithmetic(dtype):
     blocks, x = random_blocks(dtype, 40, 1024), normal(8, 1024)
     exact = x.astype(np.float64) @ blocks.dequantize().T
-    assert np.linalg.norm(blocks.matmul(x) - exact) < 0.007 * np.linalg.norm(exact)
+    allowed = 0.007 * 127 / ACTIVATION_LIMITS.get(dtype, 127)
+    assert np.linalg.norm(blocks.matmul(x) - exact) < allowed * np.linalg.norm(exact)
 
 
 @each_type
@@ -102,6 +111,28 @@ def test_the_largest_sums_neither_saturate_nor_wrap(isa, dtype):
     check(np.tile(x, inputs // 4), blocks)
 
 
+@pytest.mark.parametrize("dtype", GRID_DTYPES)
+def test_every_point_of_a_grid_is_the_gguf_packages(isa, dtype):
+    blocks, grid = random_blocks(dtype, 512, 256), grid_of(dtype)
+    values = blocks.groups()[0].reshape(-1, grid.shape[1])
+    assert len(np.unique(np.abs(values), axis=0)) == len(grid)
+    assert_same_bits(blocks.packed("portable").dequantize(), blocks.dequantize())
+    check(normal(2, 256), blocks)
+
+
+@pytest.mark.parametrize("dtype", GRID_DTYPES)
+def test_the_largest_points_neither_saturate_nor_wrap(isa, dtype):
+    """A row repeats one index, and each row of x has the signs of a row of weights."""
+    blocks = random_blocks(dtype, 4096, 256)
+    period = 2 if dtype == "iq2_xs" else 1  # bytes of an index
+    blocks.data[:, 2:66] = np.tile(blocks.data[:, 2 : 2 + period], 64 // period)
+    values = blocks.groups()[0]
+    largest = np.abs(values).reshape(4096, -1, values.shape[2] // 4, 2, 2).sum((2, 4)).max((1, 2))
+    blocks.data = blocks.data[np.argsort(largest)[-16:]]
+    x = np.sign(blocks.groups()[0].reshape(16, -1)).astype(np.float32)
+    check(np.vstack([x, -x]), blocks)
+
+
 @each_type
 def test_any_bytes_and_extreme_activations_give_the_reference_bits(isa, dtype):
     """Among the scales are subnormals, infinities and NaNs."""
@@ -126,7 +157,7 @@ def test_nothing_needs_alignment(isa, dtype):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @each_type
-def test_the_kernel_form_loses_nothing_and_has_the_size_of_the_blocks(dtype, layout):
+def test_tiling_loses_nothing_and_keeps_the_size_of_the_blocks(dtype, layout):
     blocks = any_bytes(dtype, 74 * 2)
     blocks.data = blocks.data.reshape(74, -1)
     w, expected = blocks.packed(layout), blocks.dequantize()
