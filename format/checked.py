@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 from xxhash import xxh3_128_hexdigest
 
@@ -26,11 +27,23 @@ _TICK_NS, _COARSE_TICK_NS = _SECOND_NS // 50, 2 * _SECOND_NS
 _WORTH_A_TICK_BYTES = 8 << 20  # a smaller file is checked again sooner than a tick passes
 
 _unwritten: set[str] = set()  # records that last only as long as this process
+_private_cache: ContextVar[str | None] = ContextVar("private_cache", default=None)
 
 
 def cache_folder(given: str | os.PathLike[str] | None = None) -> str:
     """Return the cache's folder. It starts with "~" if it needs a home and the user has none."""
-    return os.path.expanduser(given or os.environ.get("LLAMA_CONVERT_CACHE") or _default_folder())
+    given = given or _private_cache.get() or os.environ.get("LLAMA_CONVERT_CACHE")
+    return os.path.expanduser(given or _default_folder())
+
+
+@contextmanager
+def caching_in(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Keep what this thread caches in the block out of the user's cache."""
+    token = _private_cache.set(os.fspath(folder))
+    try:
+        yield
+    finally:
+        _private_cache.reset(token)
 
 
 def _default_folder() -> str:

@@ -19,6 +19,7 @@ with atheris.instrument_imports(include=["llama_convert"]):
     import numpy as np
 
     from llama_convert.convert import convert
+    from llama_convert.convert.reports.gguf_checks import check_gguf
     from llama_convert.convert.sources import open_source
     from llama_convert.format import FormatError, validate
     from llama_convert.format.dtypes import DTYPES
@@ -105,6 +106,8 @@ def main():
             file.write_bytes(target.wrap(next(contents, b"")))
         if name == "container":
             use_model(source)
+        if name.startswith("gguf"):
+            check_gguf(source)  # it reports every fault, and raises for none
         try:
             tensors = open_source(source).tensors.values()
         except FormatError:

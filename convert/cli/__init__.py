@@ -33,7 +33,7 @@ class _Place(NamedTuple):
 _PLACES = {
     "convert": _Place("conversion", "convert_command"),
     "inspect": _Place("describe", "inspect"),
-    "verify": _Place("describe", "verify"),
+    "verify": _Place("describe", "verify", needs_blas=False),
     "diff": _Place("compare", "diff", error_status=2),  # 1 says that the models differ
     "warm": _Place("cache", "warm"),
     "cache": _Place("cache", "cache"),

@@ -1,14 +1,17 @@
 """The `inspect` and `verify` commands."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import click
 
+from ...format import gguf
 from ...format.container import map_container
 from ...format.errors import A_FEW, counted, listed
+from ...format.header import MAGIC
+from ...format.inputs import InputFile
 from ...format.validation import check_data
-from ...loader.opening import check_variants
-from ..reports.description import describe, folded
 from .options import no_limits_option, say, say_json, say_table, shape_text, size_text
 
 _SCREEN_LINES = 40
@@ -29,6 +32,8 @@ def inspect(file: str, in_full: bool, as_json: bool, key: str | None) -> None:
       llama-convert inspect model.bin
       llama-convert inspect in.pth --json
     """
+    from ..reports.description import describe, folded  # `verify` starts without the readers
+
     report = describe(file, key)
     if as_json:
         say_json(report)
@@ -96,22 +101,75 @@ def _row(tensor: dict[str, Any]) -> tuple[str, ...]:
 @click.command()
 @click.argument("file", type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print the verdict as one JSON object.")
-def verify(file: str, as_json: bool) -> None:
-    """Check every byte of a converted file and its cached variant.
+@no_limits_option()
+@click.pass_context
+def verify(ctx: click.Context, file: str, as_json: bool) -> None:
+    """Check a GGUF file from any tool, or every byte of one of ours.
+
+    For GGUF it checks the structure, the values, the tensors that the family needs, the tokenizer
+    and the chat template, and names the command that mends a fault. It exits 1 on a fault.
 
     \b
-    Example:
-      llama-convert verify model.bin
+    Examples:
+      llama-convert verify model.gguf
+      llama-convert verify model.bin --json
     """
     try:
-        container = map_container(file)
-        check_data(container)
-        variants = check_variants(container)
+        if _is_gguf(file):
+            ctx.exit(0 if _verify_gguf(file, as_json) else 1)
+        _verify_ours(file, as_json)
     except (OSError, ValueError) as error:
         if as_json:
             say_json({"path": file, "ok": False, "error": str(error)})
         raise
-    header = container.header
+
+
+def _is_gguf(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as stream:
+        head = stream.read(len(MAGIC))
+    if head.startswith((gguf.MAGIC, MAGIC)) or not path.lower().endswith(".gguf"):
+        return head.startswith(gguf.MAGIC)
+    from ..sources.bad_input import check_not_stand_in, read_head
+
+    file = InputFile.at(Path(path))
+    check_not_stand_in(file, read_head(file))  # such as the web page that a failed download saves
+    return True
+
+
+def _verify_gguf(file: str, as_json: bool) -> bool:
+    from ..reports.gguf_checks import check_gguf
+
+    verdict = check_gguf(file)
+    faults = verdict.faults
+    if as_json:
+        findings = [finding._asdict() for finding in verdict.findings]
+        error = {"error": "; ".join(fault.problem for fault in faults)} if faults else {}
+        say_json({"ok": not faults} | vars(verdict) | {"findings": findings} | error)
+        return not faults
+    facts = [
+        " ".join(filter(None, (verdict.architecture, verdict.kind))),
+        counted(verdict.tensors, "tensor"),
+        size_text(verdict.size) + (f" in {verdict.parts} parts" if verdict.parts > 1 else ""),
+    ]
+    state = counted(len(faults), "fault") if faults else "OK"
+    say(f"{file}: {state}" + (f" ({', '.join(facts)})" if verdict.parts else ""))
+    for check, severity, problem, remedy in verdict.findings:
+        say(f"{severity} ({check}): {problem}")
+        say(f"  remedy: {remedy}")
+    say(f"checked: {', '.join(verdict.checked)}")
+    for check, reason in verdict.unchecked.items():
+        say(f"not checked: {check} ({reason})")
+    return not faults
+
+
+def _verify_ours(file: str, as_json: bool) -> None:
+    from ...loader.opening import check_variants
+
+    container = map_container(file)
+    check_data(container)
+    variants, header = check_variants(container), container.header
     if as_json:
         facts = {"tensors": header.tensor_count, "size": header.file_size, "variants": variants}
         say_json({"path": file, "ok": True, "content_id": header.content_id.hex(), **facts})

@@ -106,10 +106,16 @@ def _overview(source: Source, provenance: Mapping[str, Any]) -> dict[str, Any]:
         "mix": _mix(source, provenance),
         "family": family,
         "parameters": parameters,
-        "bits_per_weight": round(8 * sizes.total() / parameters, 2) if parameters else None,
+        "bits_per_weight": bits_per_weight(source),
         "context_length": context if type(context) is int else None,
         "tokenizer": _tokenizer(source),
     }
+
+
+def bits_per_weight(source: Source) -> float | None:
+    tensors = dict.fromkeys(source.tensors.values())
+    parameters = sum(math.prod(tensor.shape) for tensor in tensors)
+    return round(8 * sum(t.nbytes for t in tensors) / parameters, 2) if parameters else None
 
 
 def _mix(source: Source, provenance: Mapping[str, Any]) -> str | None:
