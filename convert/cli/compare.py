@@ -133,6 +133,9 @@ def _diff_many(
         say_table(("model", "size", "bits", "KL", "± error", "99% KL", "top-1", "perplexity"), rows)
     else:
         say_table(("model", "size", "bits", f"beside {a}"), rows)
+    if not as_json:
+        count = sum(bool(report["differs"]) for report in reports)
+        say(f"{counted(len(reports) - count, 'model')} equal; {count} different")
     return differs
 
 

@@ -77,9 +77,11 @@ def say_json(report: object) -> None:
 
 
 def size_text(size: int, step: int = 1000) -> str:
-    from tqdm import tqdm  # slow to import, and a quiet run does without it
-
-    return str(tqdm.format_sizeof(size, "B", step)) if size >= step else f"{size}B"
+    """Return three digits and a unit, as progress bars show sizes."""
+    if size < step:
+        return f"{size}B"
+    power = next((n for n in range(1, 6) if size / step**n < 999.5), 6)
+    return f"{size / step**power:#.3g}".rstrip(".") + f"{'kMGTPE'[power - 1]}B"
 
 
 def shape_text(shape: Sequence[int]) -> str:

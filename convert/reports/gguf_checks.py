@@ -21,6 +21,7 @@ from ...format.specs import round_up
 from ...models.binding import match, misfit
 from ...models.gguf_metadata import ARCHITECTURE_KEY, gguf_family, spec_from_gguf
 from ...models.naming import gguf_naming
+from ...models.roles import Role, Slot
 from ...models.tokenizers import gguf_keys
 from ...models.tokenizers.chat_template import ChatTemplate
 from ...models.tokenizers.from_gguf import gguf_chat_templates, gguf_named_tokens
@@ -367,6 +368,7 @@ class _Checker:
             self._report(str(error).removesuffix("; mend it"), remedy)
             return
         found = match(spec, gguf_naming(spec.family), self._shapes)
+        found.missing.pop(Slot(Role.TOKEN_TYPES), None)  # DistilBERT has none
         if found.missing or found.misshapen:
             self._report(misfit(found, spec, self._shapes))
         elif found.extra:  # llama.cpp has optional tensors that we lack, such as a classifier's

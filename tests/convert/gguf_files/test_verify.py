@@ -284,6 +284,22 @@ def test_a_failed_download(cli, tmp_path, content, cause):
     assert (result.exit_code, cause in json.loads(result.stdout)["error"]) == (1, True)
 
 
+def test_a_long_list_of_strings_is_read_across_buffers(tmp_path):
+    texts = [f"é{n}" * (n % 9) for n in range(20_000)]
+    texts[5000] = "x" * 100_000
+    content = gguf_bytes(fields=[("a", ARRAY, (STRING, texts)), ("b", STRING, "next")])
+    header = read_header(InputFile.at(written(tmp_path / "a.gguf", content)))
+    assert header.metadata == {"a": texts, "b": "next"}
+    assert "truncated" in faults(written(tmp_path / "a.gguf", content[:-3000]))[0]
+
+
+def test_a_bert_needs_no_token_types(tmp_path):
+    convert(tiny_family(tmp_path / "m", "bert"), path := tmp_path / "a.gguf")
+    file = File(path)
+    del file.tensors["token_types.weight"]
+    assert not faults(file.write(path))
+
+
 def test_adapters_and_vision_files(tmp_path):
     def checked(fields, **shapes):
         tensors = [plain(n.replace("__", "."), np.ones(s, "f4")) for n, s in shapes.items()]
