@@ -97,7 +97,9 @@ class Text:
         tokenizer = self._own.tokenizer_for(text)
         try:
             return tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        except Exception as error:  # the library has no narrower class
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # the library raises plain Exception, and panics
             raise FormatError(f"{self._label}: its tokenizer fails: {error!s:.200}") from None
 
     def detokenize(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:

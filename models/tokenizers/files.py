@@ -14,13 +14,15 @@ TEMPLATES_FOLDER = "additional_chat_templates"
 DEFAULT_TEMPLATE = "default"
 _NAMED_TEMPLATE = re.compile(rf"{TEMPLATES_FOLDER}/(.+)\.jinja")
 # Mistral numbers its SentencePiece files by the version of their chat format.
-VOCABULARY_FILE = re.compile(r"(tokenizer|tekken|vocab)\.json|tokenizer\.model(\.v\w+)?|vocab\.txt")
+VOCABULARY_FILE = re.compile(
+    r"(tokenizer|tekken|vocab)\.json|tokenizer\.model(\.v\w+)?|sentencepiece\.bpe\.model|vocab\.txt"
+)
 _BERT_OPTIONS = {
     "lowercase": "do_lower_case",
     "strip_accents": "strip_accents",
     "handle_chinese_chars": "tokenize_chinese_chars",
 }
-_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # they rebuild nothing
+GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")  # they rebuild nothing
 _CUTS_LEFT = re.compile(rb'"truncation":\s*\{[^}]*"direction":\s*"Left"')
 _HEAD_BYTES = 1024  # of tokenizer.json, in which the library writes its truncation
 _UNSUPPORTED_OPTIONS = (
@@ -74,7 +76,9 @@ class TokenizerFiles:
     @cached_property
     def bert_settings(self) -> Json:
         """What the options say of a BertNormalizer. They overrule tokenizer.json's."""
-        is_generic = self.options.get("tokenizer_class") in _GENERIC_CLASSES
+        is_generic = (
+            str(self.options.get("tokenizer_class")).removesuffix("Fast") in GENERIC_CLASSES
+        )
         stated = {ours: key for ours, key in _BERT_OPTIONS.items() if key in self.options}
         return {} if is_generic else {ours: self.options[key] for ours, key in stated.items()}
 

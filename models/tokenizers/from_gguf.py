@@ -9,11 +9,12 @@ from ..values import parse_json_object
 from . import gguf_keys as keys
 from .building import named_tokens, tokenizer_files
 from .files import DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATES_FOLDER
-from .pre_tokenizers import PRE_TOKENIZERS, usual_name
+from .pre_tokenizers import CHARACTER_LEVEL_NAMES, GEMMA4, MMBERT, PRE_TOKENIZERS, usual_name
 from .vocabulary import (
     ADDED_KINDS,
     CONTINUATION,
     CONTROL,
+    GEMMA4_MARKERS,
     MATCHING_RULES,
     NORMAL,
     SPACE,
@@ -34,8 +35,10 @@ _REMEDY = "start from the model's own folder"
 # What llama.cpp assumes where the file does not say.
 _DEFAULT_IDS = {
     "llama": {"unk": 0, "bos": 1, "eos": 2},
+    "t5": {"pad": 0, "eos": 1, "unk": 2},
     "bert": {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
 }
+_PADDING = re.compile(r"\[PAD[0-9]+\]$")  # in files of XLM-R, the number is one less than the id
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")  # how metadata holds such bytes
 
 
@@ -130,12 +133,14 @@ def gguf_vocabulary(metadata: Mapping[str, Any], within: str | None = None) -> V
     own = _own_keys(metadata)
     if own.get("model") not in [algorithm.value for algorithm in Algorithm]:
         raise UnsupportedTokenizerError(
-            f"its tokenizer is of the kind '{own.get('model')!s:.40}', not byte-level BPE, "
-            f"SentencePiece or WordPiece; {_REMEDY}"
+            f"its tokenizer is of the kind '{own.get('model')!s:.40}', not BPE, "
+            f"SentencePiece, Unigram or WordPiece; {_REMEDY}"
         )
     vocabulary = Vocabulary(Algorithm(own["model"]), {}, _special(own), _more_stops(own, metadata))
-    if vocabulary.algorithm is Algorithm.BYTE_LEVEL:
+    if vocabulary.algorithm in (Algorithm.BYTE_LEVEL, Algorithm.CHARACTER_LEVEL):
         _read_splitting(vocabulary, own)
+    elif vocabulary.algorithm is Algorithm.UNIGRAM:
+        _read_unigram(vocabulary, own)
     elif vocabulary.algorithm is Algorithm.SENTENCEPIECE:
         vocabulary.adds_space = bool(own.get("add_space_prefix", True))
         vocabulary.prepend_scheme = own.get(keys.PREPEND_SCHEME) if vocabulary.adds_space else None
@@ -145,13 +150,7 @@ def gguf_vocabulary(metadata: Mapping[str, Any], within: str | None = None) -> V
         vocabulary.cleans_spaces = bool(own.get(keys.CLEAN_SPACES, True))
     vocabulary.options = gguf_options(metadata)
     _read_tokens(vocabulary, own, within)
-    is_wordpiece = vocabulary.algorithm is Algorithm.WORDPIECE
-    adds_bos = own.get("add_bos_token", vocabulary.adds_bos)
-    adds_eos = own.get("add_sep_token", True) if is_wordpiece else own.get("add_eos_token")
-    vocabulary.adds_bos = bool(adds_bos) and "bos" in vocabulary.special
-    vocabulary.adds_eos = (
-        bool(adds_eos) and ("sep" if is_wordpiece else "eos") in vocabulary.special
-    )
+    _read_framing(vocabulary, own)
     for rule in MATCHING_RULES:
         for number in own.get(keys.MATCHING + rule, ()):
             vocabulary.matching.setdefault(number, set()).add(rule)
@@ -161,10 +160,41 @@ def gguf_vocabulary(metadata: Mapping[str, Any], within: str | None = None) -> V
             for number, token in vocabulary.tokens.items()
             if token.kind in ADDED_KINDS and token.text not in keys.PHI3_UNSTRIPPED
         }
+    if vocabulary.pre_tokenizer == MMBERT and not vocabulary.matching:
+        masks = (number for number, token in vocabulary.tokens.items() if token.text == "<mask>")
+        vocabulary.matching = {number: {"lstrip"} for number in masks}
     return vocabulary
 
 
+def _read_framing(vocabulary: Vocabulary, own: Json) -> None:
+    special, is_wordpiece = vocabulary.special, vocabulary.algorithm is Algorithm.WORDPIECE
+    end = "sep" if is_wordpiece else "eos"
+    adds_end = own.get(f"add_{end}_token", is_wordpiece or vocabulary.adds_eos)
+    vocabulary.adds_bos = bool(own.get("add_bos_token", vocabulary.adds_bos)) and "bos" in special
+    vocabulary.adds_eos = bool(adds_end) and end in special
+    if vocabulary.adds_eos and not is_wordpiece:
+        vocabulary.types_pairs = bool(own.get(keys.TYPES_PAIRS))
+        if "sep" in special:  # older files of RoBERTa do not say that it is added
+            is_roberta = vocabulary.tokens[special["sep"]].text == "</s>"
+            vocabulary.adds_sep = bool(own.get("add_sep_token", is_roberta))
+
+
+def _read_unigram(vocabulary: Vocabulary, own: Json) -> None:
+    vocabulary.adds_bos, vocabulary.adds_eos = False, True
+    vocabulary.charsmap = bytes(byte & 0xFF for byte in own.get(keys.CHARSMAP, ()))  # i8 or u8
+    vocabulary.collapses_spaces = bool(own.get(keys.COLLAPSES_SPACES))
+    vocabulary.adds_space = bool(own.get("add_space_prefix"))
+    if keys.SPACING in own:
+        content = own[keys.SPACING].encode(errors="replace")
+        vocabulary.spacing = parse_json_object(content, "the GGUF metadata", keys.SPACING)
+
+
 def _read_splitting(vocabulary: Vocabulary, own: Json) -> None:
+    pre = GEMMA4 if vocabulary.algorithm is Algorithm.CHARACTER_LEVEL else own.get("pre")
+    if name := CHARACTER_LEVEL_NAMES.get(str(pre)):
+        vocabulary.algorithm, vocabulary.pre_tokenizer = Algorithm.CHARACTER_LEVEL, name
+        vocabulary.merges, vocabulary.adds_space = own["merges"], name == MMBERT
+        return
     name = usual_name(own.get("pre") or "default")
     if name is None:
         raise UnsupportedTokenizerError(
@@ -177,7 +207,9 @@ def _read_splitting(vocabulary: Vocabulary, own: Json) -> None:
         )
     vocabulary.pre_tokenizer, vocabulary.merges = name, own["merges"]
     vocabulary.adds_bos = PRE_TOKENIZERS[name].adds_bos
-    vocabulary.composes_accents = bool(own.get(keys.NFC))
+    vocabulary.whole_words = bool(own.get(keys.WHOLE_WORDS, PRE_TOKENIZERS[name].whole_words))
+    vocabulary.folds_variants = bool(own.get(keys.NFKC))
+    vocabulary.composes_accents = vocabulary.folds_variants or bool(own.get(keys.NFC))
 
 
 def _read_tokens(vocabulary: Vocabulary, own: Json, within: str | None) -> None:
@@ -191,7 +223,10 @@ def _read_tokens(vocabulary: Vocabulary, own: Json, within: str | None) -> None:
         if within is None or text in within or kind != NORMAL or number in named
     }
     for number in reversed(range(len(texts))):  # rows that only pad the embedding
-        if number in named or texts[number].removeprefix(SPACE) != keys.padding_text(number):
+        is_numbered = texts[number].removeprefix(SPACE) == keys.padding_text(number)
+        if number in named or not (
+            is_numbered or (kinds[number] == UNUSED and _PADDING.match(texts[number]))
+        ):
             break
         tokens.pop(number, None)
     if "token_type" not in own:
@@ -199,6 +234,9 @@ def _read_tokens(vocabulary: Vocabulary, own: Json, within: str | None) -> None:
     if vocabulary.algorithm is Algorithm.WORDPIECE:
         tokens |= {number: _as_wordpiece(token) for number, token in tokens.items()}
     ids = vocabulary.ids()
+    if vocabulary.pre_tokenizer == GEMMA4:
+        markers = (ids[text] for text in GEMMA4_MARKERS if text in ids)
+        tokens |= {n: tokens[n]._replace(kind=CONTROL) for n in markers}
     if len(ids) == len(tokens) and "" not in ids and not _NOT_UTF8.search("".join(ids)):
         return
     unusable = [

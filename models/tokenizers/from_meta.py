@@ -2,20 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from .building import tokenizer_files
 from .files import TokenizerFiles
 from .reading import read_vocabulary
 from .tiktoken import is_ranks_file
-from .vocabulary import (
-    blamed_on,
-    well_formed,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from .vocabulary import blamed_on, well_formed
 
 _SENTENCEPIECE_OPTIONS = {
     "tokenizer_class": "LlamaTokenizer",

@@ -15,10 +15,14 @@ ID_KEYS = {
     "mask": "mask_token_id",
 }
 ALL_STOPS = "eos_token_ids"  # Ollama's key, which llama.cpp does not read
-# llama.cpp does not read the next three either. They bring back the model's own tokenizer.
+CHARSMAP, COLLAPSES_SPACES = "precompiled_charsmap", "remove_extra_whitespaces"
+# llama.cpp does not apply the next seven either. They bring back the model's own tokenizer.
 MATCHING = "added_tokens."  # with a rule such as "lstrip": the ids of the tokens that have it
-NFC = "normalizer.nfc"
+NFC, NFKC = "normalizer.nfc", "normalizer.nfkc"
 PREPEND_SCHEME = "metaspace.prepend_scheme"
+WHOLE_WORDS = "ignore_merges"
+TYPES_PAIRS = "pair_token_types"
+SPACING = "unigram.spacing"  # JSON
 LOWERCASE = "normalizer.lowercase"
 STRIP_ACCENTS = "normalizer.strip_accents"
 

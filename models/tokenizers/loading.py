@@ -13,6 +13,7 @@ from . import gguf_keys as keys
 from .building import build_tokenizer
 from .files import DEFAULT_TEMPLATE, GUARDS_CHATS, TokenizerFiles, has_vocabulary, stated_ids
 from .from_gguf import gguf_vocabulary
+from .pre_tokenizers import CHARACTER_LEVEL_NAMES
 from .reading import read_vocabulary
 from .vocabulary import (
     ADDED_KINDS,
@@ -191,7 +192,9 @@ class ModelTokenizer:
 
 
 def apply_to(metadata: Mapping[str, Any]) -> bool:
-    return metadata.get(f"{keys.PREFIX}model") == Algorithm.BYTE_LEVEL.value and _KINDS in metadata
+    is_bpe = metadata.get(f"{keys.PREFIX}model") == Algorithm.BYTE_LEVEL.value
+    has_bytes = str(metadata.get(f"{keys.PREFIX}pre")) not in CHARACTER_LEVEL_NAMES
+    return is_bpe and has_bytes and _KINDS in metadata and keys.PREFIX + keys.NFKC not in metadata
 
 
 def suit(text: str) -> bool:

@@ -7,7 +7,6 @@ GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGITS = r"\p{N}{1,3}"
 _THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
-_SPACES_TO_ONE_NEWLINE = r"\s*[\r\n]|\s+(?!\S)|\s+"
 _CHINESE_AND_KANA = "[一-龥\u3040-ゟ\u30a0-ヿ]+"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -44,7 +43,7 @@ _EXAONE_MOE = _either(
     _LEAD + r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+",
     DIGIT,
     _SYMBOLS + r"[\r\n/]?",
-    _SPACES_TO_ONE_NEWLINE,
+    SPACES,
 )
 _SPACES_IN_POWERS_OF_TWO = _either(
     r"\s*[\r\n]+",
@@ -58,6 +57,19 @@ _RESPELLINGS = {
     r"\p{N}{1}": DIGIT,
     "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": _CONTRACTION,
     "'(?i:[sdmt]|ll|ve|re)": _CONTRACTION,
+    "'(?:[sdmt]|ll|ve|re)": "'s|'t|'re|'ve|'m|'ll|'d",
+    r"\s*[\r\n]|": r"\s*[\r\n]+|",
+    # In these places, nothing that follows could match what a greedy repeat gives back.
+    r"]?+\p{L}": r"]?\p{L}",
+    r"\p{L}++|": r"\p{L}+|",
+    r"]++[\r\n]*": r"]+[\r\n]*",
+    r"[\r\n]*+|": r"[\r\n]*|",
+}
+# llama.cpp's names for character-level BPE. The first splits nowhere, the last before each space.
+GEMMA4, MMBERT = "gemma4", "mmbert"
+CHARACTER_LEVEL_NAMES = {
+    **dict.fromkeys((GEMMA4, "granite-embed-multi-311m", "sarvam-moe"), GEMMA4),
+    MMBERT: MMBERT,
 }
 
 
@@ -95,15 +107,12 @@ PRE_TOKENIZERS = {
     "qwen2": PreTokenizer(
         (_QWEN2,),
         aliases="deepseek-r1-qwen stablelm2 hunyuan megrez kormo f2llmv2 domyn-edge solar-open "
-        "grok-2",
+        "grok-2 bailingmoe bailingmoe2 llada-moe",
         from_ranks=True,
     ),
     "qwen35": PreTokenizer((_QWEN35,)),
     "laguna": PreTokenizer((r"[^\n]+|[\n]+", _QWEN2)),
     "ufakzeka": PreTokenizer((_QWEN2.removeprefix(f"{_CONTRACTION}|"),)),
-    "bailingmoe": PreTokenizer(
-        (_QWEN2.replace(SPACES, _SPACES_TO_ONE_NEWLINE),), aliases="bailingmoe2 llada-moe"
-    ),
     "exaone-moe": PreTokenizer((_EXAONE_MOE,)),
     "seed-coder": PreTokenizer((_SEED,)),
     "tekken": PreTokenizer(
@@ -138,13 +147,15 @@ def usual_name(name: str) -> str | None:
 
 
 def name_for(patterns: list[str], *, whole_words: bool) -> str | None:
+    """Prefer a name that agrees on `whole_words`. The caller must check one that does not."""
     wanted = tuple(map(_respelled, patterns))
     alike = {name: entry for name, entry in PRE_TOKENIZERS.items() if entry.patterns == wanted}
     fitting = (n for n, e in alike.items() if e.from_ranks or e.whole_words == whole_words)
-    return next(fitting, None)
+    return next(fitting, next(iter(alike), None))
 
 
 def _respelled(pattern: str) -> str:
     for other, usual in _RESPELLINGS.items():
         pattern = pattern.replace(other, usual)
-    return pattern
+    # Only a single space can be left for this last branch.
+    return pattern + "+" * pattern.endswith(r"|\s+(?!\S)|\s")

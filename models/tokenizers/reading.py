@@ -10,13 +10,16 @@ from typing import Any
 
 from ...format.errors import FormatError
 from . import sentencepiece, tiktoken, tokenizer_json
-from .files import TokenizerFiles, stated_ids
+from .files import DEFAULT_TEMPLATE, GENERIC_CLASSES, TokenizerFiles, stated_ids
 from .vocabulary import (
     CODE_LLAMA_END,
     CONTROL,
     MATCHING_RULES,
     MAX_VOCABULARY,
+    NORMAL,
     OTHER_CONVERTER,
+    TEXT_ENDS,
+    TURN_ENDS,
     UNKNOWN,
     USER_DEFINED,
     Algorithm,
@@ -25,6 +28,7 @@ from .vocabulary import (
     UnsupportedTokenizerError,
     Vocabulary,
     numbered,
+    stop_tokens,
     well_formed,
 )
 
@@ -33,7 +37,24 @@ _WORDPIECE_ROLES = ("cls", "sep", "mask")
 
 _END = "<|endoftext|>"
 # transformers' classes that read vocab.json with merges.txt: the name of the split, and NFC.
-_BYTE_LEVEL_CLASSES = {"GPT2Tokenizer": ("gpt-2", False), "Qwen2Tokenizer": ("qwen2", True)}
+_BYTE_LEVEL_CLASSES = {
+    "GPT2Tokenizer": ("gpt-2", False),
+    "RobertaTokenizer": ("gpt-2", False),
+    "Qwen2Tokenizer": ("qwen2", True),
+    "Qwen3_5Tokenizer": ("qwen35", True),
+}
+# The class of a family whose files name none, by the start of its model_type.
+_USUAL_CLASSES = {
+    "qwen": "Qwen2Tokenizer",
+    "gemma": "GemmaTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+}
+_ROBERTA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"} | {
+    f"{role}_token": f"<{role}>" for role in ("unk", "pad", "mask")
+}
+_MAIN_TURN_ENDS = ("<turn|>", "<|user|>")  # configs list these before the end of a tool call
+_FAIRSEQ_FILE = "sentencepiece.bpe.model"
 _BERT_TOKENS = {role: f"[{role.upper()}]" for role in ("unk", "cls", "sep", "pad", "mask")}
 
 
@@ -58,6 +79,16 @@ def read_vocabulary(
     return vocabulary
 
 
+def _is_roberta(files: TokenizerFiles) -> bool:
+    """Whether the tokenizer has RoBERTa's special tokens and framing, though no file says so."""
+    is_fairseq = _FAIRSEQ_FILE in files.assets and not files.pipeline
+    return is_fairseq or _class_name(files).endswith("RobertaTokenizer")
+
+
+def _named_tokens(files: TokenizerFiles) -> dict[str, str]:
+    return (_ROBERTA_TOKENS if _is_roberta(files) else {}) | files.named_tokens()
+
+
 def _added_tokens(files: TokenizerFiles, vocabulary: Vocabulary) -> dict[int, Json]:
     own = {int(token["id"]): token for token in files.pipeline.get("added_tokens", ())}
     configured = files.configured_tokens()
@@ -73,7 +104,7 @@ def _named_but_not_added(files: TokenizerFiles, vocabulary: Vocabulary) -> dict[
     """transformers makes every token that the options name special, and appends unknown ones."""
     ids, tokens = vocabulary.ids(), vocabulary.tokens
     texts = [tokens[number].text for number in vocabulary.special.values()]
-    texts += [*files.named_tokens().values(), *files.listed_tokens()]
+    texts += [*_named_tokens(files).values(), *files.listed_tokens()]
     added, free = {}, max(tokens) + 1
     for text in dict.fromkeys(filter(None, texts)):
         number = ids.get(text, free)
@@ -104,7 +135,7 @@ def _add_tokens(vocabulary: Vocabulary, added: dict[int, Json], limit: int) -> N
 def _find_special_ids(vocabulary: Vocabulary, files: TokenizerFiles) -> None:
     """Trust the tokenizer's options, then its own file, then the model's configs."""
     special, tokens, ids = vocabulary.special, vocabulary.tokens, vocabulary.ids()
-    named = files.named_tokens()
+    named = _named_tokens(files)
     is_wordpiece = vocabulary.algorithm is Algorithm.WORDPIECE
     for role in _ROLES + _WORDPIECE_ROLES * is_wordpiece:
         number = ids.get(named.get(f"{role}_token", ""))
@@ -129,8 +160,12 @@ def _find_framing(vocabulary: Vocabulary, files: TokenizerFiles) -> None:
         before, after = tokenizer_json.surrounding_ids(files.pipeline)
         if not vocabulary.tokens.keys() >= {*before, *after}:
             raise ValueError("the post-processor adds a token that is not in the vocabulary")
+        between, types_pairs = tokenizer_json.pair_framing(files.pipeline) if after else ([], False)
+        vocabulary.adds_sep, vocabulary.types_pairs = between == after * 2 != [], types_pairs
     elif is_wordpiece:
         before, after = [special["cls"]], [special["sep"]]
+    elif _is_roberta(files):
+        before, after, vocabulary.adds_sep = [special["bos"]], [special["eos"]], True
     else:
         adds_bos = options.get("add_bos_token", vocabulary.adds_bos)
         before = [special["bos"]] if adds_bos and "bos" in special else []
@@ -148,16 +183,23 @@ def _find_framing(vocabulary: Vocabulary, files: TokenizerFiles) -> None:
     elif after:  # llama.cpp can only add its EOS, so another one is kept as a stop token
         vocabulary.more_stops += [special["eos"]] if "eos" in special else []
         special["eos"] = after[0]
+        mask = vocabulary.ids().get(_named_tokens(files).get("mask_token", ""))
+        if vocabulary.adds_sep or mask is not None:  # an encoder's
+            special |= {"sep": after[0]} | ({} if mask is None else {"mask": mask})
     if "eos" in special:
         special.setdefault("bos", special["eos"])  # or llama.cpp would take some fixed id for it
 
 
 def _find_stops(vocabulary: Vocabulary, files: TokenizerFiles) -> None:
     """Generation also stops at the end of a turn and of a message. Configs list the turn's last."""
-    special = vocabulary.special
-    stated = [*vocabulary.more_stops, *_configured_ids(files, "eos", vocabulary.tokens)]
+    special, tokens, known = vocabulary.special, vocabulary.tokens, TURN_ENDS + TEXT_ENDS
+    stated = [*vocabulary.more_stops, *_configured_ids(files, "eos", tokens)]
+    # llama.cpp finds the usual ends by their names, so those need no place in the file.
+    unusual = {t.text: n for n, t in tokens.items() if t.kind != NORMAL and t.text not in known}
+    stops = stop_tokens(stated, unusual.get, files.chat_templates().get(DEFAULT_TEMPLATE, ""))
     vocabulary.more_stops = []
-    others = [number for number in dict.fromkeys(stated) if number not in vocabulary.stops]
+    others = [number for number in stops if number not in vocabulary.stops]
+    others.sort(key=lambda n: (tokens[n].text in _MAIN_TURN_ENDS, tokens[n].text not in known))
     for role in ("eot", "eom"):
         if others and role not in special:
             special[role] = others.pop()
@@ -184,6 +226,13 @@ def base_vocabulary(
     if files.model_file is not None:
         with well_formed("tokenizer.model"):
             return _from_model_file(files, size)
+    if _FAIRSEQ_FILE in files.assets:
+        name = _class_name(files) or str(files.config.get("model_type"))
+        is_bert = files.config.get("model_type") == "bert" and name in GENERIC_CLASSES
+        if name != "XLMRobertaTokenizer" and not is_bert:  # others number the pieces otherwise
+            raise _unknown_class(name, _FAIRSEQ_FILE)
+        with well_formed(_FAIRSEQ_FILE):
+            return sentencepiece.from_fairseq_file(files.assets[_FAIRSEQ_FILE])
     if "vocab.json" in files.assets and "merges.txt" in files.assets:
         with well_formed("vocab.json or merges.txt"):
             return _from_merges(files)
@@ -195,7 +244,7 @@ def base_vocabulary(
             return sentencepiece.from_legacy_metadata(metadata)
     raise UnsupportedTokenizerError(
         "it has neither tokenizer.json nor tokenizer.model, nor tekken.json, nor vocab.json with "
-        "merges.txt, nor vocab.txt; put the model's tokenizer in its folder"
+        f"merges.txt, nor vocab.txt, nor {_FAIRSEQ_FILE}; put the model's tokenizer in its folder"
     )
 
 
@@ -220,7 +269,9 @@ def _take_original_scores(vocabulary: Vocabulary, files: TokenizerFiles) -> None
     scores = {token.text: token.score for token in original.tokens.values()}
     made = (left + right for left, right in tokenizer_json.merges_of(files.pipeline))
     in_order = (scores[text] for text in made if text in scores)
-    if ordinary(original.tokens) != ordinary(vocabulary.tokens):
+    if original.algorithm is Algorithm.UNIGRAM:
+        differing = "algorithm"
+    elif ordinary(original.tokens) != ordinary(vocabulary.tokens):
         differing = "tokens"
     elif any(first < second for first, second in itertools.pairwise(in_order)):
         differing = "order of merging"
@@ -240,11 +291,12 @@ def _class_name(files: TokenizerFiles) -> str:
     """Return the class that AutoTokenizer would use, where that decides the pipeline."""
     family = str(files.config.get("model_type"))
     stated = files.options.get("tokenizer_class") or files.config.get("tokenizer_class")
-    if family == "qwen2" or (not stated and family.startswith("qwen")):
+    if family.startswith(("qwen3_5", "qwen4")):  # their files name Qwen2's class
+        return "Qwen3_5Tokenizer"
+    if family == "qwen2":
         return "Qwen2Tokenizer"
-    if not stated and family.startswith("gemma"):
-        return "GemmaTokenizer"
-    return str(stated or "").removesuffix("Fast")
+    usual = (name for start, name in _USUAL_CLASSES.items() if family.startswith(start))
+    return str(stated or next(usual, "")).removesuffix("Fast")
 
 
 def _from_model_file(files: TokenizerFiles, size: int | None) -> Vocabulary:
@@ -256,6 +308,8 @@ def _from_model_file(files: TokenizerFiles, size: int | None) -> Vocabulary:
         )
         return tiktoken.from_ranks_file(content, size, since_3_1=bool(since_3_1))
     vocabulary = sentencepiece.from_model_file(content)
+    if vocabulary.algorithm is Algorithm.UNIGRAM:
+        return vocabulary
     if _class_name(files) == "GemmaTokenizer":
         vocabulary.adds_space = False
     elif options.get("add_prefix_space") is not None:

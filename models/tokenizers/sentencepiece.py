@@ -1,4 +1,4 @@
-"""SentencePiece vocabularies: from tokenizer.model, or as legacy ggml files hold them."""
+"""SentencePiece vocabularies: from a model file, or as legacy ggml files hold them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,6 +25,7 @@ _LEGACY_FIRST = [
     Token("</s>", CONTROL),
     *(Token(text, BYTE) for text in BYTE_TOKENS),
 ]
+_FAIRSEQ_FIRST = [*(Token(text, CONTROL) for text in ("<s>", "<pad>", "</s>")), _LEGACY_FIRST[0]]
 
 
 def from_model_file(content: bytes) -> Vocabulary:
@@ -32,11 +33,13 @@ def from_model_file(content: bytes) -> Vocabulary:
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     # A file without a trainer's record is a bare list of pieces, with no algorithm to object to.
     is_bpe = trainer.model_type == trainer.BPE or not trainer.ListFields()
-    if not is_bpe or trainer.treat_whitespace_as_suffix:
-        described = "space-as-suffix" if is_bpe else trainer.ModelType.Name(trainer.model_type)
+    is_unigram = not is_bpe and trainer.model_type == trainer.UNIGRAM
+    if not (is_bpe or is_unigram) or trainer.treat_whitespace_as_suffix:
+        is_suffix = trainer.treat_whitespace_as_suffix
+        described = "space-as-suffix" if is_suffix else trainer.ModelType.Name(trainer.model_type)
         raise UnsupportedTokenizerError(
-            f"tokenizer.model is a {described.lower()} model, which llama.cpp would split as "
-            "plain BPE; export to another format"
+            f"its SentencePiece file is a {described.lower()} model, which llama.cpp lacks; "
+            "export to another format"
         )
     tokens = {
         n: Token(piece.piece, piece.type, piece.score) for n, piece in enumerate(model.pieces)
@@ -45,16 +48,37 @@ def from_model_file(content: bytes) -> Vocabulary:
         raise ValueError("it has no pieces, or one that is not UTF-8")
     ids = {role: getattr(trainer, f"{role}_id") for role in ("unk", "bos", "eos", "pad")}
     vocabulary = Vocabulary(
-        Algorithm.SENTENCEPIECE,
+        Algorithm.UNIGRAM if is_unigram else Algorithm.SENTENCEPIECE,
         tokens,
         special={role: number for role, number in ids.items() if number in tokens},
         adds_space=normalizer.add_dummy_prefix,
     )
-    if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
+    if is_unigram:
+        if trainer.byte_fallback:
+            raise UnsupportedTokenizerError(
+                "its SentencePiece file is a unigram model with byte fallback, which llama.cpp "
+                "lacks; export to another format"
+            )
+        vocabulary.charsmap = normalizer.precompiled_charsmap
+        vocabulary.collapses_spaces = normalizer.remove_extra_whitespaces
+    elif normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
         vocabulary.differences.append(
             "tokenizer.model normalises characters or runs of spaces, which llama.cpp does not; "
             "normalise prompts yourself"
         )
+    return vocabulary
+
+
+def from_fairseq_file(content: bytes) -> Vocabulary:
+    """XLM-R numbers its special tokens as fairseq does, which moves the pieces up by one."""
+    vocabulary = from_model_file(content)
+    if vocabulary.algorithm is not Algorithm.UNIGRAM:
+        raise UnsupportedTokenizerError(
+            f"sentencepiece.bpe.model is not a Unigram model, as XLM-R's is; {OTHER_CONVERTER}"
+        )
+    pieces = [*vocabulary.tokens.values()][len(_FAIRSEQ_FIRST) - 1 :]
+    vocabulary.tokens = dict(enumerate([*_FAIRSEQ_FIRST, *pieces, Token("<mask>", CONTROL)]))
+    vocabulary.special = {"bos": 0, "pad": 1, "eos": 2, "unk": 3}
     return vocabulary
 
 

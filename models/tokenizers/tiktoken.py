@@ -77,7 +77,12 @@ def from_ranks_file(content: bytes, size: int | None, *, since_3_1: bool) -> Voc
     tokens |= {number: Token(text, CONTROL) for number, text in enumerate(controls, len(ids))}
     special = {_ROLES[text]: n for n, text in enumerate(controls, len(ids)) if text in _ROLES}
     return Vocabulary(
-        Algorithm.BYTE_LEVEL, tokens, special, pre_tokenizer="llama-bpe", merges=_merges(ids)
+        Algorithm.BYTE_LEVEL,
+        tokens,
+        special,
+        pre_tokenizer="llama-bpe",
+        merges=_merges(ids),
+        whole_words=True,
     )
 
 
@@ -100,7 +105,12 @@ def from_tekken(file: Json) -> Vocabulary:
     tokens |= {number: Token(text) for text, number in ids.items()}
     special = {_ROLES[text]: number for number, text in named.items() if text in _ROLES}
     return Vocabulary(
-        Algorithm.BYTE_LEVEL, tokens, special, pre_tokenizer=name, merges=_merges(ids)
+        Algorithm.BYTE_LEVEL,
+        tokens,
+        special,
+        pre_tokenizer=name,
+        merges=_merges(ids),
+        whole_words=True,
     )
 
 

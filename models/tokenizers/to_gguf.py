@@ -4,18 +4,20 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...format.errors import listed, printable
 from . import gguf_keys as keys
-from .building import named_tokens
+from .building import named_tokens, unigram_words
 from .files import DEFAULT_TEMPLATE, GUARDS_CHATS, TokenizerFiles
-from .pre_tokenizers import APPROXIMATIONS
+from .pre_tokenizers import APPROXIMATIONS, GEMMA4, MMBERT, PRE_TOKENIZERS
 from .reading import read_vocabulary
 from .vocabulary import (
     ADDED_KINDS,
     BYTE_TOKENS,
     CONTINUATION,
+    GEMMA4_MARKERS,
     MATCHING_RULES,
     MAX_VOCABULARY,
     NORMAL,
@@ -31,6 +33,16 @@ from .vocabulary import (
     blamed_on,
     well_formed,
 )
+
+_SPELLED_AS_SENTENCEPIECE = (Algorithm.SENTENCEPIECE, Algorithm.CHARACTER_LEVEL)
+_NEVER = -1e4  # as a score, so that Unigram does not find a placeholder in a text
+# Texts on which the steps before Unigram may differ from llama.cpp's, by what they try.
+_SPACING_TRIALS = {
+    "a space at the start": " a",
+    "no space at the start": "a",
+    "a space at the end": "a ",
+    "tabs and line ends": "a\tb\nc",
+}
 
 Fields = dict[str, tuple[Any, Any]]  # key: the value, and its type, such as "u32" or "string[]"
 
@@ -104,6 +116,15 @@ def _special_fields(vocabulary: Vocabulary) -> Fields:
         raise UnsupportedTokenizerError(
             "nothing names its end-of-text token; set eos_token_id in config.json"
         )
+    elif vocabulary.adds_eos:
+        fields["add_sep_token"] = vocabulary.adds_sep, "bool"
+        if vocabulary.types_pairs:
+            fields[keys.TYPES_PAIRS] = True, "bool"
+    if vocabulary.pre_tokenizer == GEMMA4 and not vocabulary.adds_bos:
+        vocabulary.differences.append(
+            "llama.cpp starts each text with the BOS token, and this tokenizer's post-processor "
+            "does not; chats are alike, but plain prompts get one token more"
+        )
     fields |= {keys.ID_KEYS[role]: (n, "u32") for role, n in special.items() if role != "cls"}
     if vocabulary.more_stops:
         fields[keys.ALL_STOPS] = vocabulary.stops, "i32[]"
@@ -125,8 +146,13 @@ def _text_fields(vocabulary: Vocabulary) -> Fields:
     fields[keys.CLEAN_SPACES] = is_wordpiece and vocabulary.cleans_spaces, "bool"
     if approximation := APPROXIMATIONS.get(vocabulary.pre_tokenizer):
         notices.append(f"the tokenizer {approximation}")
-    if vocabulary.algorithm is Algorithm.SENTENCEPIECE:
+    if vocabulary.algorithm in (Algorithm.SENTENCEPIECE, Algorithm.UNIGRAM):
         fields["add_space_prefix"] = vocabulary.adds_space, "bool"
+    if vocabulary.algorithm is Algorithm.UNIGRAM:
+        fields |= _unigram_fields(vocabulary)
+    theirs = PRE_TOKENIZERS.get(vocabulary.pre_tokenizer)
+    if theirs and theirs.whole_words != vocabulary.whole_words:
+        fields[keys.WHOLE_WORDS] = vocabulary.whole_words, "bool"
     if scheme := vocabulary.prepend_scheme:
         fields[keys.PREPEND_SCHEME] = scheme, "string"
         places = "after each special token, and " * (scheme == "first")
@@ -135,9 +161,10 @@ def _text_fields(vocabulary: Vocabulary) -> Fields:
             "model's tokenizer does not, so such prompts get other ids"
         )
     if vocabulary.composes_accents:
-        fields[keys.NFC] = True, "bool"
+        key, form = (keys.NFKC, "NFKC") if vocabulary.folds_variants else (keys.NFC, "NFC")
+        fields[key] = True, "bool"
         notices.append(
-            "the tokenizer composes accents (NFC) and llama.cpp does not; give it NFC text"
+            f"the tokenizer composes accents ({form}) and llama.cpp does not; give it {form} text"
         )
     if not (vocabulary.lowercases and vocabulary.strips_accents):
         fields[keys.LOWERCASE] = vocabulary.lowercases, "bool"
@@ -149,9 +176,30 @@ def _text_fields(vocabulary: Vocabulary) -> Fields:
     return fields
 
 
+def _unigram_fields(vocabulary: Vocabulary) -> Fields:
+    fields: Fields = {keys.COLLAPSES_SPACES: (vocabulary.collapses_spaces, "bool")}
+    if vocabulary.charsmap:
+        fields[keys.CHARSMAP] = list(vocabulary.charsmap), "u8[]"
+    if vocabulary.spacing not in (None, vocabulary.usual_spacing):
+        fields[keys.SPACING] = json.dumps(vocabulary.spacing), "string"
+    own, theirs = unigram_words(vocabulary), unigram_words(replace(vocabulary, spacing=None))
+    trials = _SPACING_TRIALS.items()
+    differing = [name for name, text in trials if "".join(own(text)) != "".join(theirs(text))]
+    steps = (vocabulary.spacing or vocabulary.usual_spacing)["pre_tokenizer"]
+    if any(step.get("prepend_scheme") == "first" for step in steps):
+        differing.append("a special token in it")
+    if differing:
+        vocabulary.differences.append(
+            f"llama.cpp puts spaces otherwise than the tokenizer in a text with {listed(differing)}"
+        )
+    return fields
+
+
 def _token_fields(vocabulary: Vocabulary, size: int) -> Fields:
-    spelled = {n: _spelled(token, vocabulary.algorithm) for n, token in vocabulary.tokens.items()}
-    tokens = [spelled.get(n) or Token(keys.padding_text(n), UNUSED) for n in range(size)]
+    algorithm = vocabulary.algorithm
+    spelled = {n: _spelled(token, algorithm) for n, token in vocabulary.tokens.items()}
+    unused = _NEVER if algorithm is Algorithm.UNIGRAM else 0.0
+    tokens = [spelled.get(n) or Token(keys.padding_text(n), UNUSED, unused) for n in range(size)]
     texts = Counter(token.text for token in tokens)
     "".join(texts).encode()  # JSON can spell half of a surrogate pair, which UTF-8 cannot
     if len(texts) < size:
@@ -159,15 +207,16 @@ def _token_fields(vocabulary: Vocabulary, size: int) -> Fields:
             f"the token '{texts.most_common(1)[0][0]:.40}' has two ids, which llama.cpp aborts on; "
             "mend the tokenizer's added tokens"
         )
-    fields: Fields = {"model": (vocabulary.algorithm.value, "string")}
-    if vocabulary.algorithm is Algorithm.BYTE_LEVEL:
+    model = Algorithm.BYTE_LEVEL if vocabulary.pre_tokenizer == MMBERT else algorithm
+    fields: Fields = {"model": (model.value, "string")}
+    if algorithm in (Algorithm.BYTE_LEVEL, Algorithm.CHARACTER_LEVEL):
         fields["merges"] = vocabulary.merges, "string[]"
-    if vocabulary.algorithm is Algorithm.SENTENCEPIECE:
-        if not all(map(texts.__contains__, BYTE_TOKENS)):
-            raise UnsupportedTokenizerError(
-                "its SentencePiece vocabulary has no byte fallback, so llama.cpp would abort on "
-                "an unknown character; export to another format"
-            )
+    if algorithm in _SPELLED_AS_SENTENCEPIECE and not all(map(texts.__contains__, BYTE_TOKENS)):
+        raise UnsupportedTokenizerError(
+            "its SentencePiece vocabulary has no byte fallback, so llama.cpp would abort on "
+            "an unknown character; export to another format"
+        )
+    if algorithm in (Algorithm.SENTENCEPIECE, Algorithm.UNIGRAM):
         fields["scores"] = [token.score for token in tokens], "f32[]"
     return fields | {
         "pre": (vocabulary.pre_tokenizer, "string"),
@@ -181,7 +230,13 @@ def _spelled(token: Token, algorithm: Algorithm) -> Token:
         # llama.cpp marks the start of a word, where WordPiece marks its continuation.
         rest = token.text.removeprefix(CONTINUATION)
         return token._replace(text=rest if rest and rest != token.text else SPACE + token.text)
-    if algorithm is Algorithm.SENTENCEPIECE and token.kind == USER_DEFINED and SPACE in token.text:
+    if algorithm is Algorithm.CHARACTER_LEVEL and token.text in GEMMA4_MARKERS:
+        return token._replace(kind=USER_DEFINED)
+    if (
+        algorithm in _SPELLED_AS_SENTENCEPIECE
+        and token.kind == USER_DEFINED
+        and SPACE in token.text
+    ):
         # llama.cpp matches user-defined tokens against the raw text, where no space is marked.
         return token._replace(kind=NORMAL)
     return token
@@ -199,12 +254,15 @@ def _matching_fields(vocabulary: Vocabulary) -> Fields:
             fields[keys.MODEL_NAME] = "Phi-3", "string"
             for text in by_name:
                 rules[text] = rules.get(text, set()) ^ {"rstrip"}  # leaves what still differs
-    if fussy := [text for text, found in rules.items() if found - {"normalized"}]:
+    harmless = {"normalized", *("lstrip", "rstrip") * vocabulary.collapses_spaces}
+    if vocabulary.pre_tokenizer == MMBERT:  # llama.cpp has this one rule built in
+        rules["<mask>"] = rules.get("<mask>", set()) ^ {"lstrip"}
+    if fussy := [text for text, found in rules.items() if found - harmless]:
         vocabulary.differences.append(
             f"llama.cpp ignores the rules for spaces around {len(fussy)} added tokens, "
             f"such as {fussy[0]}"
         )
-    has_normalizer = vocabulary.algorithm is Algorithm.WORDPIECE or (
+    has_normalizer = vocabulary.algorithm in (Algorithm.WORDPIECE, Algorithm.UNIGRAM) or (
         vocabulary.algorithm is Algorithm.SENTENCEPIECE
         and vocabulary.adds_space
         and not vocabulary.prepend_scheme

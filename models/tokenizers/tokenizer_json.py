@@ -1,17 +1,23 @@
 """Reading tokenizer.json: each of its steps is understood, named in a notice, or refused."""
 
+import base64
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 
 from . import pre_tokenizers
+from .building import unigram_words
 from .vocabulary import (
     BYTE,
     BYTE_TOKENS,
     CONTINUATION,
+    MARK_SPACES,
     NORMAL,
     OTHER_CONVERTER,
+    PREPEND_SPACE,
     SPACE,
     UNKNOWN,
+    USER_DEFINED,
     Algorithm,
     Json,
     Token,
@@ -29,35 +35,35 @@ _MEMBERS = {
     "post_processor": "processors",
     "decoder": "decoders",
 }
-_PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
-_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+# Metaspace adds no space before a text that starts with one, so transformers doubles that first.
+_DOUBLE_FIRST_SPACE = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": SPACE * 2}
 _UNMARK_SPACES = {"type": "Replace", "pattern": {"String": SPACE}, "content": " "}
 _STRIP_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
-_PLAIN_DECODERS = {
-    Algorithm.BYTE_LEVEL: ("ByteLevel", "Fuse"),
-    Algorithm.SENTENCEPIECE: ("ByteFallback", "Fuse", "Metaspace"),
-    Algorithm.WORDPIECE: ("WordPiece",),
-}
+_PLAIN_DECODERS = {Algorithm.BYTE_LEVEL: ("ByteLevel", "Fuse"), Algorithm.WORDPIECE: ("WordPiece",)}
+_SENTENCEPIECE_DECODERS = ("ByteFallback", "Fuse", "Metaspace")
+# What a step before Unigram may replace. Each of these matches only spaces.
+_SPACE_PATTERNS = (" ", " {2,}", r"\A +| +\z", rf"\A{SPACE}")
+_GEMMA4_TURN_END = "<turn|>"
 _LONGEST_WORDPIECE_WORD = 100  # characters, by default; a longer word is the unknown token
 
 
 def from_tokenizer_json(pipeline: Json, bert_settings: Json) -> Vocabulary:
     model = pipeline["model"]
     # The oldest files do not state the type.
-    kind = model.get("type", "BPE" if "merges" in model else "WordPiece")
+    guess = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
+    kind = model.get("type", guess)
     if any(step["type"] == "ByteLevel" for step in _steps(pipeline, "pre_tokenizer")):
         vocabulary = _byte_level(pipeline)
     elif kind == "WordPiece":
         vocabulary = _wordpiece(pipeline, bert_settings)
+    elif kind == "Unigram":
+        vocabulary = _unigram(pipeline)
     else:
         vocabulary = _sentencepiece(pipeline)
-    if rewriting := [
-        step
-        for step in _steps(pipeline, "decoder")
-        if step["type"] not in _PLAIN_DECODERS[vocabulary.algorithm]
-        and (vocabulary.algorithm, step)
-        not in [(Algorithm.SENTENCEPIECE, usual) for usual in (_UNMARK_SPACES, _STRIP_SPACE)]
-    ]:
+    plain = _PLAIN_DECODERS.get(vocabulary.algorithm, _SENTENCEPIECE_DECODERS)
+    usual = (_UNMARK_SPACES, _STRIP_SPACE) if plain is _SENTENCEPIECE_DECODERS else ()
+    decoders = _steps(pipeline, "decoder")
+    if rewriting := [step for step in decoders if step["type"] not in plain and step not in usual]:
         vocabulary.differences.append(
             f"GGUF cannot hold the decoder steps {_shown(rewriting)} of tokenizer.json, so "
             "llama.cpp will print other text"
@@ -117,30 +123,40 @@ def _piece_counts(
 
 def _byte_level(pipeline: Json) -> Vocabulary:
     ids, merges = _bpe(pipeline)
-    if not merges:
-        raise UnsupportedTokenizerError(
-            f"tokenizer.json has no merges, which llama.cpp needs; {OTHER_CONVERTER}"
-        )
     normalizers = _steps(pipeline, "normalizer")
-    if normalizers not in ([], [{"type": "NFC"}]):
+    if normalizers not in ([], [{"type": "NFC"}], [{"type": "NFKC"}]):
         raise _unknown("normalizer", normalizers)
-    whole_words = bool(pipeline["model"].get("ignore_merges"))
+    steps, whole_words = _steps(pipeline, "pre_tokenizer"), pipeline["model"].get("ignore_merges")
     vocabulary = Vocabulary(
         Algorithm.BYTE_LEVEL,
         numbered(ids),
-        pre_tokenizer=_pre_tokenizer_name(_steps(pipeline, "pre_tokenizer"), whole_words),
-        merges=[f"{left} {right}" for left, right in merges],
+        pre_tokenizer=_pre_tokenizer_name(steps, bool(whole_words)),
+        merges=_listed_merges(merges),
+        whole_words=bool(whole_words),
         composes_accents=bool(normalizers),
+        folds_variants={"type": "NFKC"} in normalizers,
     )
-    if whole_words != pre_tokenizers.PRE_TOKENIZERS[vocabulary.pre_tokenizer].whole_words:
+    theirs = pre_tokenizers.PRE_TOKENIZERS[vocabulary.pre_tokenizer]
+    if vocabulary.whole_words != theirs.whole_words:
         counts = _piece_counts(_ordinary_tokens(pipeline), ids, merges)
         if unreached := [text for text, count in counts if count > 1]:
-            vocabulary.differences.append(
+            difference = (
                 f"llama.cpp's {vocabulary.pre_tokenizer} has the opposite of tokenizer.json's "
                 f"ignore_merges, so {len(unreached)} words get other ids, such as "
                 f"'{unreached[0]:.40}'"
             )
+            if not theirs.from_ranks:
+                raise UnsupportedTokenizerError(f"{difference}; export to another format")
+            vocabulary.differences.append(difference)
     return vocabulary
+
+
+def _listed_merges(merges: Merges) -> list[str]:
+    if not merges:
+        raise UnsupportedTokenizerError(
+            f"tokenizer.json has no merges, which llama.cpp needs; {OTHER_CONVERTER}"
+        )
+    return [f"{left} {right}" for left, right in merges]
 
 
 def _pre_tokenizer_name(steps: list[Json], whole_words: bool) -> str:
@@ -166,63 +182,145 @@ def _pattern(step: Json) -> str:
 
 
 def _sentencepiece(pipeline: Json) -> Vocabulary:
-    """Recover SentencePiece's scores from the order of the merges."""
+    """Recover SentencePiece's scores from the order of the merges, where scores can stand for them.
+
+    Every build of llama.cpp reads scores, and only newer ones take merges of characters.
+    """
     vocabulary = Vocabulary(Algorithm.SENTENCEPIECE, {})
     ids, merges = _bpe(pipeline)
-    _read_spacing(pipeline, vocabulary)
+    normalizers, steps = _steps(pipeline, "normalizer"), _steps(pipeline, "pre_tokenizer")
+    # With no space to add after them, such tokens are the same as added ones.
+    symbols = (
+        _user_defined(steps[0], ids) if normalizers == [MARK_SPACES] and len(steps) == 1 else []
+    )
+    splits_words = _read_spacing(normalizers, [] if symbols else steps, vocabulary)
     model = pipeline["model"]
     if not model.get("byte_fallback"):
         raise UnsupportedTokenizerError(
             "tokenizer.json has no byte fallback, which llama.cpp always uses; "
             "export to another format"
         )
-    _check_merges(pipeline, ids, merges)
     ranks: dict[str, int] = {}
     for left, right in merges:
         ranks.setdefault(left + right, len(ranks))
-    kinds = dict.fromkeys(BYTE_TOKENS, BYTE) | {model.get("unk_token"): UNKNOWN}
+    kinds = (
+        dict.fromkeys(symbols, USER_DEFINED)
+        | dict.fromkeys(BYTE_TOKENS, BYTE)
+        | {model.get("unk_token"): UNKNOWN}
+    )
     for number, (text, _, _) in numbered(ids).items():
         score = -float(ranks.get(text, len(ranks)))
         vocabulary.tokens[number] = Token(text, kinds.get(text, NORMAL), score)
-    return vocabulary
-
-
-def _check_merges(pipeline: Json, ids: dict[str, int], merges: Merges) -> None:
-    """llama.cpp joins any two neighbours that make a token, whether or not a merge says so.
-
-    That changes the result only if the merges leave some token's own text in two pieces.
-    """
-    listed = set(merges)
-    unlisted = [t for t in _ordinary_tokens(pipeline) if not listed.issuperset(splits(t, ids))]
-    counts = _piece_counts(unlisted, ids, merges) if unlisted else ()
-    if stuck := next((text for text, count in counts if count == 2), None):
+    added = {token["content"] for token in pipeline.get("added_tokens", ())}
+    # Splitting before each space changes nothing unless a token reaches across one.
+    if splits_words and any(SPACE in text[1:] for text in ids):
+        # llama.cpp's mmbert starts each line with a space, as Metaspace does after an added token.
+        if vocabulary.prepend_scheme != "always" or "\n" not in added:
+            raise _unknown("pre-tokenizer", steps)
+        return _by_merges(vocabulary, pre_tokenizers.MMBERT, merges)
+    is_gemma4 = _GEMMA4_TURN_END in added and not vocabulary.adds_space
+    stuck = None if is_gemma4 else _unmerged_token(pipeline, ids, merges)
+    if not (is_gemma4 or stuck):
+        return vocabulary
+    if vocabulary.adds_space:
         raise UnsupportedTokenizerError(
             f"the merges in tokenizer.json are not SentencePiece's: llama.cpp would make the "
             f"token '{stuck:.40}', and they do not; export to another format"
         )
+    return _by_merges(vocabulary, pre_tokenizers.GEMMA4, merges)
 
 
-def _read_spacing(pipeline: Json, vocabulary: Vocabulary) -> None:
-    """Older files mark and add spaces in the normalizer, newer ones in a Metaspace step."""
-    normalizers, steps = _steps(pipeline, "normalizer"), _steps(pipeline, "pre_tokenizer")
-    if normalizers in ([_MARK_SPACES], [_PREPEND_SPACE, _MARK_SPACES]):
-        # Gemma's then splits at spaces, of which none are left.
-        if any(step.get("pattern") != {"String": " "} or step.get("invert") for step in steps):
-            raise _unknown("pre-tokenizer", steps)
-        vocabulary.adds_space = _PREPEND_SPACE in normalizers
-        return
-    if normalizers:
-        raise _unknown("normalizer", normalizers)
+def _by_merges(vocabulary: Vocabulary, pre_tokenizer: str, merges: Merges) -> Vocabulary:
+    vocabulary.algorithm, vocabulary.pre_tokenizer = Algorithm.CHARACTER_LEVEL, pre_tokenizer
+    vocabulary.merges, vocabulary.prepend_scheme = _listed_merges(merges), None
+    made = (left + right for left, right in merges)
+    if across := next((text for text in made if "\n" in text and text.strip("\n")), None):
+        vocabulary.differences.append(
+            f"llama.cpp splits text at line ends, so it never makes tokens such as {across!r:.40}"
+        )
+    return vocabulary
+
+
+def _unmerged_token(pipeline: Json, ids: dict[str, int], merges: Merges) -> str | None:
+    """Return a token that SentencePiece would make, and that the merges do not.
+
+    It joins any two neighbours that make a token. That changes the result only if the merges leave
+    some token's own text in two pieces.
+    """
+    listed = set(merges)
+    unlisted = [t for t in _ordinary_tokens(pipeline) if not listed.issuperset(splits(t, ids))]
+    counts = _piece_counts(unlisted, ids, merges) if unlisted else ()
+    return next((text for text, count in counts if count == 2), None)
+
+
+def _read_spacing(normalizers: list[Json], steps: list[Json], vocabulary: Vocabulary) -> bool:
+    """Find where a space is added, and return whether the text is split before each one.
+
+    Older files mark and add spaces in the normalizer, and newer ones in a Metaspace step.
+    """
+    if MARK_SPACES in normalizers:  # Gemma's then splits at spaces, of which none are left
+        steps = [s for s in steps if s.get("pattern") != {"String": " "} or s.get("invert")]
+    if not steps and normalizers in ([MARK_SPACES], [PREPEND_SPACE, MARK_SPACES]):
+        vocabulary.adds_space = PREPEND_SPACE in normalizers
+        return False
     if [(step["type"], step.get("replacement")) for step in steps] != [("Metaspace", SPACE)]:
-        raise _unknown("pre-tokenizer", steps)
-    # Splitting before each space changes nothing unless a token reaches across one.
-    if steps[0].get("split", True) and any(SPACE in t[1:] for t in _ordinary_tokens(pipeline)):
         raise _unknown("pre-tokenizer", steps)
     scheme = steps[0].get("prepend_scheme", "always")
     if scheme not in ("always", "first", "never"):
         raise _unknown("pre-tokenizer", steps)
+    adds_always = scheme == "always" and normalizers == [MARK_SPACES, _DOUBLE_FIRST_SPACE]
+    if not adds_always and normalizers not in ([], [MARK_SPACES]):
+        raise _unknown("normalizer", normalizers)
     vocabulary.adds_space = scheme != "never" and steps[0].get("add_prefix_space", True)
-    vocabulary.prepend_scheme = scheme if vocabulary.adds_space else None
+    vocabulary.prepend_scheme = scheme if vocabulary.adds_space and not adds_always else None
+    return bool(steps[0].get("split", True))
+
+
+def _user_defined(step: Json, ids: Mapping[str, int]) -> list[str]:
+    """Return the tokens that a step cuts out, if that is all it does, as SentencePiece would."""
+    if step["type"] != "Split" or step["behavior"] != "Isolated":
+        return []
+    branches = re.findall(r"(?:\\.|[^|])+", step["pattern"].get("Regex", ""), re.DOTALL)
+    texts = [re.sub(r"\\(.)", r"\1", branch, flags=re.DOTALL) for branch in branches]
+    is_literal = list(map(re.escape, texts)) == branches
+    return texts if is_literal and all(map(ids.__contains__, texts)) else []
+
+
+def _unigram(pipeline: Json) -> Vocabulary:
+    """The steps for spaces have many forms, so the switches come from trying them on text."""
+    model, normalizers = pipeline["model"], _steps(pipeline, "normalizer")
+    tokens = {
+        n: Token(text, NORMAL, float(score)) for n, (text, score) in enumerate(model["vocab"])
+    }
+    if model.get("byte_fallback") or model["unk_id"] is None:
+        raise UnsupportedTokenizerError(
+            "llama.cpp's Unigram falls back on the unknown token, and tokenizer.json's does not; "
+            "export to another format"
+        )
+    tokens[model["unk_id"]] = tokens[model["unk_id"]]._replace(kind=UNKNOWN)
+    vocabulary = Vocabulary(Algorithm.UNIGRAM, tokens, {"unk": model["unk_id"]})
+    if normalizers and normalizers[0]["type"] == "Precompiled":
+        vocabulary.charsmap = base64.b64decode(normalizers.pop(0)["precompiled_charsmap"] or "")
+    steps = _steps(pipeline, "pre_tokenizer")
+    if not all(map(_only_moves_spaces, normalizers)):
+        raise _unknown("normalizer", normalizers)
+    if not all(map(_only_moves_spaces, steps)):
+        raise _unknown("pre-tokenizer", steps)
+    vocabulary.spacing = {"normalizer": normalizers, "pre_tokenizer": steps}
+    words = unigram_words(vocabulary)
+    vocabulary.adds_space = words("a") == [f"{SPACE}a"]
+    vocabulary.collapses_spaces = words("a  b") == words("a b")
+    reaches_across = len(words("a b")) > 1 and any(SPACE in t.text[1:] for t in tokens.values())
+    if reaches_across or "".join(words("a b")).removeprefix(SPACE) != f"a{SPACE}b":
+        raise _unknown("pre-tokenizer", steps)
+    return vocabulary
+
+
+def _only_moves_spaces(step: Json) -> bool:
+    if step["type"] in ("Replace", "Split"):
+        (pattern,) = step["pattern"].values()
+        return pattern in _SPACE_PATTERNS and not step.get("content", "").strip(f" {SPACE}")
+    return step["type"] in ("Strip", "WhitespaceSplit", "Metaspace") or step == PREPEND_SPACE
 
 
 def _wordpiece(pipeline: Json, overruling: Json) -> Vocabulary:
@@ -282,3 +380,18 @@ def surrounding_ids(pipeline: Json) -> tuple[list[int], list[int]]:
         if len(before) > 1 or len(after) > 1:
             raise _unknown("post-processor", step)
     return before, after
+
+
+def pair_framing(pipeline: Json) -> tuple[list[int], bool]:
+    """Return the tokens between a pair of texts, and whether the second has the token type 1."""
+    for step in _steps(pipeline, "post_processor"):
+        if step["type"] in ("BertProcessing", "RobertaProcessing"):
+            is_bert = step["type"] == "BertProcessing"
+            return [step["sep"][1]] * (1 if is_bert else 2), is_bert
+        if step["type"] == "TemplateProcessing":
+            items = step["pair"]
+            first, second = (at for at, item in enumerate(items) if "Sequence" in item)
+            names = (item["SpecialToken"]["id"] for item in items[first + 1 : second])
+            between = [n for name in names for n in step["special_tokens"][name]["ids"]]
+            return between, items[second]["Sequence"]["type_id"] == 1
+    return [], False

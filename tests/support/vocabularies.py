@@ -14,6 +14,7 @@ AWKWARD_TEXTS = [
     "def f(x):\n        return x**2 # «ça» — Привет, ΟΔΟΣ; 你好。カタカナ ١٢٣ ½ 👩‍👩‍👧 ##ing `$+`",
 ]
 _TYPES = {"u32": "UINT32", "i32": "INT32", "f32": "FLOAT32", "bool": "BOOL", "string": "STRING"}
+_TYPES["u8"] = "UINT8"
 
 
 def folder_assets(folder):

@@ -8,16 +8,26 @@ import sys
 import tempfile
 from pathlib import Path
 
-from test_round_trip import CHAT, RECORDED, SIZE, TEXT, assets_of, byte_level, with_added_tokens
+from test_round_trip import (
+    CHAT,
+    RECORDED,
+    SIZE,
+    TEXT,
+    assets_of,
+    byte_level,
+    mmbert,
+    with_added_tokens,
+)
 
 from support.oracle import llama_cpp_ids
 from support.vocabularies import to_fields, vocabulary_file
 
-NAMES = ["k2-horizon", "laguna", "minicpm5", "spark2_5", "tekken-num3", "ufakzeka"]
+NAMES = ["k2-horizon", "laguna", "minicpm5", "mmbert", "spark2_5", "tekken-num3", "ufakzeka"]
 
 
 def ids(program, name):
-    fields, _ = to_fields(assets_of(with_added_tokens(byte_level(name))), SIZE)
+    tokenizer = mmbert() if name == "mmbert" else byte_level(name)
+    fields, _ = to_fields(assets_of(with_added_tokens(tokenizer)), SIZE)
     with tempfile.TemporaryDirectory() as folder:
         path = vocabulary_file(Path(folder, "vocabulary.gguf"), fields)
         return llama_cpp_ids(lambda _: program, path, TEXT + CHAT)

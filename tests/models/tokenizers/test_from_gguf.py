@@ -66,7 +66,9 @@ def test_unusable_tokens_become_placeholders():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": "t5"}, "of the kind 't5'"),
+        ({"model": "rwkv"}, "of the kind 'rwkv'"),
+        ({"model": "t5", "precompiled_charsmap": [9, 9, 9, 9, 9]}, "malformed"),
+        ({"model": "gemma4"}, "malformed.*merges"),
         ({"model": "gpt2", "pre": "unheard-of"}, "unheard-of"),
         ({"model": "gpt2", "pre": "gpt-2"}, "malformed.*merges"),
         ({"scores": [0.0]}, "malformed"),
@@ -84,12 +86,15 @@ def test_a_templates_name_cannot_leave_the_folder():
         tokenizer_assets(metadata() | {"tokenizer.chat_template.../../x": "text"}, "model")
 
 
-@pytest.mark.parametrize("name", ["bert-bge", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2"])
+@pytest.mark.parametrize(
+    "name", ["bert-bge", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen35"]
+)
 def test_llama_cpps_own_vocabularies_give_its_own_ids(llama_cpp_source, name):
     path = llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf"
     assets, _ = tokenizer_assets(open_source(str(path)).metadata, path)
     tokenizer = Tokenizer.from_buffer(assets["tokenizer.json"])
-    *texts, _ = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     found = [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
     lines = Path(f"{path}.out").read_text().splitlines()
     assert found == [list(map(int, line.split())) for line in lines]

@@ -7,7 +7,9 @@ from tokenizers import processors
 
 from llama_convert.convert import convert
 from llama_convert.format import FormatError
+from llama_convert.runtime.text import Text
 from support import gguf_llamas as tiny
+from support.vocabularies import as_metadata, to_fields
 
 
 def exported_keys(folder):
@@ -79,6 +81,40 @@ def test_the_pre_tokenizer_is_named_by_its_structure(tmp_path, name):
     assert all(keys["tokens"][number] == text for text, number in saved["model"]["vocab"].items())
 
 
+def test_ignoring_merges_is_refused_only_if_it_changes_a_word(tmp_path):
+    saved = pipeline()
+    saved["model"]["ignore_merges"] = True
+    assert exported(tmp_path, {"tokenizer.json": saved})["pre"] == "smollm"
+    del saved["model"]["merges"][-1]
+    with pytest.raises(FormatError, match="ignore_merges"):
+        exported(tmp_path, {"tokenizer.json": saved})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "template", "stops", "named"),
+    [
+        ("<|end|> <|return|> <|call|>", None, "<|return|> <|call|>", ""),  # gpt-oss
+        ("<|user|> <|observation|> [gMASK]", None, "<|user|> <|observation|>", "<|user|>"),
+        ("<|user|> <|end|>", None, "<|end|>", ""),  # Phi-3
+        ("<turn|> <|tool_response>", None, "<turn|> <|tool_response>", ""),
+        ("<|eom|> <|eot|>", None, "<|eot|>", ""),  # Muse
+        ("<|im_end|> <|eot|>", "<|im_end|>", "<|im_end|>", ""),
+    ],
+)
+def test_a_templates_turn_ends_stop_a_generation_by_every_route(tokens, template, stops, named):
+    tokenizer = tiny.byte_level_tokenizer("dbrx")
+    tokenizer.add_special_tokens(tokens.split())
+    assets = {
+        "tokenizer.json": tokenizer.to_str().encode(),
+        "tokenizer_config.json": b'{"eos_token": "</s>"}',
+        "chat_template.jinja": (template or tokens).encode(),
+    }
+    metadata = as_metadata(to_fields(assets, 400)[0])
+    wanted = set(map(tokenizer.token_to_id, ["</s>", *stops.split()]))
+    assert Text(assets, {}, "m").stop_tokens == Text({}, metadata, "m").stop_tokens == wanted
+    assert metadata.get("tokenizer.ggml.eot_token_id") == tokenizer.token_to_id(named)
+
+
 def test_the_post_processor_decides_on_bos(tmp_path):
     tokenizer = tiny.byte_level_tokenizer("llama-bpe")
     template = processors.TemplateProcessing(single="<unk> $A", special_tokens=[("<unk>", 0)])
@@ -128,7 +164,6 @@ def test_chat_templates(tmp_path, files, tools):
         ("pre_tokenizer.pretokenizers.0.individual_digits", False, "pre-tokenizer.*Digits"),
         ("pre_tokenizer.pretokenizers.1.add_prefix_space", True, "pre-tokenizer"),
         ("pre_tokenizer", {"type": "Whitespace"}, "pre-tokenizer.*Whitespace"),
-        ("model.ignore_merges", True, "pre-tokenizer"),
         ("model.type", "WordPiece", "WordPiece"),
         ("model.end_of_word_suffix", "</w>", "end_of_word_suffix"),
         ("normalizer", {"type": "Lowercase"}, "normalizer.*Lowercase"),
@@ -152,7 +187,8 @@ def test_pipelines_that_llama_cpp_lacks_are_refused(tmp_path, path, value, messa
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda: tiny.sentencepiece_model(model_type="unigram"), "unigram"),
+        (lambda: tiny.sentencepiece_model(model_type="unigram"), "unigram model with byte"),
+        (lambda: tiny.sentencepiece_model(model_type="char"), "char model"),
         (lambda: tiny.sentencepiece_model(byte_fallback=False), "byte fallback"),
         (lambda: tiny.sentencepiece_model()[:-3], "tokenizer.model is malformed"),
         (lambda: tiny.ranks_file(tiny.tiktoken_ranks()), "do not make the model's 384"),
