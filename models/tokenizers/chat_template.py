@@ -64,7 +64,7 @@ class _Budget:
         self._written += self.measure(value)
         self.expect(self._written / 8)
 
-    def call(self, name: str, function: Callable[..., Any], *values: Any, **named: Any) -> Any:
+    def call(self, name: str, function: Callable[..., Any], /, *values: Any, **named: Any) -> Any:
         """Refuse a call whose result would be too large, before it is made if that is costly."""
         operands = [getattr(function, "__self__", None), *values, *named.values()]
         if _PADDING.fullmatch(name):
