@@ -25,6 +25,7 @@ class Scheme:
     alpha: bool = False  # a fixed multiplier for the activations is stored
     multipliable: bool = False  # `matmul` takes it
     producible: bool = False  # the converter can round floats to it
+    needs_importance: bool = False  # it is only made with calibration or an importance matrix
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ class DType:
         return bool(self.scheme and self.scheme.producible)
 
     @cached_property
+    def needs_importance(self) -> bool:
+        return bool(self.scheme and self.scheme.needs_importance)
+
+    @cached_property
     def is_float(self) -> bool:
         return self.name in _FLOATS
 
@@ -116,6 +121,8 @@ _SHIFTED = replace(_INTGEMM, row_sums=True)
 _CARRIED = Scheme()
 _MULTIPLIED = Scheme(multipliable=True)
 _PRODUCED = replace(_MULTIPLIED, producible=True)
+_GRID = replace(_MULTIPLIED, producible=False)
+_COARSE_GRID = replace(_GRID, needs_importance=True)
 # name: (scheme, elements of a block, bytes of a block)
 _GGUF_BLOCKS = {
     "q1_0": (_CARRIED, 128, 18),
@@ -131,11 +138,11 @@ _GGUF_BLOCKS = {
     "q8_K": (_CARRIED, 256, 292),
     "iq1_s": (_CARRIED, 256, 50),
     "iq1_m": (_CARRIED, 256, 56),
-    "iq2_xxs": (_MULTIPLIED, 256, 66),
-    "iq2_xs": (_MULTIPLIED, 256, 74),
-    "iq2_s": (_MULTIPLIED, 256, 82),
-    "iq3_xxs": (_MULTIPLIED, 256, 98),
-    "iq3_s": (_MULTIPLIED, 256, 110),
+    "iq2_xxs": (_COARSE_GRID, 256, 66),
+    "iq2_xs": (_COARSE_GRID, 256, 74),
+    "iq2_s": (_COARSE_GRID, 256, 82),
+    "iq3_xxs": (_COARSE_GRID, 256, 98),
+    "iq3_s": (_GRID, 256, 110),
     "iq4_nl": (_PRODUCED, 32, 18),
     "iq4_xs": (_PRODUCED, 256, 136),
     "tq1_0": (_CARRIED, 256, 54),

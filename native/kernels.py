@@ -43,6 +43,7 @@ class BlockType(NamedTuple):
     weights: int
     size: int  # bytes of GGUF's block
     group: int  # weights that share a scale: the block, or one of its sub-blocks
+    run: int  # neighbouring weights that are rounded together
     scale_plane: bool
     f16_offsets: tuple[int, ...]  # where GGUF's block has its f16 scale and offset, in bytes
 

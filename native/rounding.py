@@ -29,14 +29,20 @@ def group_size(dtype_name: str) -> int:
     return BLOCK_TYPES[dtype_name].group
 
 
+def run_length(dtype_name: str) -> int:
+    """Return the number of neighbouring weights that are rounded together: 1, or 8 for a grid."""
+    return BLOCK_TYPES[dtype_name].run
+
+
 def round_with_feedback(
     dtype_name: str, columns: _Array, order: _Array, costs: _Array, feedback: _Array, blocks: _Array
 ) -> int:
-    """Round one block of each row of a matrix, a column at a time, into `blocks`.
+    """Round one block of each row of a matrix, a run of columns at a time, into `blocks`.
 
     `columns` is float32 (block, rows), and is replaced by the values that were stored. Column i
-    has the place `order[i]` in the block, a group's columns are together, its squared error
-    costs `costs[i]`, and it gives up `feedback[i, j]` times the error of each earlier column j.
+    has the place `order[i]` in the block, its squared error costs `costs[i]`, and it gives up
+    `feedback[i, j]` times the error of each earlier column j. A group's columns are together, and
+    a run's are also in their own order.
     """
     parts = (order.astype(np.uint8), costs.astype(np.float32), feedback.astype(np.float32))
     plan = b"".join(part.tobytes() for part in parts)

@@ -29,8 +29,8 @@ BINDING(block_types) {
     for (int id = 0; result && id < BLOCK_TYPES; id++) {
         const BlockType *type = &block_types[id];
         const char *halves = type->exponent_scale ? "()" : has_offsets(type) ? "(ii)" : "(i)";
-        PyObject *entry = Py_BuildValue("iiiiNN", id, type->weights, type->bytes,
-                                        (int)weights_per_scale(type),
+        PyObject *entry = Py_BuildValue("iiiiiNN", id, type->weights, type->bytes,
+                                        (int)weights_per_scale(type), (int)rounding_run(type),
                                         PyBool_FromLong(type->scale_plane),
                                         Py_BuildValue(halves, type->scale_at, type->offset_at));
         if (!entry || PyDict_SetItemString(result, type->name, entry) < 0) Py_CLEAR(result);

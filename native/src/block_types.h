@@ -94,7 +94,8 @@ static const int8_t fp4_table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10,
 /* A grid type's table has the magnitudes, and from SIGN_BIT their negatives, all plus the largest.
  * Those of iq3_xxs are half of GGUF's, which its `unit` makes up for. */
 static const int8_t iq2_table[16] = {51, 68, 86, [SIGN_BIT] = 35, 18, 0};
-static const int8_t iq3_xxs_table[16] = {33, 37, 41, 45, 49, 53, 57, 62, 29, 25, 21, 17, 13, 9, 5, 0};
+static const int8_t iq3_xxs_table[16] = {33, 37, 41, 45, 49, 53, 57, 62,
+                                         29, 25, 21, 17, 13, 9, 5, 0};
 static const int8_t iq3_s_table[16] = {16, 18, 20, 22, 24, 26, 28, 30, 14, 12, 10, 8, 6, 4, 2, 0};
 
 /* grids.c fills these in, when the module is loaded. */
@@ -167,6 +168,8 @@ INLINE size_t grid_points(const GridCodes *grid) { return (size_t)256 << grid->h
 INLINE unsigned weights_per_scale(const BlockType *type) {
     return type->packing == ABOVE_SIGNS ? 2u * type->group : type->group;
 }
+/* The neighbouring weights that are rounded together. */
+INLINE unsigned rounding_run(const BlockType *type) { return has_grid(type) ? OCTET : 1; }
 /* Whether the stored bytes need no decoding. */
 INLINE bool codes_are_levels(const BlockType *type) { return type->codes.low.bits == 8; }
 

@@ -47,12 +47,15 @@ BINDING(round_blocks) {
     return finish(&call, PyLong_FromLong(status));
 }
 
-/* Whether `order` lists each place in a block once, a group at a time. */
-static bool is_order(const BlockType *type, const uint8_t *order) {
+/* Whether `order` lists each place in a block once, a group at a time, with each run as it
+ * stands in the block. */
+static bool is_order(const Search *search, const uint8_t *order) {
     bool seen[SUPER_BLOCK] = {false};
-    for (int i = 0; i < type->weights; i++) {
-        int place = order[i], leader = order[i - i % type->group];
-        if (place >= type->weights || seen[place] || place / type->group != leader / type->group)
+    const int group = search->group, run = (int)rounding_run(search->type);
+    for (int i = 0; i < search->weights; i++) {
+        int place = order[i], leader = order[i - i % group];
+        if (place >= search->weights || seen[place] || place / group != leader / group ||
+            place != order[i - i % run] / run * run + i % run)
             return false;
         seen[place] = true;
     }
@@ -70,7 +73,8 @@ BINDING(round_with_feedback) {
     require(&call, columns.size % row_bytes == 0 && holds(blocks.size, rows, (size_t)type->bytes),
             "the floats and the blocks differ in number");
     if (require(&call, plan.size == width + (1 + width) * row_bytes, "the plan is not one block's"))
-        require(&call, is_order(type, plan.bytes), "the order splits a group or repeats a column");
+        require(&call, is_order(&search, plan.bytes),
+                "the order splits a group or repeats a column, or changes a run");
     require(&call, apart(columns, blocks) && apart(plan, blocks) && apart(plan, columns),
             "the output overlaps an input");
     if (call.failed) return finish(&call, NULL);

@@ -3,16 +3,12 @@
  * Feedback moves the weights, which would undo a choice of scale made beforehand. So every
  * candidate is judged by the error that is left after rounding the group with feedback.
  * Lanes are rows of the matrix. */
+#include "grid.h"
 #include "pack.h"
 #include "search.h"
 
 /* Candidates that are tried together, since each is one long chain of dependent steps. */
 #define INTERLEAVED 8
-
-/* How much of column `from`'s error is subtracted from column `to`. */
-INLINE Reals feedback_at(const FeedbackJob *job, int to, int from) {
-    return splat(float_at(job->feedback, (size_t)(to * job->search->weights + from)));
-}
 
 /* Fill `totals` with the cost of rounding the group at `first` with each of the scales. */
 INLINE void try_with_feedback(Levels levels, const FeedbackJob *job, const Blocks *blocks,
@@ -123,13 +119,14 @@ static QuantizeStatus round_with_feedback(const CommonKernels *kernels, const Fe
             blocks.values[i] = splat(0);
             memcpy(&blocks.values[i], columns + i * stride, count * sizeof(float));
         }
-        bool fits = search->levels == SYMMETRIC     ? round_groups(SYMMETRIC, job, &blocks)
+        bool fits = search->levels == GRID          ? round_to_grid(search, job, &blocks)
+                    : search->levels == SYMMETRIC   ? round_groups(SYMMETRIC, job, &blocks)
                     : search->levels == WITH_OFFSET ? round_groups(WITH_OFFSET, job, &blocks)
                                                     : round_groups(IQ4_TABLE, job, &blocks);
         if (!fits) return SCALE_OVERFLOW;
         for (size_t i = 0; i < width; i++)
             memcpy(columns + i * stride, &blocks.values[i], count * sizeof(float));
-        pack(search->type, &blocks, count, job->blocks + row * bytes);
+        pack(search, &blocks, count, job->blocks + row * bytes);
     }
     return QUANTIZED;
 }

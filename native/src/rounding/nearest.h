@@ -1,4 +1,5 @@
 /* Rounding each weight to its nearest level, with the scales that search.h finds. */
+#include "grid.h"
 #include "pack.h"
 #include "search.h"
 
@@ -64,11 +65,12 @@ static QuantizeStatus round_blocks(const CommonKernels *kernels, const NearestJo
             fill_lane(blocks.costs, lane, job->importance + column * sizeof(float), width);
         }
         emphasize_large_weights(search, &blocks);
-        bool fits = search->levels == SYMMETRIC     ? round_to_nearest(SYMMETRIC, search, &blocks)
+        bool fits = search->levels == GRID          ? round_to_grid(search, NULL, &blocks)
+                    : search->levels == SYMMETRIC   ? round_to_nearest(SYMMETRIC, search, &blocks)
                     : search->levels == WITH_OFFSET ? round_to_nearest(WITH_OFFSET, search, &blocks)
                                                     : round_to_nearest(IQ4_TABLE, search, &blocks);
         if (!fits) return SCALE_OVERFLOW;
-        pack(search->type, &blocks, count, job->blocks + first * bytes);
+        pack(search, &blocks, count, job->blocks + first * bytes);
     }
     return QUANTIZED;
 }

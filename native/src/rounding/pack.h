@@ -35,15 +35,16 @@ INLINE void write_multiples(LaneBytes *bytes, MultipleField field, Reals multipl
 }
 
 /* Write the first `count` lanes as GGUF's blocks, one after another. */
-static void pack(const BlockType *type, const Blocks *blocks, size_t count, uint8_t *to) {
+static void pack(const Search *search, const Blocks *blocks, size_t count, uint8_t *to) {
+    const BlockType *type = search->type;
     const ScalarCodes codes = type->codes;
     const size_t size = type->bytes;
     LaneBytes bytes[MAX_BLOCK_BYTES];
     memset(bytes, 0, size * sizeof *bytes);
-    write_codes(bytes, type, codes.low, 0, blocks->codes);
+    if (codes.low.bits) write_codes(bytes, type, codes.low, 0, blocks->codes);
     if (codes.high.bits) write_codes(bytes, type, codes.high, codes.low.bits, blocks->codes);
     for (unsigned group = 0; has_multiples(type) && group * type->group < type->weights; group++) {
-        const Scales *multiples = &blocks->multiples[group];
+        const Scales *multiples = &blocks->multiples[group * type->group / (unsigned)search->group];
         write_multiples(bytes, scale_multiple_field(type, group), multiples->scale);
         if (has_offsets(type))
             write_multiples(bytes, offset_multiple_field(type, group), multiples->offset);
@@ -52,6 +53,8 @@ static void pack(const BlockType *type, const Blocks *blocks, size_t count, uint
     Lanes offsets = lanes_of(has_multiples(type) ? magnitude(blocks->offset) : blocks->offset);
     for (size_t lane = 0; lane < count; lane++, to += size) {
         for (size_t i = 0; i < size; i++) to[i] = (uint8_t)bytes[i][lane];
+        if (has_grid(type))
+            write_points(type, &search->grid, (const float *)blocks->codes + lane, LANES, to);
         store_u16(to + type->scale_at, f32_to_f16(scales.lane[lane]));
         if (has_offsets(type)) store_u16(to + type->offset_at, f32_to_f16(offsets.lane[lane]));
     }

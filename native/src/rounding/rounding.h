@@ -1,4 +1,5 @@
-/* Rounding floats to the block types of block_types.h. One search serves them all. */
+/* Rounding floats to the block types of block_types.h. One search serves the types with a code
+ * for each weight, and another the grid types. */
 #ifndef LC_ROUNDING_H
 #define LC_ROUNDING_H
 
@@ -25,6 +26,8 @@ typedef struct {
     Candidates plain, calibrated; /* without and with statistics of the inputs */
     int radius;     /* how far from the best real multiple to look for the best whole one */
     float emphasis; /* how much more the error of a large weight counts; see nearest.h */
+    /* For a grid type, the search starts from a group's mean and largest magnitudes times these. */
+    float by_mean, by_peak;
 } SearchSettings;
 
 /* Each of these gets its own copy of the search's loops. */
@@ -32,7 +35,30 @@ typedef enum {
     SYMMETRIC,   /* evenly spaced levels, and no offset */
     WITH_OFFSET, /* evenly spaced levels from 0 */
     IQ4_TABLE,   /* IQ4_LEVELS, and no offset */
+    GRID,        /* this has a search of its own, in grid.h */
 } Levels;
+
+#define MAX_MAGNITUDES 8
+#define MAX_HALVES 81
+#define MAX_POINTS 1024
+
+/* A grid, arranged for searching. The digits of each half of a point make a number, and GGUF's
+ * order of the points is that of their upper halves. */
+typedef struct {
+    int count, width, base; /* points, digits of each, and values of a digit */
+    bool even_signs;
+    float magnitudes[MAX_MAGNITUDES];
+    uint16_t starts[MAX_HALVES + 1]; /* the first point whose upper half is at least this */
+    uint8_t lower_halves[MAX_POINTS];
+} Grid;
+
+/* points.c */
+
+void arrange_grid(const BlockType *, Grid *);
+/* Write the indices and signs of one block into bytes that are zero. The levels lie `stride` floats
+ * apart. */
+void write_points(const BlockType *, const Grid *, const float *levels, size_t stride,
+                  uint8_t *block);
 
 /* What the search needs to know of a block type. */
 typedef struct {
@@ -41,6 +67,7 @@ typedef struct {
     Levels levels;
     Range codes, multiples; /* less their zeros */
     SearchSettings settings;
+    Grid grid;
 } Search;
 
 /* Return false for a type that cannot be produced. */

@@ -21,7 +21,8 @@ typedef struct {
 typedef struct {
     Reals values[SUPER_BLOCK]; /* the floats to round */
     Reals costs[SUPER_BLOCK];  /* what each value's squared error is multiplied by */
-    Reals codes[SUPER_BLOCK];
+    Reals codes[SUPER_BLOCK];  /* for a grid type, the levels */
+    Reals point_costs[SUPER_BLOCK]; /* what a grid's search takes for `costs` */
     Scales multiples[MAX_GROUPS]; /* each group's, of the block's scale and offset */
     Reals scale, offset;
     const Candidates *candidates;
@@ -54,6 +55,11 @@ INLINE QuantizeStatus check_range(const CommonKernels *kernels, const uint8_t *f
     float peak = kernels->max_abs(floats, count);
     if (magnitude_bits(peak) >= F32_INFINITY) return NOT_FINITE;
     return peak < TOO_LARGE ? QUANTIZED : SCALE_OVERFLOW;
+}
+
+/* How much of column `from`'s error is subtracted from column `to`. */
+INLINE Reals feedback_at(const FeedbackJob *job, int to, int from) {
+    return splat(float_at(job->feedback, (size_t)(to * job->search->weights + from)));
 }
 
 INLINE Reals divide_or_zero(Reals a, Reals b) {

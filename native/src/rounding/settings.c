@@ -26,6 +26,11 @@ static const SearchSettings settings[BLOCK_TYPES] = {
                    .calibrated = {{-33.5f, 0.25f, 28}, {30, 0.4f, 4}}, .radius = 2},
     [TYPE_iq4_xs] = {.plain = {{-143, 4, 12}, {93, 4, 10}},
                      .calibrated = {{-151, 2, 26}, {87, 2, 22}}, .radius = 1, .emphasis = 2},
+    [TYPE_iq2_xxs] = {.by_mean = 0.0357f, .by_peak = 0.00884f},
+    [TYPE_iq2_xs] = {.by_mean = 0.0285f, .by_peak = 0.0105f},
+    [TYPE_iq2_s] = {.by_mean = 0.028f, .by_peak = 0.0107f},
+    [TYPE_iq3_xxs] = {.by_mean = 0.0277f, .by_peak = 0.0226f},
+    [TYPE_iq3_s] = {.by_mean = 0.0567f, .by_peak = 0.0467f},
 };
 
 /* Signed bytes leave out -128, as GGUF's own quantiser does. */
@@ -48,11 +53,15 @@ bool init_search(BlockTypeId id, Search *search) {
     *search = (Search){
         .type = type,
         .weights = type->weights,
-        .group = type->group,
-        .levels = type->codes.table ? IQ4_TABLE : has_offsets(type) ? WITH_OFFSET : SYMMETRIC,
+        .group = (int)weights_per_scale(type),
+        .levels = has_grid(type)      ? GRID
+                  : type->codes.table ? IQ4_TABLE
+                  : has_offsets(type) ? WITH_OFFSET
+                                      : SYMMETRIC,
         .codes = code_range(type->codes),
         .multiples = multiple_range(type),
         .settings = settings[id],
     };
-    return settings[id].plain.low_end.count != 0;
+    if (has_grid(type)) arrange_grid(type, &search->grid);
+    return has_grid(type) || settings[id].plain.low_end.count != 0;
 }

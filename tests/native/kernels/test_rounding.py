@@ -11,10 +11,13 @@ from hypothesis.extra.numpy import arrays
 from llama_convert import native
 from llama_convert.format.dtypes import BF16, DTYPES
 from llama_convert.loader.packed import dequantize_blocks
-from llama_convert.native.rounding import group_size, round_blocks, round_with_feedback
+from llama_convert.native.rounding import group_size, round_blocks, round_with_feedback, run_length
 from support.block_types import PRODUCED
+from support.gguf_blocks import GRID_DTYPES, Blocks, grid_of
 
-each_type = pytest.mark.parametrize("dtype", PRODUCED)
+SCALAR_DTYPES = [name for name in PRODUCED if name not in GRID_DTYPES]
+each_type = pytest.mark.parametrize("dtype", SCALAR_DTYPES + GRID_DTYPES)
+each_grid = pytest.mark.parametrize("dtype", GRID_DTYPES)
 ROWS, COLUMNS = 21, 512  # the rows fill no ISA's lanes evenly
 
 
@@ -43,10 +46,15 @@ def uneven_importance():
     return np.float32(np.where(np.arange(COLUMNS) % 8, 0.1, 7))
 
 
+def backwards(dtype):
+    """Return an order that takes a block's last run first."""
+    return np.arange(DTYPES[dtype].block_elements).reshape(-1, run_length(dtype))[::-1].ravel()
+
+
 def with_feedback(dtype, columns, order=None):
     width = len(columns)
     blocks = empty_blocks(dtype, columns.shape[1], width)
-    order = np.arange(width)[::-1] if order is None else order
+    order = backwards(dtype) if order is None else order
     costs, feedback = 1 + np.abs(bell(width)), bell(width, width, seed=1)
     return round_with_feedback(dtype, columns, order, costs, feedback, blocks), blocks
 
@@ -66,10 +74,13 @@ def test_every_isa_gives_the_same_bytes(isa, dtype):
         assert found == every_way(dtype)
 
 
-def test_every_platform_gives_the_same_bytes():
+@pytest.mark.parametrize(
+    ("dtypes", "expected"), [(SCALAR_DTYPES, "2745d0f03567b6f6"), (GRID_DTYPES, "43dfd7cf0a2e8711")]
+)
+def test_every_platform_gives_the_same_bytes(dtypes, expected):
     """Change the digest only along with the search."""
-    digest = hashlib.sha256(b"".join(map(every_way, PRODUCED))).hexdigest()
-    assert digest[:16] == "2745d0f03567b6f6"
+    digest = hashlib.sha256(b"".join(map(every_way, dtypes))).hexdigest()
+    assert digest[:16] == expected
 
 
 @each_type
@@ -100,13 +111,48 @@ def test_importance_moves_error_to_the_other_columns(dtype):
     assert np.sum(weighted * importance) < 0.7 * np.sum(plain * importance)
 
 
-@each_type
+@pytest.mark.parametrize("dtype", SCALAR_DTYPES)
 @given(data=st.data())
 def test_any_finite_block_stays_near_its_values(dtype, data):
     values = st.floats(-1024, 1024, width=32)
     weights = data.draw(arrays(np.float32, (1, DTYPES[dtype].block_elements), elements=values))
     least_step = 2**-24 * 128 * 128  # of an f16 scale, times the largest multiple and level
     assert np.abs(errors(dtype, weights)).max() <= 0.55 * np.abs(weights).max() + least_step
+
+
+@each_grid
+@given(weights=arrays(np.float32, (1, 256), elements=st.floats(-1024, 1024, width=32)))
+def test_a_grid_gives_any_finite_block_less_error_than_zeros_would(dtype, weights):
+    least_step = 2**-24 * 31 * 15  # of an f16 scale, times the largest multiple and level
+    assert np.linalg.norm(errors(dtype, weights)) <= 0.8 * np.linalg.norm(weights) + 16 * least_step
+
+
+@each_grid
+def test_no_point_of_the_grid_is_nearer_than_the_one_chosen(dtype):
+    """The scales and the signs are taken as found."""
+    weights, importance = bell(8, COLUMNS), 1 + 20 * np.abs(bell(COLUMNS, seed=2))
+    levels, scales, _ = Blocks(dtype, rounded(dtype, weights, importance)).groups()
+    grid = grid_of(dtype) // (2 if dtype == "iq3_xxs" else 1)
+    by_point = -1, 1, grid.shape[1]
+    sizes = (weights.reshape(levels.shape) / scales[..., None] * np.sign(levels)).reshape(by_point)
+    costs = np.broadcast_to(importance, weights.shape).reshape(by_point)
+    found = np.sum(costs * (sizes - np.abs(levels).reshape(by_point)) ** 2, (1, 2))
+    least = np.sum(costs * (sizes - grid) ** 2, 2).min(1)
+    step = np.diff(np.unique(grid))[0]
+    assert (found - least < 0.04 * step**2 * importance.mean()).all()  # the search rounds its costs
+
+
+@each_grid
+def test_feedback_between_runs_lowers_the_error_of_a_product(dtype):
+    inputs = bell(1024, 32, seed=3) @ bell(32, 256, seed=4) + 0.05 * bell(1024, 256, seed=5)
+    hessian, weights = np.float64(inputs.T @ inputs), bell(ROWS, 256)
+    root = np.linalg.cholesky(hessian[::-1, ::-1])[::-1, ::-1].T  # H = rootᵀ·root
+    costs, feedback = root.diagonal() ** 2, np.linalg.inv(root / root.diagonal()[:, None])
+    columns, blocks = weights.T.copy(), empty_blocks(dtype, ROWS, 256)
+    status = round_with_feedback(dtype, columns, np.arange(256), costs, feedback, blocks)
+    with_it, without = columns.T - weights, errors(dtype, weights, np.float32(hessian.diagonal()))
+    assert status == native.OK
+    assert np.vdot(with_it @ hessian, with_it) < 0.5 * np.vdot(without @ hessian, without)
 
 
 @each_type
@@ -119,7 +165,9 @@ def test_feedback_reports_the_values_that_the_blocks_hold(isa, dtype):
     columns = bell(DTYPES[dtype].block_elements, ROWS)
     status, blocks = with_feedback(dtype, columns)
     assert status == native.OK
-    np.testing.assert_array_equal(dequantize_blocks(DTYPES[dtype], blocks), columns[::-1].T)
+    np.testing.assert_array_equal(
+        dequantize_blocks(DTYPES[dtype], blocks), columns[backwards(dtype)].T
+    )
 
 
 @each_type
@@ -148,3 +196,5 @@ def test_buffers_that_do_not_match_are_refused():
     for order in (np.zeros(256, int), np.roll(np.arange(256), group_size("q4_K") // 2)):
         with pytest.raises(ValueError, match="splits a group or repeats"):
             with_feedback("q4_K", bell(256, 2), order)
+    with pytest.raises(ValueError, match="changes a run"):
+        with_feedback("iq2_xs", bell(256, 2), np.arange(256)[::-1])
