@@ -1,7 +1,7 @@
 """Choosing each tensor's type."""
 
 import fnmatch
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...format.dtypes import BF16, DTYPES, F16, F32, DType
-from ...format.errors import FormatError
+from ...format.errors import FormatError, counted
 from ...format.lazy import cached_property
 from ...format.specs import TensorSpec
 from ...models.naming import gguf_naming
+from ...models.roles import EXPERTS
 from ...models.translation import translate
 from ..arrays.lazy import swap_last_two
 from ..running.zip_members import pieces
@@ -23,6 +24,8 @@ from .mixes import MIXES, MixedTypes
 from .options import KEEP, TYPE_NAMES, checked_name
 
 DOES_NOT_FIT = "shape does not fit"
+
+_MXFP4 = DTYPES["mxfp4"]  # experts in this type were trained in it, so any other loses more
 
 # The largest gain over the median one: 14 in GPT-2, and under 3 in SmolLM2 and Granite.
 _FRAGILE_RATIO = 8
@@ -107,7 +110,21 @@ def choose_types(
             if choice and choice.dtype != tensor.dtype:
                 choices.changes[name] = choice
 
+    if not has_importance:
+        _refuse_without_importance(dtype, choices)
+    if defaults:
+        defaults.tell_of_fallbacks()
     return choices
+
+
+def _refuse_without_importance(dtype: str | None, choices: Choices) -> None:
+    needy = [new.name for new, _ in choices.changes.values() if new.needs_importance]
+    if dtype in MIXES and MIXES[dtype].needs_importance:
+        needy.insert(0, dtype)
+    if needy:
+        raise ValueError(
+            f"{needy[0]} is too coarse to round without calibration; add --calibrate or --imatrix"
+        )
 
 
 def warn_of_requantizing(source: Source, choices: Choices) -> None:
@@ -138,8 +155,12 @@ class _Defaults:
         mix = MIXES.get(dtype)
         self._dtype = DTYPES[mix.base if mix else dtype]
         self._mixed = MixedTypes(mix, source, has_importance=has_importance) if mix else None
+        self._fallbacks: dict[str, DType] = {}  # what rows that do not fit the mix's blocks get
 
     def choose(self, names: list[str], tensor: Tensor) -> Choice | None:
+        if self._mixed and tensor.dtype is _MXFP4 and self._is_expert(names[0], tensor):
+            self._choices.unquantized |= dict.fromkeys(names, "experts that came as mxfp4")
+            return None
         dtype = self._type_for(names, tensor)
         choice = _fit(names[0], tensor, dtype, self._conventions)
         if self._dtype.is_plain and dtype is not self._dtype:
@@ -161,6 +182,23 @@ class _Defaults:
             reason = self._reason_to_keep(names[0], tensor, self._dtype)
             self._choices.unquantized |= dict.fromkeys(names, reason or "llama.cpp needs it in f32")
 
+    def tell_of_fallbacks(self) -> None:
+        changes = self._choices.changes
+        counts = Counter(
+            dtype.name
+            for name, dtype in self._fallbacks.items()
+            if name in changes and changes[name].dtype is dtype
+        )
+        if counts:
+            self._source.notices.tell(
+                f"{counted(counts.total(), 'tensor')} with rows that do not divide into the mix's "
+                f"blocks fell back: {', '.join(f'{n} to {name}' for name, n in counts.items())}"
+            )
+
+    def _is_expert(self, name: str, tensor: Tensor) -> bool:
+        slot = self._source.roles.slots.get(name)
+        return len(tensor.shape) > 2 or bool(slot and slot.role in EXPERTS)
+
     def _type_for(self, names: list[str], tensor: Tensor) -> DType:
         dtype, conventions = self._dtype, self._conventions
         is_done = tensor.dtype is dtype and not (self._mixed and self._mixed.mix.is_llamas)
@@ -170,7 +208,10 @@ class _Defaults:
             is_transposed = not tensor.transposed and conventions.is_transposed(names[0])
             inputs = tensor.shape[-2 if is_transposed else -1]
             is_head = any(map(conventions.is_head, names))
-            return self._mixed.type_for(names[0], inputs, is_head=is_head)
+            dtype, is_fallback = self._mixed.type_for(names[0], inputs, is_head=is_head)
+            if is_fallback:
+                self._fallbacks[names[0]] = dtype
+            return dtype
         stand_ins = (conventions.type_for(name, dtype) for name in names)
         return next((other for other in stand_ins if other is not dtype), dtype)
 
@@ -179,8 +220,8 @@ class _Defaults:
             return "float8"  # no smaller when quantised, and it has scales of its own
         if reason := self._conventions.reason_to_keep(name, tensor.model_shape, dtype):
             return reason
-        if self._mixed and self._mixed.keeps(name):
-            return "table of positions or token types"
+        if self._mixed and (reason := self._mixed.reason_to_keep(name)):
+            return reason
         # A mix falls back to f16 for rows that fit no block, which gains nothing over bf16.
         return DOES_NOT_FIT if dtype.is_plain and tensor.dtype is BF16 else None
 
