@@ -18,6 +18,7 @@ from ...models.rope import ROPE_TENSORS
 from ...models.tokenizers.files import TokenizerFiles
 from ..source import Source
 from ..sources.folders.assets import MODULES, Folder, module_folders, parsed_json
+from .adapters.reading import is_adapter
 from .editing import json_asset
 
 _HEAD_CLASS = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
@@ -33,7 +34,7 @@ _RANK = re.compile(
 
 def what_is_lacking(source: Source) -> list[str]:
     """Return a message for each sign that the source is not a whole model."""
-    problem, is_whole = _against_settings(source)
+    problem, is_whole = (None, False) if is_adapter(source) else _against_settings(source)
     signs = [_empty_weights(source), _other_stages(source.path), _tokens_without_rows(source)]
     if not is_whole:
         signs += [_other_ranks(source.path), _meta_slices(source)]

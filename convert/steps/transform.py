@@ -8,8 +8,8 @@ from typing import Any
 from ...format.container import StrPath
 from ...format.errors import FormatError
 from ..source import Source
-from .adapters.merging import merge_adapter
-from .adapters.reading import Adapter, note_if_adapter
+from .adapters.merging import merge_adapter, text_adapter
+from .adapters.reading import Adapter, is_adapter, note_adapter_alone
 from .completeness import what_is_lacking
 from .editing import edit, set_chat_template
 from .prequantized.expanding import expand_weights
@@ -31,7 +31,9 @@ def transform(
         source = expand_weights(source)
     if retyping or adapters or target in ("hf", "safetensors", "npz"):
         source = apply_gguf_scales(source)
-    source = note_if_adapter(reduce(merge_adapter, adapters, source))
+    source = reduce(merge_adapter, adapters, source)
+    if is_adapter(source):
+        source = text_adapter(source) if target == "gguf" else note_adapter_alone(source)
     if chat_template is not None:
         source = set_chat_template(source, Path(chat_template))
     source, others = edit(source, edits, target)

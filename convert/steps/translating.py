@@ -29,14 +29,14 @@ def translated(source: Source, target: Naming) -> Source:
     Parts of one result that differ in type become f32, which holds each of them exactly.
     """
     recipes = translate(source.binding, target)
-    tensors = {name: _follow(recipe, source.tensors) for name, recipe in recipes.items()}
+    tensors = {name: follow(recipe, source.tensors) for name, recipe in recipes.items()}
     names = {recipe.slot: name for name, recipe in recipes.items()}
     bound = replace(source.binding, naming=target, names=names, left_out=())
     origins = {name: recipe.origins for name, recipe in recipes.items()}
     return replace(source, tensors=tensors, bound=bound, origins=origins)
 
 
-def _follow(recipe: Recipe, tensors: dict[str, Tensor]) -> Tensor:
+def follow(recipe: Recipe, tensors: dict[str, Tensor]) -> Tensor:
     members = [[_part(part, tensors[part.name]) for part in parts] for parts in recipe.parts]
     pieces = [piece for parts in members for piece in parts]
     is_alike = len({(piece.dtype, piece.multiplier, piece.transposed) for piece in pieces}) == 1

@@ -6,14 +6,21 @@ from dataclasses import replace
 from typing import Any
 
 from ....format.errors import FormatError, listed
+from ....format.gguf import TYPES_ASSET
+from ....models.binding import has_gguf_names, stated_family
 from ....models.config import CONFIG
+from ....models.gguf_metadata import ARCHITECTURE_KEY, gguf_family
 from ....models.guessing import OUTPUT_HEAD, TOKEN_EMBEDDING
 from ....models.naming import plain_name
-from ....models.tokenizers.files import has_vocabulary
+from ....models.roles import Role
+from ....models.tokenizers import gguf_keys
+from ....models.tokenizers.files import DEFAULT_TEMPLATE, TokenizerFiles, has_vocabulary
+from ....models.tokenizers.to_gguf import Fields, tokenizer_fields
 from ...running.zip_members import hold_same_bytes
 from ...source import Source
 from ...sources.folders.hub import is_tokenizer_file
 from ...tensors import Tensor
+from ..editing import json_asset, with_json_asset
 from .reading import ADAPTER_CONFIG, Adapter
 
 _TIE = "tie_word_embeddings"
@@ -33,27 +40,40 @@ class Vocabulary:
         self._classes = str(config.get("architectures"))
         embeddings = [name for name in self._base if TOKEN_EMBEDDING.fullmatch(name)]
         heads = [name for name in self._base if OUTPUT_HEAD.fullmatch(plain_name(name))]
-        self._embedding = embeddings[0] if embeddings else ""
+        self.embedding = embeddings[0] if embeddings else ""
         usual_head = f"{_HEAD_MODULES.get(str(config.get('model_type')), 'lm_head')}.weight"
-        self._head = heads[0] if heads else usual_head
-        self._bias = self._head.removesuffix("weight") + "bias"
-        self.per_token = {*embeddings, self._head, self._bias}
+        is_gguf = has_gguf_names(self._base, source.metadata)
+        self.head = heads[0] if heads else "output.weight" if is_gguf else usual_head
+        self._bias = self.head.removesuffix("weight") + "bias"
+        self.per_token = {*embeddings, self.head, self._bias}
+        family = gguf_family(source.metadata) if is_gguf else stated_family(source.assets)
+        is_decoder = bool(family and Role.HEAD in family.roles)
+        self._can_untie = (
+            is_decoder or "architectures" not in config or _CLASS_THAT_UNTIES.search(self._classes)
+        )
+        self._is_tied_for_good = bool(is_gguf and family and family.gguf.head == "never")
         if not embeddings:
-            self._tied = False
+            self.is_tied = False
+        elif is_gguf and heads:  # some architectures need a copy of a tied head
+            self.is_tied = hold_same_bytes(
+                *(self._base[n].array for n in (self.head, self.embedding))
+            )
+        elif is_gguf:
+            self.is_tied = is_decoder
         elif heads:
-            is_same = self._base[self._head] == self._base[self._embedding]
-            self._tied = is_same or bool(config.get(_TIE))
+            is_same = self._base[self.head] == self._base[self.embedding]
+            self.is_tied = is_same or bool(config.get(_TIE))
         else:
             has_head = "architectures" not in config or _CLASS_WITH_HEAD.search(self._classes)
-            self._tied = bool(has_head and config.get(_TIE, True))
+            self.is_tied = bool(has_head and config.get(_TIE, True))
 
     def absent_head(self) -> dict[str, Tensor]:
         """Return the head that the file leaves out because it is the embedding."""
-        is_absent = self._tied and self._head not in self._base
-        return {self._head: self._base[self._embedding]} if is_absent else {}
+        is_absent = self.is_tied and self.head not in self._base
+        return {self.head: self._base[self.embedding]} if is_absent else {}
 
     def size(self, tensors: Mapping[str, Tensor]) -> int:
-        shape = tensors[self._embedding].model_shape if self._embedding else ()
+        shape = tensors[self.embedding].model_shape if self.embedding else ()
         return shape[0] if shape else 0
 
     def settle(
@@ -61,29 +81,35 @@ class Vocabulary:
     ) -> tuple[dict[str, Tensor], dict[str, Any], list[str]]:
         """Return the tensors to write, the config that describes them, and notices."""
         tensors, config, notices = dict(merged), self._config, []
-        embedding, head = tensors.get(self._embedding), tensors.get(self._head)
-        if self._tied and embedding and head:
-            before = self._base.get(self._head, self._base[self._embedding])
+        embedding, head = tensors.get(self.embedding), tensors.get(self.head)
+        if self.is_tied and embedding and head:
+            before = self._base.get(self.head, self._base[self.embedding])
             if adapter.settings.keeps_tie and head == before:
                 head = embedding
-            is_untouched = head == before and embedding == self._base[self._embedding]
+            is_untouched = head == before and embedding == self._base[self.embedding]
             if is_untouched or hold_same_bytes(embedding.array, head.array):
-                tensors[self._head] = head if is_untouched else embedding
-            elif "architectures" not in config or _CLASS_THAT_UNTIES.search(self._classes):
+                tensors[self.head] = head if is_untouched else embedding
+            elif self._is_tied_for_good:
+                raise FormatError(
+                    f"{adapter.source.path}: it unties {self.embedding} from the model's head, "
+                    "which this architecture's GGUF files cannot do; convert the base with "
+                    "--to hf, and merge into that"
+                )
+            elif self._can_untie:
                 config = _with_setting(config, _TIE, False)
-                notices.append(f"the adapter unties {self._head} from {self._embedding}")
+                notices.append(f"the adapter unties {self.head} from {self.embedding}")
             else:
                 raise FormatError(
-                    f"{adapter.source.path}: it unties {self._embedding} from the model's head, "
+                    f"{adapter.source.path}: it unties {self.embedding} from the model's head, "
                     f"which is supported only in decoders, not in {self._classes:.100}; "
                     "keep the adapter apart from this model"
                 )
-            if not notices and self._head not in self._base:
-                del tensors[self._head]
+            if not notices and self.head not in self._base:
+                del tensors[self.head]
 
         old, new = self.size(self._base), self.size(tensors)
         for name in self.per_token & tensors.keys():
-            rows = (self._base.get(name) or self._base[self._embedding]).model_shape[:1]
+            rows = (self._base.get(name) or self._base[self.embedding]).model_shape[:1]
             if tensors[name].model_shape[:1] != ((new,) if rows == (old,) else rows):
                 raise FormatError(
                     f"{adapter.source.path}: '{name}' would have shape {tensors[name].shape} in a "
@@ -131,7 +157,8 @@ def take_tokenizer(model: Source, adapter: Source, old_size: int, vocabulary: Vo
     size = vocabulary.size(model.tensors)
     last_id = max(map(int, _TOKEN_ID.findall(given.get("tokenizer.json", b""))), default=0)
     known = max(map(int, _TOKEN_ID.findall(model.assets.get("tokenizer.json", b""))), default=0)
-    if size > old_size > known and has_vocabulary(model.assets) and not has_tokenizer:
+    is_gguf = TYPES_ASSET in model.assets
+    if size > old_size > known and (is_gguf or has_vocabulary(model.assets)) and not has_tokenizer:
         lacks.append(
             f"{adapter.path} adds {size - old_size} tokens but has no tokenizer that knows them; "
             "save its tokenizer into that folder"
@@ -141,9 +168,38 @@ def take_tokenizer(model: Source, adapter: Source, old_size: int, vocabulary: Vo
             f"{adapter.path}: its tokenizer has {last_id + 1} tokens but the model only {size}; "
             "save the adapter with save_embedding_layers=True"
         )
-    return replace(
-        model,
-        assets=assets,
-        lacks=model.lacks + lacks,
-        left_out=model.left_out + left_out,
+    model = replace(
+        model, assets=assets, lacks=model.lacks + lacks, left_out=model.left_out + left_out
     )
+    return _with_gguf_tokenizer(model, given, size, adapter.path) if is_gguf else model
+
+
+def _with_gguf_tokenizer(
+    model: Source, files: dict[str, bytes], size: int, where: object
+) -> Source:
+    """A model from GGUF has its tokenizer in keys. Those that the files do not speak of stay."""
+    metadata, fields = dict(model.metadata), Fields()
+    if has_vocabulary(files):
+        ids = {
+            key: metadata.get(gguf_keys.PREFIX + key) for key in ("bos_token_id", "eos_token_id")
+        }
+        named = TokenizerFiles(files, where).named_tokens()
+        unnamed = {key: n for key, n in ids.items() if key.removesuffix("_id") not in named}
+        fields = tokenizer_fields(files, {}, unnamed, size, where).fields
+        for key, value in model.metadata.items():  # lists of the old tokens' traits
+            if key.startswith(gguf_keys.PREFIX) and isinstance(value, list):
+                del metadata[key]
+    elif template := TokenizerFiles(files, where).chat_templates().get(DEFAULT_TEMPLATE):
+        fields[gguf_keys.TEMPLATE] = template, "string"
+    if (key := f"{metadata.get(ARCHITECTURE_KEY)}.vocab_size") in metadata and metadata[
+        key
+    ] != size:
+        fields[key] = size, "u32"
+    if not fields:
+        return model
+    types = json_asset(model, TYPES_ASSET)
+    types["metadata"] = dict(types.get("metadata", {})) | {
+        k: kind for k, (_, kind) in fields.items()
+    }
+    metadata |= {key: value for key, (value, _) in fields.items()}
+    return with_json_asset(replace(model, metadata=metadata), TYPES_ASSET, types)

@@ -12,10 +12,12 @@ from ....format.lazy import needs_extra
 from ....models.tokenizers.gguf_keys import is_phi3
 from ...quantizing.mixes import FILE_TYPE_KEY, FILE_TYPES
 from ...source import Source
+from ...steps.adapters.reading import is_adapter
 from ...steps.gguf_values import check_gguf_edits, gguf_value
 from ...steps.provenance import CHANGES, METADATA_KEY, encode_provenance
 from ...tensors import as_floats, cast
 from ..output_plan import OutputPlan, Planner, Request
+from .adapter import export_adapter
 from .export import export
 from .file import Fields, RefusalError, json_asset, plan_file, type_fields, well_formed
 
@@ -34,7 +36,8 @@ def arrange(source: Source, request: Request) -> tuple[Source, Planner]:
         import gguf  # noqa: F401 (the modules below import it where they use it)
     is_copy = TYPES_ASSET in source.assets
     with _refusing(source):
-        arranged, fields = reexport(source) if is_copy else export(source)
+        exporter = reexport if is_copy else export_adapter if is_adapter(source) else export
+        arranged, fields = exporter(source)
         fields = labelled(fields, arranged, request, is_copy=is_copy)
         first = first_types(source) if is_copy else {}
     tensors = dict(arranged.tensors)

@@ -16,7 +16,7 @@ from llama_convert import native
 from llama_convert.convert import convert
 from llama_convert.convert.arrays.lazy import Constant, Transposed
 from llama_convert.convert.arrays.reader import Reader
-from llama_convert.convert.steps.adapters.merging import LowRankSum, Rescaled
+from llama_convert.convert.steps.adapters.arrays import LowRankSum, Rescaled
 from llama_convert.format import FormatError
 from llama_convert.format.container import map_container
 from llama_convert.loader import load
@@ -28,6 +28,7 @@ WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 QUERY = "model.layers.0.self_attn.q_proj"
 ENDS = ["embed_tokens", "lm_head"]
 GROWN = VOCABULARY + 3
+TOKENS = "trainable_token_indices"
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def bases(tmp_path_factory):
     tiny_llama(folder / "llama")
     tiny_llama(folder / "tied", tie_word_embeddings=True)
     tiny_llama(folder / "bf16", dtype=torch.bfloat16)
-    for family in ("gpt2", "bert"):
+    for family in ("gpt2", "bert", "qwen2", "mixtral"):
         tiny_family(folder / family, family)
     save_adapter(folder / "llama", folder / "adapter")
     return folder
@@ -81,6 +82,23 @@ CASES = {
     "grown": ("llama", {"tokens": GROWN, "target_modules": ENDS}, False),
     "grown and tied": ("tied", {"tokens": GROWN}, True),
     "grown and untied": ("tied", {"tokens": GROWN, "modules_to_save": ENDS}, False),
+    "biases": ("qwen2", {"bias": "all"}, True),
+    "lora's biases": ("gpt2", {"bias": "lora_only", "lora_bias": True}, True),
+    "tokens": ("llama", {TOKENS: list(range(300, 2, -2))}, False),
+    "tied tokens": ("tied", {TOKENS: [7, 9]}, True),
+    "tokens of a tied head": ("tied", {TOKENS: {"lm_head": [7, 9]}}, False),
+    "other tokens in each": ("tied", {TOKENS: {"embed_tokens": [3], "lm_head": [7, 9]}}, False),
+    "grown by tokens": ("tied", {"tokens": GROWN, TOKENS: [5, 320, 322]}, True),
+    "saved experts": (
+        "mixtral",
+        {"target_modules": ["q_proj"], "modules_to_save": ["experts"]},
+        False,
+    ),
+    "one stack": (
+        "mixtral",
+        {"target_modules": [], "target_parameters": ["1.mlp.experts.gate_up_proj"]},
+        False,
+    ),
 }
 
 
@@ -179,10 +197,9 @@ def test_a_tokenizer_that_outgrew_the_model_is_reported(bases, adapter):
     ("key", "value"),
     [
         ("peft_type", "IA3"),
-        ("bias", "all"),
-        ("lora_bias", True),
-        ("target_parameters", ["mlp.experts.down_proj"]),
-        ("trainable_token_indices", [0]),
+        ("bias", "some"),
+        ("target_parameters", "mlp.experts.down_proj"),
+        ("trainable_token_indices", [-1]),
         ("layer_replication", [[0, 2], [1, 2]]),
         ("alora_invocation_tokens", [5]),
         ("use_qalora", True),
@@ -211,7 +228,7 @@ DEFECTS = {
         name.replace("layers.1", "layers.7"): t[name] for name in t
     },
     "matches the adapter's score.weight": lambda t: t | {"score.weight": torch.ones(2, 64)},
-    r"q_proj.lora_B.bias": lambda t: t | {f"{QUERY}.lora_B.bias": torch.ones(64)},
+    r"lora_B.bias, but": lambda t: t | {f"{QUERY}.lora_B.bias": torch.ones(64)},
     "q_proj' has lora_B, but": lambda t: {name: t[name] for name in t if name != A},
     "lora_magnitude_vector, but": lambda t: t | {f"{QUERY}.lora_magnitude_vector": torch.ones(64)},
     "gives it rank 4": lambda t: t | {A: torch.ones(0)},
@@ -229,6 +246,34 @@ def test_tensors_are_refused_by_name(bases, adapter, message):
     edit_tensors(adapter, DEFECTS[message])
     with pytest.raises(FormatError, match=message):
         merged(bases / "llama", adapter)
+
+
+def test_trained_tokens_can_grow_a_vocabulary_by_themselves(bases, tmp_path):
+    options = {"tokens": GROWN, TOKENS: [322, 320, 321]}
+    attached = save_adapter(bases / "tied", tmp_path / "adapter", **options)
+    edit_tensors(tmp_path / "adapter", lambda t: {n: t[n] for n in t if "base_layer" not in n})
+    with pytest.warns(UserWarning, match="no tokenizer that knows"):
+        out, _ = merged(bases / "tied", tmp_path / "adapter", partial=True)
+    assert relative_error(outputs(pretrained(out)), outputs(attached)) < 1e-5
+    edit_json(tmp_path / "adapter" / CONFIG, **{TOKENS: [323, 320, 321]})
+    with pytest.raises(FormatError, match="save_embedding_layers"):
+        merged(bases / "tied", tmp_path / "adapter", force=True)
+
+
+def test_tokens_trained_without_a_lora(bases, tmp_path):
+    import peft
+
+    config = peft.TrainableTokensConfig(token_indices=[7, 9], init_weights=False)
+    attached = peft.get_peft_model(pretrained(bases / "tied"), config)
+    attached.save_pretrained(tmp_path / "adapter")
+    out, _ = merged(bases / "tied", tmp_path / "adapter")
+    assert relative_error(outputs(pretrained(out)), outputs(attached)) < 1e-5
+
+
+def test_a_bias_needs_a_layer_that_has_one(bases, tmp_path):
+    save_adapter(bases / "llama", tmp_path / "adapter", lora_bias=True)
+    with pytest.raises(FormatError, match="only into layers that have a bias"):
+        merged(bases / "llama", tmp_path / "adapter")
 
 
 def test_a_model_is_no_adapter(bases, tmp_path):
