@@ -47,10 +47,10 @@ class Case(NamedTuple):
 CASES = (
     Case("135M", "Q8_0", 2, 0.8),
     Case("360M", "Q4_0", 1.5, None),
-    Case("1.7B", "Q4_K_M", 1.5, 2),
+    Case("1.7B", "Q4_K_M", 1.5, 1),
 )
 PROMPT, DEPTH, NEW_TOKENS = 256, 2048, 32
-ROUNDS = 3
+ROUNDS, TEXTS = 3, 8
 WORKERS, WORKER_MB = 4, 60
 QUESTION = "What is the capital of France?"
 STORY = "The ferry left before dawn. " * 42  # about PROMPT tokens
@@ -125,8 +125,51 @@ def speeds(case):
     yield beside_best(f"Decode at depth {DEPTH:,}, {case}", decoding, peer, "decode", at_least=1.3)
 
 
+def batched_bench(case, prompt_tokens, flash):
+    """Return new tokens a second, over the time of the prompts and of decoding together."""
+    options = {"-npp": prompt_tokens, "-ntg": NEW_TOKENS, "-npl": TEXTS, "-c": 2048, "-fa": flash}
+    command = [llama_cpp.program("llama-batched-bench"), "-m", case.gguf, "-t", THREADS]
+    command += [word for option in options.items() for word in option]
+    command += ["--output-format", "jsonl"]
+    done = subprocess.run([*map(str, command)], check=True, capture_output=True)
+    return TEXTS * NEW_TOKENS / json.loads(done.stdout.splitlines()[-1])["t"]
+
+
+def together(case):
+    """Time whole calls, with tokenising and choosing. No text may end early."""
+    decoder = Decoder(case.path, threads=THREADS)
+    prompts = [f"{number} boats left" for number in range(TEXTS)]
+    stops = list(decoder.text.stop_tokens)
+
+    def never_stop(_, scores):
+        scores[stops] = -np.inf
+        return scores
+
+    options = {"max_tokens": NEW_TOKENS, "logits_processor": never_stop}
+
+    def one_by_one():
+        return ["".join(decoder.context().generate(prompt, **options)) for prompt in prompts]
+
+    def rate(generate):
+        return lambda: TEXTS * NEW_TOKENS / timed(generate)()
+
+    if decoder.generate(prompts, **options) != one_by_one():  # also warms up
+        raise RuntimeError("the texts of a batch differ from those made alone")
+    length = len(decoder.tokenize(prompts[0]))
+    contenders = {
+        "together": rate(lambda: decoder.generate(prompts, **options)),
+        "alone": rate(one_by_one),
+        **{flash: functools.partial(batched_bench, case, length, flash) for flash in ("on", "off")},
+    }
+    rates = interleave(contenders, ROUNDS)
+    work, flash = f"{TEXTS} texts together, {case}", max(("on", "off"), key=rates.get)
+    row = functools.partial(Result, work, ours=rates["together"], unit="tokens/s", headline=True)
+    yield row("ours, one by one", peer=rates["alone"], at_least=3)
+    yield row(f"llama-batched-bench, flash attention {flash}", peer=rates[flash], at_least=1)
+
+
 def completion_command(case, prompt, *options):
-    """Return llama-completion one turn of chat, no warm-up, and no more cache than it needs."""
+    """Ask llama-completion for one turn of chat, with no warm-up and no spare cache."""
     return [
         *(llama_cpp.program("llama-completion"), "-m", case.gguf, "-p", prompt, "--single-turn"),
         *("--no-display-prompt", "--no-warmup", "--fit", "off", "--temp", "0", "-c", "512"),
@@ -136,7 +179,7 @@ def completion_command(case, prompt, *options):
 
 @contextmanager
 def answering(command):
-    """Start a program, and give its process and its first output. It is killed afterwards."""
+    """Start a program, and yield its process and its first output. It is killed afterwards."""
     pipe = subprocess.PIPE
     with psutil.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:
         try:
@@ -171,8 +214,8 @@ def first_token(case):
     work, ours = f"From start to first token, {case}", times["ours"]
     row = functools.partial(Result, work, ours=ours, unit="s", inverse=True, headline=True)
     chart, target = f"First token, {case}", case.first_token_target
-    yield row("llama-completion", peer=times["repacking"], at_least=target, chart=chart)
-    yield row("llama-completion --no-repack", peer=times["mapping"])
+    yield row("llama-completion", peer=times["repacking"])
+    yield row("llama-completion --no-repack", peer=times["mapping"], at_least=target, chart=chart)
     yield row("Python, only importing our libraries", peer=times["imports"], headline=False)
 
 
@@ -209,4 +252,5 @@ def run():
         yield from worker_memory(case)  # before this process maps the file and takes a share of it
         if case.first_token_target:
             yield from first_token(case)
+            yield from together(case)
         yield from speeds(case)

@@ -1,8 +1,11 @@
 """A language model, ready to run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Self
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from ..format.container import StrPath
 from ..format.errors import FormatError
@@ -12,14 +15,18 @@ from ..loader.experts.cache import ExpertCache
 from ..loader.opening import Options
 from ..models.ops.mixture import Mixture
 from ..models.values import UnsupportedModelError
-from .context import Context
-from .network import Network, checked_threads, label_of, open_bound
+from .context import Context, checked_ids, state_for
+from .network import Feed, Network, checked_threads, label_of, open_bound
+from .replies import Processor, Reply, Request
 from .sampling import Constraints
-from .text import Text
+from .state import State
+from .text import Messages, Text, Tools
 from .weights import unmarked_experts
 
 if TYPE_CHECKING:
     from ..loader.state import Place
+
+_MOST_TEXTS = 32  # that run at a time; more would take memory and gain no speed
 
 
 class Decoder:
@@ -76,6 +83,70 @@ class Decoder:
     def context(self, state: "Place | None" = None) -> Context:
         """Start an empty context, or resume one from the path or buffer that it was saved to."""
         return Context(self, state)
+
+    def generate(
+        self,
+        prompts: Iterable[str | Messages],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = (),
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        tools: Tools | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        logits_processor: Processor | Sequence[Processor] | None = None,
+    ) -> list[str]:
+        """Return for each prompt what a new context's `generate` would, with the same options.
+
+        The texts share each pass over the weights. Every prompt is checked before any is read.
+        """
+        if isinstance(prompts, str | bytes):
+            raise TypeError("generate takes a list of prompts; for one, pass [prompt]")
+        request = Request(
+            self,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            tools=tools,
+            template_arguments=template_arguments,
+            logits_processor=logits_processor,
+        )
+        texts = []
+        for number, prompt in enumerate(prompts):
+            try:
+                texts.append(checked_ids(request.prompt_tokens(prompt), 0, self._network))
+            except (TypeError, ValueError) as error:
+                kind = ValueError if isinstance(error, UnicodeError) else type(error)
+                raise kind(f"prompt {number}: {error}") from None
+        _ = request.constraints  # refuses the model's settings before any work
+        return self._together(request, texts)
+
+    def _together(self, request: Request, texts: list[list[int]]) -> list[str]:
+        """Step the texts that are running. As one ends, the next that waits takes its place."""
+        network = self._network
+        pieces: list[list[str]] = [[] for _ in texts]
+        replies = ((number, Reply(request, tokens)) for number, tokens in enumerate(texts))
+        waiting = (
+            (n, reply, State(network.layout)) for n, reply in replies if not reply.finish_reason
+        )
+        running = list(islice(waiting, _MOST_TEXTS))
+        while running:
+            running = [(n, reply, state_for(len(texts[n]), s, network)) for n, reply, s in running]
+            feeds = [Feed(state, np.array(texts[n][state.length :])) for n, _, state in running]
+            for (number, reply, _), logits in zip(running, network.step(feeds), strict=True):
+                pieces[number].append(reply.advance(logits[0]))
+            running = [(n, reply, state) for n, reply, state in running if not reply.finish_reason]
+            running += islice(waiting, _MOST_TEXTS - len(running))
+        return list(map("".join, pieces))
 
     def tokenize(self, text: str) -> list[int]:
         return self.text.tokenize(text)

@@ -4,6 +4,7 @@ import math
 import operator
 import random
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _LACKING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h", "xtc_probabili
 # Tokens further below the best than this, in nats, have under 1e-13 of its chance: never drawn.
 _REACH = 30.0
 _SQUARINGS = 10
+_PENALTIES = 1e-20, 1e20  # beyond these, a penalised score may overflow f32
 
 
 def refuse_settings(keys: Iterable[str], settings: Mapping[str, Any], label: object) -> None:
@@ -31,6 +33,21 @@ def refuse_settings(keys: Iterable[str], settings: Mapping[str, Any], label: obj
             f"{label}: the runtime does not apply its generation setting '{key}'; to do without, "
             f"convert the model with --set {key}=null"
         )
+
+
+def check_penalty(penalty: float | None) -> float | None:
+    if penalty is not None and not _PENALTIES[0] <= penalty <= _PENALTIES[1]:
+        raise ValueError(
+            f"repetition_penalty must be above 0 (from {_PENALTIES[0]:g} to {_PENALTIES[1]:g}), "
+            f"not {penalty}; 1 switches it off"
+        )
+    return penalty
+
+
+def log_probability(logits: Floats, token: int) -> float:
+    """Its last digits depend on NumPy's exp, and so on the CPU. No choice rests on it."""
+    best = logits.max()
+    return float(logits[token] - best) - math.log(np.exp(logits - best).sum())
 
 
 class Constraints:
@@ -64,6 +81,12 @@ class Constraints:
             self._bans = self._endings((word, -math.inf) for word in words)
             start, growth = stated.get("exponential_decay_length_penalty", (0, 1))
             self._decay = int(start), float(growth)
+
+    def with_penalty(self, penalty: float) -> "Constraints":
+        """Return these settings with another repetition penalty, which looks at the whole text."""
+        other = copy(self)
+        other._penalty, other._window = np.float32(penalty), math.inf
+        return other
 
     def apply(self, logits: Floats, tokens: Sequence[int], new: int, *, is_last: bool) -> Floats:
         """Return the scores that follow `tokens`, of which the last `new` were generated."""
@@ -132,6 +155,7 @@ class Sampler:
         temperature: float = 0,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
         seed: int | None = None,
         settings: Mapping[str, Any] | None = None,
         label: object = "the model",
@@ -142,6 +166,8 @@ class Sampler:
             raise ValueError(f"top_k must be 1 or more, not {top_k}")
         if top_p is not None and not 0 < top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}")
+        if min_p is not None and not 0 <= min_p <= 1:
+            raise ValueError(f"min_p must be from 0 to 1, not {min_p}")
         own = in_effect(settings) if settings and temperature else {}
         refuse_settings(_LACKING, own, label)
         if own.get("top_k") == -1:  # how vLLM switches it off
@@ -150,7 +176,7 @@ class Sampler:
         self._temperature = float(temperature)
         self._top_k = top_k or (stated.count("top_k") if "top_k" in stated else None)
         self._top_p = top_p or stated.optional_number("top_p")
-        self._min_p = min(stated.optional_number("min_p") or 0, 1)
+        self._min_p = min(stated.optional_number("min_p") or 0, 1) if min_p is None else min_p
         # Python promises that a seed gives the same `random()` in every release; NumPy does not.
         self._random = random.Random(None if seed is None else operator.index(seed) % 2**64)
 

@@ -1,8 +1,8 @@
 """Between text and a model's tokens: tokenising, chat templates and streaming output."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..format.errors import FormatError, listed
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ..models.tokenizers.loading import ModelTokenizer
 
 Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]  # each a JSON schema
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # how part of a character decodes
 _ID_LIMIT = 1 << 32  # the tokenizers library's ids are u32
@@ -23,6 +24,10 @@ _ID_LIMIT = 1 << 32  # the tokenizers library's ids are u32
 _PART_CHARACTERS = 1 << 15
 _CHARACTERS_A_TOKEN = 6  # a little over the usual
 _TOKENS_NEAR_A_CUT = 128  # those that may change if a text is cut: a whole word of WordPiece's
+# Special tokens that set a reply's reasoning or its tool calls apart from its answer.
+_MARKER = re.compile(r'(?i)think|channel|tool_call|^<\|(start|message|constrain|end|eom|")\|>$')
+# Arguments of transformers' apply_chat_template that are no variables of a template.
+_NOT_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
 
 
 class Text:
@@ -41,6 +46,7 @@ class Text:
     ) -> None:
         self._lowercases = lowercases
         self._assets, self._metadata, self._label = assets, metadata, label
+        self._compiled: dict[str, ChatTemplate] = {}
 
     @once_property
     def _own(self) -> "ModelTokenizer":
@@ -107,48 +113,104 @@ class Text:
         numbers = list(map(operator.index, ids))
         if wrong := [number for number in numbers if not 0 <= number < _ID_LIMIT]:
             raise ValueError(f"token id {wrong[0]} is out of range")
-        return self._own.decode(numbers, skip_special_tokens=skip_special_tokens)
+        skipped = self._own.special_tokens if skip_special_tokens else ()
+        return self._own.decode([number for number in numbers if number not in skipped])
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self._own.chat_templates)
 
-    @once_property
-    def _template(self) -> "ChatTemplate":
+    def _template(self, has_tools: bool) -> "ChatTemplate":
         from ..models.tokenizers.chat_template import ChatTemplate
 
         templates = self._own.chat_templates
-        if "default" not in templates:
+        name = "tool_use" if has_tools and "tool_use" in templates else "default"
+        if name not in templates:
             others = f" called default, only {listed(templates)}" * bool(templates)
             raise FormatError(
                 f"{self._label}: it has no chat template{others}; give the prompt as plain text, "
                 "or convert the model with --chat-template"
             )
-        return ChatTemplate(templates["default"], self._label)
+        if name not in self._compiled:
+            self._compiled[name] = ChatTemplate(templates[name], self._label)
+        return self._compiled[name]
 
-    def render_chat(self, messages: Messages, *, add_generation_prompt: bool = True) -> str:
-        template, own = self._template, self._own
-        return template.render(
-            messages,
-            own.guarded_tokens,
-            **own.named_tokens,
-            add_generation_prompt=add_generation_prompt,
-        )
+    def render_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> str:
+        template, own = self._template(tools is not None), self._own
+        variables = own.named_tokens | chat_variables(tools, arguments)
+        return template.render(messages, own.guarded_tokens, **variables)
 
-    def prompt_tokens(self, prompt: str | Messages, limit: int, *, first: bool = True) -> list[int]:
+    def prompt_tokens(
+        self,
+        prompt: str | Messages,
+        limit: int,
+        *,
+        first: bool = True,
+        tools: Tools | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """Return a prompt's tokens, but refuse at once one that has far more than `limit`.
 
         A string gets a BOS token only if it is the `first` text of its context.
         """
         if not isinstance(prompt, Iterable):
             raise TypeError(f"a prompt is a str or a list of messages, not {type(prompt).__name__}")
-        text = prompt if isinstance(prompt, str) else self.render_chat(prompt)
+        if not isinstance(prompt, str):
+            text = self.render_chat(prompt, tools=tools, arguments=arguments)
+        elif tools or arguments:
+            raise ValueError(
+                "tools and template_arguments go to the chat template, so they need a list of "
+                "messages and not plain text"
+            )
+        else:
+            text = prompt
         check_not_far_past(limit, text, lambda part: len(self._encode(part, False)))
         # A template writes the special tokens itself.
         return self.tokenize(text, add_special_tokens=first and isinstance(prompt, str))
 
-    def stream(self, before: Sequence[int] = ()) -> "TextStream":
-        return TextStream(partial(self._own.decode, skip_special_tokens=True), before)
+    def stream(
+        self, before: Sequence[int] = (), stops: Sequence[str] = (), *, has_tools: bool = False
+    ) -> "TextStream":
+        """Return a stream for what follows `before`, which also ends at the model's own stops."""
+        stops = [*self.stop_strings, *stops]
+        special = self._own.special_tokens
+        hidden = hidden_tokens(special, stops, has_tools=has_tools)
+        return TextStream(self._own.decode, before, hidden, self.stop_tokens, stops)
+
+
+def chat_variables(tools: Tools | None, arguments: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Check what a caller has for a chat template, besides the messages."""
+    if tools is not None and not (
+        isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
+    ):
+        raise TypeError(
+            'tools must be a list of JSON schemas, such as {"type": "function", "function": …}'
+        )
+    arguments = {} if arguments is None else arguments
+    if not isinstance(arguments, Mapping) or not all(isinstance(key, str) for key in arguments):
+        raise TypeError("template_arguments must be a dict from names to values")
+    for key in filter(arguments.__contains__, _NOT_VARIABLES):
+        remedy = "pass them as tools" if key == "tools" else "leave it out"
+        raise ValueError(f"template_arguments cannot set '{key}'; {remedy}")
+    return {"add_generation_prompt": True, **arguments, "tools": tools}
+
+
+def hidden_tokens(special: Mapping[int, str], stops: Sequence[str], *, has_tools: bool) -> set[int]:
+    """Return the special tokens that a reply's text leaves out.
+
+    Models mark their tool calls in many ways, so with tools every one is shown.
+    """
+    return {
+        number
+        for number, text in special.items()
+        if not (has_tools or _MARKER.search(text) or any(text in stop for stop in stops))
+    }
 
 
 def check_not_far_past(limit: int, text: str, count_tokens: Callable[[str], int]) -> None:
@@ -172,49 +234,68 @@ def stop_strings(settings: Mapping[str, Any], label: object) -> list[str]:
     return list(filter(None, strings))
 
 
-class UntilStop:
-    """Passes text on up to the first stop string, and holds back what may be the start of one."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
-        self.stopped = False
-
-    def add(self, piece: str, *, is_last: bool = False) -> str:
-        if self.stopped:
-            return ""
-        text = self._held + piece
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        begun = (at for at in range(len(text)) for s in self._stops if s.startswith(text[at:]))
-        end = len(text) if is_last else next(begun, len(text))
-        self._held = text[end:]
-        return text[:end]
+def checked_stops(stop: str | Iterable[str] | None) -> list[str]:
+    """Return a caller's stop strings: one, several or none."""
+    if stop is None:
+        return []
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    if wrong := [type(text).__name__ for text in stops if not isinstance(text, str)]:
+        raise TypeError(f"stop must be a str or a list of them, not {wrong[0]}")
+    if "" in stops:
+        raise ValueError("a stop string is empty, so it would end every text at once; leave it out")
+    return stops
 
 
 class TextStream:
-    """Turns tokens into text one at a time, in whole characters and without special tokens."""
+    """Turns a reply's tokens into text one at a time, in whole characters, up to its first stop.
 
-    def __init__(self, decode: Callable[[list[int]], str], before: Sequence[int] = ()) -> None:
-        self._decode = decode
-        self._held: list[int] = []  # tokens that have given no text yet
+    It holds back what may be the start of a stop string. `hidden` tokens give no text.
+    """
+
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        before: Sequence[int] = (),
+        hidden: Collection[int] = (),
+        stop_tokens: Collection[int] = (),
+        stops: Sequence[str] = (),
+    ) -> None:
+        self._decode, self._hidden = decode, hidden
+        self._stop_tokens, self._stops = stop_tokens, stops
+        self._undecoded: list[int] = []  # tokens that have given no text yet
+        self._unshown = ""
+        self.stopped = False
         # Decoders drop the space that starts a text, so they must see that some came before.
         self._lead: list[int] = []
         for token in map(int, reversed(before)):
-            if (text := decode([token])) and _INCOMPLETE not in text:
+            if token not in hidden and (text := decode([token])) and _INCOMPLETE not in text:
                 self._lead = [token]
                 break
 
-    def add(self, token: int) -> str:
-        self._held.append(token)
-        text = self.finish()
-        if not text or text.endswith(_INCOMPLETE):
+    def add(self, token: int, *, is_last: bool = False) -> str:
+        """Return the text that can now be shown. An end lets out all that was held back."""
+        self.stopped = token in self._stop_tokens
+        if not self.stopped and token not in self._hidden:
+            self._undecoded.append(token)
+        is_last = is_last or self.stopped
+        new = self._decoded()
+        text = self._unshown + new
+        certain = text if is_last else text.rstrip(_INCOMPLETE)
+        if found := [at for stop in self._stops if (at := certain.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        if is_last:
+            return text
+        if not new or new.endswith(_INCOMPLETE):
             return ""
-        self._lead, self._held = self._held, []
-        return text
+        self._lead, self._undecoded = self._undecoded, []
+        begun = (at for at in range(len(text)) for s in self._stops if s.startswith(text[at:]))
+        end = next(begun, len(text))
+        self._unshown = text[end:]
+        return text[:end]
 
-    def finish(self) -> str:
-        """Return what is held back, with U+FFFD for a character that was never completed."""
-        lead, whole = self._decode(self._lead), self._decode(self._lead + self._held)
+    def _decoded(self) -> str:
+        """Return the new tokens' text, with U+FFFD for a character that is not complete."""
+        lead, whole = self._decode(self._lead), self._decode(self._lead + self._undecoded)
         # With SentencePiece, a byte that is not UTF-8 spoils the bytes before it too.
-        return whole[len(lead) :] if whole.startswith(lead) else self._decode(self._held)
+        return whole[len(lead) :] if whole.startswith(lead) else self._decode(self._undecoded)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypedDict
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 from ... import native
 from ...loader.experts.cache import ExpertCache
 from ...runtime.decoder import Decoder
-from ...runtime.text import Messages
+from ...runtime.text import Messages, Tools
 
 Prompt = str | Messages
 Write = Callable[[str, int], None]  # gets new text, and the number of tokens so far
@@ -17,7 +17,18 @@ class Sampling(TypedDict):
     temperature: float
     top_k: int | None
     top_p: float | None
+    min_p: float | None
     seed: int | None
+
+
+class Job(NamedTuple):
+    prompt: Prompt
+    max_tokens: int
+    sampling: Sampling
+    repetition_penalty: float | None
+    stop: list[str]
+    tools: Tools | None
+    template_arguments: dict[str, Any]
 
 
 class Setup(NamedTuple):
@@ -33,9 +44,10 @@ class Engine(Protocol):
     has_chat_template: bool
     expert_cache: ExpertCache | None
 
-    def tokenize(self, prompt: Prompt) -> list[int]: ...
+    def tokenize(self, job: Job) -> list[int]: ...
 
-    def run(self, prompt: Prompt, max_tokens: int, sampling: Sampling, write: Write) -> None: ...
+    def run(self, job: Job, write: Write) -> bool:
+        """Return whether the text reached a stop, and was not cut off."""
 
 
 class RuntimeEngine:
@@ -48,11 +60,14 @@ class RuntimeEngine:
         self.has_chat_template = text.has_chat_template
         self.expert_cache = decoder.expert_cache
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        return self._decoder.text.prompt_tokens(prompt, self._decoder.context_length)
+    def tokenize(self, job: Job) -> list[int]:
+        text, limit = self._decoder.text, self._decoder.context_length
+        arguments = job.template_arguments
+        return text.prompt_tokens(job.prompt, limit, tools=job.tools, arguments=arguments)
 
-    def run(self, prompt: Prompt, max_tokens: int, sampling: Sampling, write: Write) -> None:
-        context, start = self._decoder.context(), len(self.tokenize(prompt))
-        for piece in context.generate(prompt, max_tokens=max_tokens, **sampling):
-            write(piece, len(context.tokens) - start)
-        write("", len(context.tokens) - start)
+    def run(self, job: Job, write: Write) -> bool:
+        context, options = self._decoder.context(), job._asdict()
+        for piece in context.generate(**options.pop("sampling"), **options):
+            write(piece, len(context.logprobs))
+        write("", len(context.logprobs))
+        return context.finish_reason == "stop"

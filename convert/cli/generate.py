@@ -1,25 +1,52 @@
 """The `generate` command."""
 
+import json
 import re
 import sys
 import time
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import click
 
 from ...format.errors import counted, printable
 from ...format.lazy import needs_extra
 from ...loader.variants.copies import as_container
+from ...runtime.sampling import check_penalty
+from ...runtime.text import checked_stops
 from ..reports.runnable import with_fallback
-from .engines import Engine, Prompt, RuntimeEngine, Sampling, Setup
-from .options import SIZE, GroupedCommand, option_group
+from .engines import Engine, Job, Prompt, RuntimeEngine, Sampling, Setup
+from .options import SIZE, GroupedCommand, option_group, read_text
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]+")  # all but tab and newline
 
 _text, _sampling, _running = map(option_group, ("Text", "Sampling", "Running"))
+
+
+def _tools(_: click.Context, __: click.Parameter, path: Path | None) -> Any:
+    if path is None:
+        return None
+    try:
+        tools = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise click.BadParameter(f"{path} is not JSON ({error})") from None
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise click.BadParameter(f"{path} must hold a list of JSON schemas, one for each tool")
+    return tools
+
+
+def _arguments(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    arguments = {}
+    for name, equals, value in (pair.partition("=") for pair in given):
+        if not (name and equals):
+            raise click.BadParameter("give it as NAME=VALUE, such as enable_thinking=false")
+        try:  # as text, Python's False would be true
+            arguments[name] = json.loads(value.lower() if value in ("True", "False") else value)
+        except (ValueError, RecursionError):
+            arguments[name] = value
+    return arguments
 
 
 @click.command(cls=GroupedCommand)
@@ -38,6 +65,26 @@ _text, _sampling, _running = map(option_group, ("Text", "Sampling", "Running"))
     default=None,
     help="Put PROMPT in the chat template. By default, if the model has one.",
 )
+@_text(
+    "--stop",
+    multiple=True,
+    metavar="TEXT",
+    help="End the text before this string. May be repeated.",
+)
+@_text(
+    "--tools",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    callback=_tools,
+    help="A JSON file with the schemas of the tools that the model may call.",
+)
+@_text(
+    "--template-argument",
+    "template_arguments",
+    multiple=True,
+    callback=_arguments,
+    metavar="NAME=VALUE",
+    help="A variable for the chat template, such as enable_thinking=false. May be repeated.",
+)
 @_sampling(
     "--temperature",
     type=click.FloatRange(min=0),
@@ -51,6 +98,18 @@ _text, _sampling, _running = map(option_group, ("Text", "Sampling", "Running"))
     type=click.FloatRange(0, 1, min_open=True),
     metavar="P",
     help="Draw from the best tokens that together have this probability.",
+)
+@_sampling(
+    "--min-p",
+    type=click.FloatRange(0, 1),
+    metavar="P",
+    help="Draw from the tokens that have at least this share of the best one's probability.",
+)
+@_sampling(
+    "--repetition-penalty",
+    type=click.FloatRange(0, min_open=True),
+    metavar="R",
+    help="Above 1, it makes the tokens that are already in the text less likely.",
 )
 @_sampling("--seed", type=int, metavar="S", help="Draw the same tokens on every run.")
 @_running(
@@ -70,6 +129,10 @@ def generate(
     prompt: str,
     max_tokens: int,
     chat: bool | None,
+    stop: tuple[str, ...],
+    tools: list[dict[str, Any]] | None,
+    template_arguments: dict[str, Any],
+    repetition_penalty: float | None,
     threads: int | None,
     expert_budget: int | None,
     **sampling: Unpack[Sampling],
@@ -86,26 +149,37 @@ def generate(
       llama-convert generate model.gguf "Tell a story." --temperature 0.8 --top-p 0.9 --seed 1
       llama-convert generate moe.bin "Once upon a time" --no-chat --expert-budget 2G
     """
-    if not sampling["temperature"] and (sampling["top_k"] or sampling["top_p"]):
-        warnings.warn("--top-k and --top-p have no effect without --temperature", stacklevel=1)
+    if not sampling["temperature"] and (
+        sampling["top_k"] or sampling["top_p"] or sampling["min_p"]
+    ):
+        warnings.warn(
+            "--top-k, --top-p and --min-p have no effect without --temperature", stacklevel=1
+        )
+    penalty, stops = check_penalty(repetition_penalty), checked_stops(stop)
+    needs_template = "--tools" if tools else "--template-argument" if template_arguments else None
+    if needs_template and chat is False:
+        raise click.UsageError(f"{needs_template} is for the chat template; leave --no-chat out")
 
-    def prepared(engine: Engine) -> tuple[Engine, Prompt, int]:
-        if chat and not engine.has_chat_template:
-            raise ValueError(f"{file}: it has no chat template; leave --chat out")
+    def prepared(engine: Engine) -> tuple[Engine, Job, int]:
+        if (flag := "--chat" if chat else needs_template) and not engine.has_chat_template:
+            raise ValueError(f"{file}: it has no chat template; leave {flag} out")
         is_chat = engine.has_chat_template and chat is not False
         given: Prompt = [{"role": "user", "content": prompt}] if is_chat else prompt
-        return engine, given, len(engine.tokenize(given))
+        job = Job(given, max_tokens, sampling, penalty, stops, tools, template_arguments)
+        return engine, job, len(engine.tokenize(job))
 
     setup = Setup(Path(file), threads, expert_budget)
     with ExitStack() as opened:
-        engine, given, prompt_tokens = with_fallback(
+        engine, job, prompt_tokens = with_fallback(
             lambda: prepared(RuntimeEngine(setup)), lambda: prepared(_torch_engine(setup, opened))
         )
         _check_length(file, prompt_tokens, engine.context_length)
         click.echo(f"kernel: {engine.kernel}, {counted(engine.threads, 'thread')}", err=True)
         with _Output() as output:
-            engine.run(given, max_tokens, sampling, output.write)
+            has_stopped = engine.run(job, output.write)
     report = output.report(prompt_tokens)
+    if not has_stopped:
+        report += f"; cut off by {'--max-tokens' if output.count == max_tokens else 'the context'}"
     if engine.expert_cache:
         stats = engine.expert_cache.stats
         report += f"; experts: {stats.hits} hits, {stats.misses} misses"

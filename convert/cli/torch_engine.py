@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import LogitsProcessorList, TextStreamer
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from ... import native
 from ...format.errors import FormatError
@@ -15,8 +15,14 @@ from ...models.tokenizers.chat_template import ChatTemplate
 from ...models.tokenizers.files import stated_ids
 from ...models.tokenizers.vocabulary import stop_tokens
 from ...runtime.sampling import Sampler
-from ...runtime.text import Messages, UntilStop, check_not_far_past, stop_strings
-from .engines import Prompt, Sampling, Setup, Write
+from ...runtime.text import (
+    TextStream,
+    chat_variables,
+    check_not_far_past,
+    hidden_tokens,
+    stop_strings,
+)
+from .engines import Job, Setup, Write
 
 
 class TorchEngine:
@@ -39,22 +45,23 @@ class TorchEngine:
         self.has_chat_template = bool(self._tokenizer.chat_template)
         self.expert_cache: ExpertCache | None = model.expert_cache
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, job: Job) -> list[int]:
         def encode(text: str, *, add_special_tokens: bool = False) -> list[int]:
             encoded = self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
             return list(encoded["input_ids"])
 
-        text = prompt if isinstance(prompt, str) else self._rendered(prompt)
+        prompt = job.prompt
+        text = prompt if isinstance(prompt, str) else self._rendered(job)
         if self.context_length:
             check_not_far_past(self.context_length, text, lambda part: len(encode(part)))
         return encode(text, add_special_tokens=isinstance(prompt, str))
 
-    def _rendered(self, chat: Messages) -> str:
+    def _rendered(self, job: Job) -> str:
         """transformers' own rendering has no limits."""
         with as_format_error(self._label, "chat template"):
-            template = ChatTemplate(self._tokenizer.get_chat_template(), self._label)
-        named = self._tokenizer.special_tokens_map
-        return template.render(chat, **named, add_generation_prompt=True)
+            template = ChatTemplate(self._tokenizer.get_chat_template(tools=job.tools), self._label)
+        variables = chat_variables(job.tools, job.template_arguments)
+        return template.render(job.prompt, **self._tokenizer.special_tokens_map | variables)
 
     def _stop_tokens(self) -> list[int]:
         configs = self._model.generation_config.to_dict(), self._model.config.to_dict()
@@ -63,36 +70,49 @@ class TorchEngine:
         find = self._tokenizer.get_vocab().get
         return stop_tokens(stated, find, str(self._tokenizer.chat_template))
 
-    def run(self, prompt: Prompt, max_tokens: int, sampling: Sampling, write: Write) -> None:
-        settings = {
-            k: v for k, v in self._model.generation_config.to_dict().items() if v is not None
-        }
-        tokens = torch.tensor([self.tokenize(prompt)])
-        sampler = Sampler(**sampling, settings=settings, label=self._label)
-        shown = UntilStop(stop_strings(settings, self._label))
+    def run(self, job: Job, write: Write) -> bool:
+        """transformers applies the model's settings. The draw and the text are the runtime's."""
+        stated = self._model.generation_config.to_dict()
+        settings = {key: value for key, value in stated.items() if value is not None}
+        prompt, is_translator = self.tokenize(job), self._model.config.is_encoder_decoder
+        sampler = Sampler(**job.sampling, settings=settings, label=self._label)
+        stream = self._stream(job, [] if is_translator else prompt, settings)
+        most, count = job.max_tokens, 0
         if self.context_length:
-            used = 1 if self._model.config.is_encoder_decoder else tokens.shape[1]
-            max_tokens = min(max_tokens, self.context_length - used)
+            most = min(most, self.context_length - (1 if is_translator else len(prompt)))
+
+        def pick(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            nonlocal count
+            token, count = sampler.pick(scores[0].float().numpy()), count + 1
+            write(stream.add(token, is_last=count == most), count)
+            return torch.zeros_like(scores).index_fill(1, torch.tensor(token), 1)
+
+        def has_stopped(*_: object, **__: object) -> torch.Tensor:
+            return torch.tensor([stream.stopped])
+
+        penalty = job.repetition_penalty
         with torch.inference_mode(), quietly():
             self._model.generate(
-                input_ids=tokens,
-                attention_mask=torch.ones_like(tokens),
-                max_new_tokens=max_tokens,
+                input_ids=torch.tensor([prompt]),
+                attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+                max_new_tokens=most,
                 do_sample=False,
                 num_beams=1,
                 num_return_sequences=1,
-                logits_processor=LogitsProcessorList([lambda _, scores: _pick(sampler, scores)]),
+                logits_processor=LogitsProcessorList([pick]),
+                stopping_criteria=StoppingCriteriaList([has_stopped]),
                 eos_token_id=self._stop_tokens() or None,
-                tokenizer=self._tokenizer,  # for the stop strings
-                streamer=_Streamer(self._tokenizer, shown, write),
+                tokenizer=self._tokenizer,  # for the model's stop strings
+                **{} if penalty is None else {"repetition_penalty": penalty},
             )
+        return stream.stopped
 
-
-def _pick(sampler: Sampler, scores: torch.Tensor) -> torch.Tensor:
-    """Leave transformers only the token that the runtime's sampler draws."""
-    chosen = torch.zeros_like(scores)
-    chosen[0, sampler.pick(scores[0].float().numpy())] = 1
-    return chosen
+    def _stream(self, job: Job, before: list[int], settings: dict[str, Any]) -> TextStream:
+        tokenizer, stops = self._tokenizer, [*stop_strings(settings, self._label), *job.stop]
+        added = tokenizer.added_tokens_decoder.items()
+        special = {number: token.content for number, token in added if token.special}
+        hidden = hidden_tokens(special, stops, has_tools=bool(job.tools))
+        return TextStream(tokenizer.decode, before, hidden, self._stop_tokens(), stops)
 
 
 def _kernel(model: Any) -> str:
@@ -100,17 +120,3 @@ def _kernel(model: Any) -> str:
     if types := set().union(*(weight.source.packed_types for weight in weights)):
         return f"{native.isa()} ({', '.join(sorted(types))})"
     return f"torch ({str(model.dtype).removeprefix('torch.')})"
-
-
-class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, shown: UntilStop, write: Write) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._shown, self._write = shown, write
-        self._count = -1  # the first call brings the prompt
-
-    def put(self, value: Any) -> None:
-        self._count += 1
-        super().put(value)  # type: ignore[no-untyped-call]
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._write(self._shown.add(text, is_last=stream_end), self._count)

@@ -252,6 +252,7 @@ class ChatTemplate:
 
     def __init__(self, source: str, label: object) -> None:
         self._failure = f"{label}: cannot use its chat template"
+        self._takes_tools = "tools" in source
         sandbox, tree = parse_template(source, self._failure)
         with _within_budget(0, self._failure):
             tree = _Metering().visit(tree).set_environment(sandbox)
@@ -260,13 +261,19 @@ class ChatTemplate:
     def render(self, chat: Iterable[Any], guarded: Iterable[str] = (), /, **variables: Any) -> str:
         """Refuse a chat that has one of the `guarded` tokens in its text."""
         messages = _plain_messages(chat)
-        written = json.dumps(messages, ensure_ascii=False) if guarded else ""
+        variables = {"tools": None, "documents": None, **_plain(variables), "messages": messages}
+        if variables["tools"] and not self._takes_tools:
+            raise ValueError(
+                f"{self._failure} with tools, since it never shows them to the model; leave them "
+                "out, or convert the model with another --chat-template"
+            )
+        given = [variables[key] for key in ("messages", "tools", "documents")]
+        written = json.dumps(given, ensure_ascii=False) if guarded else ""
         for token in filter(written.__contains__, guarded):
             raise ValueError(
                 f"a message holds the control token {token:.80}, which this model's "
                 "sanitize_control_tokens keeps out of chats; take it out of the message"
             )
-        variables = {"tools": None, "documents": None, **_plain(variables), "messages": messages}
         with _within_budget(_size(variables), self._failure):
             text = self._template.render(variables)
             _measured(text)

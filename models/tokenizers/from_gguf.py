@@ -12,6 +12,8 @@ from .files import DEFAULT_TEMPLATE, TEMPLATE_FILE, TEMPLATES_FOLDER
 from .pre_tokenizers import CHARACTER_LEVEL_NAMES, GEMMA4, MMBERT, PRE_TOKENIZERS, usual_name
 from .vocabulary import (
     ADDED_KINDS,
+    BYTE,
+    BYTE_TOKENS,
     CONTINUATION,
     CONTROL,
     GEMMA4_MARKERS,
@@ -26,6 +28,7 @@ from .vocabulary import (
     UnsupportedTokenizerError,
     Vocabulary,
     blamed_on,
+    spell_bytes,
     stop_tokens,
     well_formed,
 )
@@ -128,8 +131,8 @@ def gguf_named_tokens(metadata: Mapping[str, Any]) -> dict[str, str]:
     return {k: text for k, text in stated.items() if k.endswith("_token") and isinstance(text, str)}
 
 
-def gguf_vocabulary(metadata: Mapping[str, Any], within: str | None = None) -> Vocabulary:
-    """With `within`, leave out the ordinary tokens that are not part of that text."""
+def gguf_vocabulary(metadata: Mapping[str, Any], text: str | None = None) -> Vocabulary:
+    """With a normalised `text`, leave out the tokens and merges that BPE cannot use on it."""
     own = _own_keys(metadata)
     if own.get("model") not in [algorithm.value for algorithm in Algorithm]:
         raise UnsupportedTokenizerError(
@@ -149,7 +152,10 @@ def gguf_vocabulary(metadata: Mapping[str, Any], within: str | None = None) -> V
         vocabulary.strips_accents = bool(own.get(keys.STRIP_ACCENTS, vocabulary.lowercases))
         vocabulary.cleans_spaces = bool(own.get(keys.CLEAN_SPACES, True))
     vocabulary.options = gguf_options(metadata)
-    _read_tokens(vocabulary, own, within)
+    _read_tokens(vocabulary, own, None if text is None else _all_spellings(text, vocabulary, own))
+    if text is not None:  # looking the merges up is faster than taking each of them apart
+        splits = {f"{t[:at]} {t[at:]}" for t in vocabulary.ids() for at in range(1, len(t))}
+        vocabulary.merges = list(filter(splits.__contains__, vocabulary.merges))
     _read_framing(vocabulary, own)
     for rule in MATCHING_RULES:
         for number in own.get(keys.MATCHING + rule, ()):
@@ -164,6 +170,14 @@ def gguf_vocabulary(metadata: Mapping[str, Any], within: str | None = None) -> V
         masks = (number for number, token in vocabulary.tokens.items() if token.text == "<mask>")
         vocabulary.matching = {number: {"lstrip"} for number in masks}
     return vocabulary
+
+
+def _all_spellings(text: str, vocabulary: Vocabulary, own: Json) -> str:
+    """Return a string that has in it every ordinary token that BPE may make of a text."""
+    if vocabulary.algorithm is Algorithm.BYTE_LEVEL:
+        return spell_bytes(text.encode())
+    has_ordinary_bytes = BYTE not in own.get("token_type", ())
+    return text.replace(" ", SPACE) + "".join(BYTE_TOKENS) * has_ordinary_bytes
 
 
 def _read_framing(vocabulary: Vocabulary, own: Json) -> None:
@@ -220,7 +234,7 @@ def _read_tokens(vocabulary: Vocabulary, own: Json, within: str | None) -> None:
     tokens |= {
         number: Token(text, kind, float(score))
         for number, (text, kind, score) in enumerate(zip(texts, kinds, scores, strict=True))
-        if within is None or text in within or kind != NORMAL or number in named
+        if within is None or text.removeprefix(SPACE) in within or kind != NORMAL or number in named
     }
     for number in reversed(range(len(texts))):  # rows that only pad the embedding
         is_numbered = texts[number].removeprefix(SPACE) == keys.padding_text(number)

@@ -1,25 +1,18 @@
 """Any model's tokenizer as the tokenizers library runs it, without transformers."""
 
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from ...format.lazy import cached_property, once_property
 from . import building, from_gguf
 from . import gguf_keys as keys
-from .building import build_tokenizer
 from .files import DEFAULT_TEMPLATE, GUARDS_CHATS, TokenizerFiles, has_vocabulary, stated_ids
-from .from_gguf import gguf_vocabulary
-from .pre_tokenizers import CHARACTER_LEVEL_NAMES
-from .reading import read_vocabulary
 from .vocabulary import (
-    ADDED_KINDS,
-    CONTROL,
     MATCHING_RULES,
-    UNKNOWN,
+    NORMAL,
     Algorithm,
     Vocabulary,
     blamed_on,
@@ -28,13 +21,11 @@ from .vocabulary import (
     well_formed,
 )
 
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
-
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
-
-_LONGEST_TEXT = 2000  # characters; searching a longer text for every token would save little
+_LONGEST_EXCERPT = 2000  # characters; searching a longer text for every token would save little
+_MERGING = [
+    kind.value for kind in Algorithm if kind not in (Algorithm.UNIGRAM, Algorithm.WORDPIECE)
+]
 _TOKENS, _KINDS = f"{keys.PREFIX}tokens", f"{keys.PREFIX}token_type"
 
 
@@ -54,49 +45,60 @@ class ModelTokenizer:
         has_files = has_vocabulary(assets)
         self._is_gguf = not has_files and from_gguf.has_gguf_tokenizer(metadata)
         self.exists = has_files or self._is_gguf or "ggml.tokens" in metadata
-        self._has_shortcuts = self._is_gguf and apply_to(metadata) and not lowercases
+        is_bpe = metadata.get(f"{keys.PREFIX}model") in _MERGING and _KINDS in metadata
+        self._has_excerpts = self._is_gguf and is_bpe and not lowercases
         self._first: tuple[str, Tokenizer] | None = None
 
     def tokenizer_for(self, text: str) -> Tokenizer:
-        """A process that meets only one short text need not wait for the whole tokenizer."""
-        if self._has_shortcuts and self._first is None and suit(text):
-            with blamed_on(self.files.label), well_formed("its tokenizer"):
-                self._first = text, tokenizer_for(text, self._metadata)
+        """The first short text gets an excerpt of a GGUF file's tokenizer.
+
+        That takes a tenth of the time to build, and a fifth of the time to load a tokenizer.json.
+        """
+        if self._has_excerpts and self._first is None and len(text) <= _LONGEST_EXCERPT:
+            form: Any = "NFKC" if keys.PREFIX + keys.NFKC in self._metadata else "NFC"
+            if unicodedata.is_normalized(form, text):
+                self._first = text, self._excerpt(text)
         first = self._first
         return first[1] if first and first[0] == text else self.tokenizer
 
-    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
-        text = self._decode(ids, skip_special_tokens)
-        if _UNDECODED not in text:
-            return text
-        # The byte-level decoder takes an added token's accented letters for single bytes.
-        spoiled = {
-            number: added
-            for number in set(ids)
-            if (added := self._added_text(number))
-            and _UNDECODED in self._decode([number], skip_special_tokens)
-        }
-        return "".join(
-            "".join(map(spoiled.__getitem__, run))
-            if is_spoiled
-            else self._decode(list(run), skip_special_tokens)
-            for is_spoiled, run in groupby(ids, spoiled.__contains__)
-        )
-
-    def _decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
-        if not self._has_shortcuts:
-            return str(self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
+    def _excerpt(self, text: str) -> Tokenizer:
         with blamed_on(self.files.label), well_formed("its tokenizer"):
-            return decode(ids, self._metadata, skip_special_tokens=skip_special_tokens)
+            vocabulary = from_gguf.gguf_vocabulary(self._metadata, text)
+            return building.build_tokenizer(vocabulary, is_excerpt=True)
 
-    def _added_text(self, number: int) -> str | None:
-        if self._has_shortcuts:
-            return added_text(number, self._metadata)
-        return self._added[number].content if number in self._added else None
+    @once_property
+    def _decoding(self) -> Tokenizer:
+        """Any excerpt has the decoder, and every token but some ordinary ones."""
+        if not self._has_excerpts:
+            return self.tokenizer
+        return self._first[1] if self._first else self._excerpt("")
 
     @cached_property
-    def _added(self) -> dict[int, AddedToken]:
-        return dict(self.tokenizer.get_added_tokens_decoder())
+    def special_tokens(self) -> dict[int, str]:
+        added = self._decoding.get_added_tokens_decoder().items()
+        return {number: token.content for number, token in added if token.special}
+
+    @cached_property
+    def _respelled(self) -> dict[int, str]:
+        """The byte-level decoder would take an added token's accented letters for single bytes."""
+        decoder, added = self._decoding.decoder, self._decoding.get_added_tokens_decoder()
+        if not decoder:
+            return {}
+        texts = {n: token.content for n, token in added.items() if not token.content.isascii()}
+        spoiled = (n for n, text in texts.items() if _UNDECODED in decoder.decode([text]))
+        return {n: spell_bytes(texts[n].encode()) for n in spoiled if _UNDECODED not in texts[n]}
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Ids that have no token give no text."""
+        texts, decoder = list(filter(None, map(self._spelling, ids))), self._decoding.decoder
+        return str(decoder.decode(texts)) if decoder else " ".join(texts)
+
+    def _spelling(self, number: int) -> str | None:
+        text = self._respelled.get(number) or self._decoding.id_to_token(number)
+        if not text and self._has_excerpts and number < len(self._metadata[_TOKENS]):
+            is_ordinary = self._metadata[_KINDS][number] == NORMAL
+            text = self._metadata[_TOKENS][number].encode(errors="replace").decode() * is_ordinary
+        return None if self._is_gguf and text == keys.padding_text(number) else text
 
     @once_property
     def tokenizer(self) -> Tokenizer:
@@ -128,6 +130,8 @@ class ModelTokenizer:
         """It is not kept, since it takes more memory than the tokenizer built from it."""
         if self._is_gguf:
             return from_gguf.gguf_vocabulary(self._metadata)
+        from .reading import read_vocabulary  # most models do without it
+
         return read_vocabulary(self.files, self._metadata)
 
     def _add_configured_tokens(self, tokenizer: Tokenizer) -> None:
@@ -171,8 +175,7 @@ class ModelTokenizer:
     @cached_property
     def guarded_tokens(self) -> list[str]:
         """The control tokens, if the model asks that messages be kept from spelling them."""
-        added = self._added.values() if self.options.get(GUARDS_CHATS) else ()
-        return [token.content for token in added if token.special]
+        return list(self.special_tokens.values()) if self.options.get(GUARDS_CHATS) else []
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
@@ -189,42 +192,3 @@ class ModelTokenizer:
     def chat_templates(self) -> dict[str, str]:
         with blamed_on(self.files.label):
             return from_gguf.gguf_chat_templates(self._metadata) | self.files.chat_templates()
-
-
-def apply_to(metadata: Mapping[str, Any]) -> bool:
-    is_bpe = metadata.get(f"{keys.PREFIX}model") == Algorithm.BYTE_LEVEL.value
-    has_bytes = str(metadata.get(f"{keys.PREFIX}pre")) not in CHARACTER_LEVEL_NAMES
-    return is_bpe and has_bytes and _KINDS in metadata and keys.PREFIX + keys.NFKC not in metadata
-
-
-def suit(text: str) -> bool:
-    return len(text) <= _LONGEST_TEXT and unicodedata.is_normalized("NFC", text)
-
-
-def tokenizer_for(text: str, metadata: Mapping[str, Any]) -> "Tokenizer":
-    """Return a tokenizer that is right for this one text."""
-    vocabulary = gguf_vocabulary(metadata, spell_bytes(text.encode()))
-    # Looking the merges up is faster than taking each of them apart.
-    splits = {f"{t[:at]} {t[at:]}" for t in vocabulary.ids() for at in range(1, len(t))}
-    vocabulary.merges = list(filter(splits.__contains__, vocabulary.merges))
-    return build_tokenizer(vocabulary, is_excerpt=True)
-
-
-def decode(ids: Iterable[int], metadata: Mapping[str, Any], *, skip_special_tokens: bool) -> str:
-    from tokenizers.decoders import ByteLevel
-
-    texts, kinds = metadata[_TOKENS], metadata[_KINDS]
-    skipped = (CONTROL, UNKNOWN) if skip_special_tokens else ()
-    shown = (
-        texts[number].encode(errors="replace").decode()  # a token may not be UTF-8
-        for number in ids
-        if number < len(texts)
-        and texts[number] != keys.padding_text(number)
-        and kinds[number] not in skipped
-    )
-    return str(ByteLevel().decode(list(shown)))
-
-
-def added_text(number: int, metadata: Mapping[str, Any]) -> str | None:
-    is_added = number < len(metadata[_KINDS]) and metadata[_KINDS][number] in ADDED_KINDS
-    return metadata[_TOKENS][number].encode(errors="replace").decode() if is_added else None

@@ -2,10 +2,10 @@ import json
 import random
 
 import pytest
-from tokenizers import normalizers, processors
+from tokenizers import AddedToken, normalizers, processors
 
 from llama_convert.format import FormatError
-from llama_convert.runtime.text import Text, UntilStop
+from llama_convert.runtime.text import Text, TextStream
 from support import gguf_llamas as tiny
 from support.tiny_models import PROSE, tiny_tokenizer
 from support.vocabularies import AWKWARD_TEXTS, as_metadata, to_fields
@@ -30,7 +30,7 @@ def pieces(template=""):
 
 def streamed(text, tokens, before=()):
     stream = text.stream(before)
-    return [*map(stream.add, tokens), stream.finish()]
+    return [*map(stream.add, tokens[:-1]), stream.add(tokens[-1], is_last=True)]
 
 
 @pytest.mark.parametrize("make", [byte_level, pieces])
@@ -118,16 +118,47 @@ def test_a_long_text_is_cut_without_tokenising_all_of_it(side, monkeypatch):
 
 
 def test_a_stop_string_is_never_half_shown():
-    shown = UntilStop(["\n\nUser:", "END"])
-    assert [shown.add(piece) for piece in ("a\n", "b\n", "\nUs", "er: c", "d")] == [
-        "a",
-        "\nb",
-        "",
-        "",
-        "",
-    ]
-    assert shown.stopped
-    assert (shown := UntilStop(["END"])).add("the EN") + shown.add("", is_last=True) == "the EN"
+    words = ["a\n", "b\n", "\nUs", "er: c", "the EN", "D\ufffd"]
+
+    def pieces(*tokens):
+        stream = TextStream(lambda ids: "".join(words[n] for n in ids), stops=["\n\nUser:", "END"])
+        return [stream.add(n, is_last=n == -2) for n in tokens], stream.stopped
+
+    assert pieces(0, 1, 2, 3) == (["a", "\nb", "", ""], True)
+    assert pieces(4, -2) == (["the ", "ENthe EN"], False)
+    assert pieces(4, 5) == (["the ", ""], True)  # it does not wait for the next character's end
+
+
+@pytest.mark.parametrize("from_gguf", [False, True])
+def test_the_special_tokens_that_a_reply_shows(from_gguf):
+    tokenizer = tiny_tokenizer().backend_tokenizer
+    tokenizer.add_special_tokens(["<|channel|>", "<|python_tag|>", "<|user|>"])
+    files = {"tokenizer.json": tokenizer.to_str().encode(), "config.json": {"eos_token_id": 1}}
+    text = text_of(files)
+    text = text_of({}, as_metadata(to_fields(text._assets, 323)[0])) if from_gguf else text
+    tokens = text.tokenize("<|channel|>a<|python_tag|>b\n<|user|>c</s>")
+
+    def shown(*stops, **options):
+        stream = text.stream((), stops, **options)
+        return "".join(stream.add(token) for token in tokens if not stream.stopped)
+
+    assert shown() == "<|channel|>ab\nc"
+    assert shown("\n<|user|>") == "<|channel|>ab"
+    assert shown(has_tools=True) == "<|channel|>a<|python_tag|>b\n<|user|>c"
+
+
+def test_tools_choose_their_template_and_arguments_are_its_variables():
+    tools = [{"type": "function", "function": {"name": "météo"}}]
+    templates = {
+        "default": "{{ a }}{{ add_generation_prompt }}",
+        "tool_use": "{{ tools | tojson }}",
+    }
+    listed = [{"name": name, "template": source} for name, source in templates.items()]
+    text = byte_level(tokenizer_config={"chat_template": listed})
+    assert text.render_chat(CHAT, tools=tools) == json.dumps(tools, ensure_ascii=False)
+    assert text.render_chat(CHAT, arguments={"a": 1, "add_generation_prompt": False}) == "1False"
+    with pytest.raises(ValueError, match="never shows them"):
+        pieces("{{ messages }}").render_chat(CHAT, tools=tools)
 
 
 def test_a_tokenizer_json_with_a_bom_is_read():
@@ -147,22 +178,24 @@ def test_bad_input():
         byte_level(tokenizer_config={"split_special_tokens": True}).tokenize("x")
 
 
-@pytest.mark.parametrize("name", ["smollm", "llama-bpe", "qwen2"])
-def test_ggufs_shortcuts_agree_with_the_whole_tokenizer(name):
-    source = tiny.byte_level_tokenizer(name)
-    source.normalizer = normalizers.NFC()
-    source.add_tokens(["<a tool>"])
+@pytest.mark.parametrize("name", ["smollm", "llama-bpe", "qwen2", "sentencepiece", "gemma4"])
+def test_an_excerpt_of_ggufs_tokenizer_agrees_with_the_whole(name):
+    source = (
+        pieces().tokenizer
+        if name in ("sentencepiece", "gemma4")
+        else tiny.byte_level_tokenizer(name)
+    )
+    if name != "sentencepiece":
+        source.normalizer = normalizers.Replace(" ", "▁") if name == "gemma4" else normalizers.NFC()
+    source.add_tokens([AddedToken(text, normalized=False) for text in ("<a tool>", "<turn|>")])
     source.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     assets = {"tokenizer.json": source.to_str().encode(), "config.json": b'{"eos_token_id": 2}'}
     metadata = as_metadata(to_fields(assets, 400)[0])
-    for sample in [*AWKWARD_TEXTS, "", "the</s> ferry<a tool>", "nai\u0308ve"]:
+    whole = text_of({}, metadata).tokenizer
+    for sample in [*AWKWARD_TEXTS, "", "the</s>ferry<a tool>the", "nai\u0308ve"]:
         text, expected = text_of({}, metadata), source.encode(sample).ids
         assert text.tokenize(sample) == text.tokenize(sample) == expected
-        assert text.detokenize([*expected, 399, 400]) == text_of({}, metadata).tokenizer.decode(
-            expected, False
-        )
+        assert text.detokenize([*expected, 399, 400]) == whole.decode(expected, False)
+        assert text.detokenize(range(400), skip_special_tokens=True) == whole.decode(range(400))
         assert ("tokenizer" in vars(text._own)) == ("\u0308" in sample)
         assert text.tokenize("the island") == source.encode("the island").ids
-    assert text.detokenize(range(400), skip_special_tokens=True) == text.tokenizer.decode(
-        range(400)
-    )

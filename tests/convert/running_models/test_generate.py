@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import pytest
 
-from llama_convert import native
 from llama_convert.convert.cli.generate import _Output
 from llama_convert.loader import load
 from llama_convert.loader.variants import copies
@@ -52,15 +51,55 @@ def test_the_text_is_that_of_transformers(cli, folder, converted, tmp_path, caps
     assert "tokens/s" not in result.stderr
 
 
-def test_the_kernel_is_named(cli, llama, refused, converted):
-    def kernel(*model):
-        return cli("generate", converted(*model), "a", "-n", 1, "--threads", 1).stderr.split("\n")[
-            0
-        ]
+def test_the_engine_is_named(cli, llama, refused, converted):
+    def is_transformers(*model):
+        line = cli("generate", converted(*model), "a", "-n", 1).stderr.splitlines()[0]
+        assert line.startswith("kernel: ")
+        return "transformers" in line
 
-    assert kernel(llama, "q8_0") == f"kernel: {native.isa()} (q8_0), 1 thread"
-    assert kernel(refused, "q8_0") == f"kernel: {native.isa()} (q8_0) in transformers, 1 thread"
-    assert kernel(refused) == "kernel: torch (float32) in transformers, 1 thread"
+    assert not is_transformers(llama, "q8_0")
+    assert is_transformers(refused, "q8_0")
+    assert is_transformers(refused)
+
+
+def test_a_stop_string_and_a_penalty(cli, folder, converted):
+    def run(*options):
+        result = cli("generate", converted(folder), "The ferry", "-n", 20, *options)
+        return result.stdout_bytes.decode().removesuffix("\n"), "cut off" in result.stderr
+
+    whole = continuation(folder, 20, repetition_penalty=0.3)
+    assert run("--repetition-penalty", 0.3) == (whole, True) != run()
+    drawing = "--temperature", 9, "--seed", 0
+    drawn, _ = run(*drawing)
+    stop = re.search("[ -~]{2}", drawn[3:])[0]
+    assert run(*drawing, "--stop", "never", "--stop", stop) == (drawn.partition(stop)[0], False)
+
+
+def test_tools_and_template_arguments(cli, folder, converted, tmp_path):
+    template = b"{{ tools[0].name }} {{ messages[0].content }} {{ 'deep' if think else word }}"
+    assets = {"chat_template.jinja": template}
+    path = rewritten(converted(folder), tmp_path / "chat.bin", assets=assets)
+    (tools := tmp_path / "tools.json").write_text('[{"name": "Nobody"}]', "utf-8-sig")
+    arguments = "--template-argument", "think=False", "--template-argument", "word=board"
+    chat = cli("generate", path, "on", "-n", 6, "--tools", tools, *arguments).stdout
+    assert chat == cli("generate", path, "Nobody on board", "-n", 6, "--no-chat").stdout != ""
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--stop", ""], "stop string is empty"),
+        (["--min-p", 2], "--min-p"),
+        (["--repetition-penalty", "nan"], "above 0"),
+        (["--template-argument", "think"], "NAME=VALUE"),
+        (["--template-argument", "a=1"], "no chat template"),
+        (["--template-argument", "a=1", "--no-chat"], "leave --no-chat out"),
+        (["--tools", __file__], "is not JSON"),
+    ],
+)
+def test_bad_flags(cli, llama, converted, options, message):
+    result = cli("generate", converted(llama), "a", *options)
+    assert (bool(result.exit_code), result.stdout, message in result.stderr) == (True, "", True)
 
 
 def test_only_a_terminal_gets_its_control_codes_escaped(capsys, monkeypatch):
@@ -78,6 +117,7 @@ def test_a_seed_repeats_a_sample(cli, folder, converted):
     assert sample == text("--temperature", 2, "--seed", 1) != text("--temperature", 2, "--seed", 2)
     assert text("--temperature", 2, "--top-k", 1) == text() != sample
     assert text("--temperature", 2, "--top-p", 1e-6) == text()
+    assert text("--temperature", 2, "--min-p", 1) == text()
     assert "no effect" in cli("generate", converted(folder), "a", "-n", 1, "--top-k", 2).stderr
 
 

@@ -32,12 +32,32 @@ class Message:
         "{{ '{} {x}'.format(1, x=2) }} {{ '%s: %03d' % ('a', 7) }} {{ 'a\\nb' | indent(2) }}",
         "{% for k, v in messages[0] | items %}{{ k.replace('o', '00').split('l')[0] }}{% endfor %}",
         "{% set n = namespace(l=[]) %}{% set n.l = n.l + [{'a': 2 ** 3}] %}{{ n.l | last }}",
+        "{% set n = namespace(name=1, function=2) %}{{ n.name }}{{ dict(name=n.function) }}",
     ],
 )
 def test_it_renders_as_transformers_does(template):
     chat = [*CHAT, Message("assistant", None, reasoning="why"), {"role": "tool", "content": None}]
     wanted = tiny_tokenizer().apply_chat_template(chat, chat_template=template, tokenize=False)
     assert ChatTemplate(template, "model").render(chat) == wanted
+
+
+def test_published_templates_render_as_in_transformers(llama_cpp_source):
+    names = "Seed-OSS GLM-4 LFM2-8B LFM3 MiniMax-M2 Nemotron-3 Qwen3.5 DeepSeek-V3.2 gemma-4 "
+    names += "granite-4.0 Ministral-3 muse-glimmer gpt-oss"
+    city = {"type": "object", "properties": {"city": {"type": "string", "description": "<é>"}}}
+    function = {"name": "tide", "description": "When it turns", "parameters": city}
+    call = {"id": "call12345", "function": {"name": "tide", "arguments": {"city": "Århus"}}}
+    asking = {"role": "assistant", "content": "", "reasoning": "why", "tool_calls": [call]}
+    chat = [*CHAT, asking, {"role": "tool", "tool_call_id": "call12345", "content": "noon"}]
+    tokenizer, folder = tiny_tokenizer(), llama_cpp_source / "models" / "templates"
+    options = {"tools": [{"type": "function", "function": function}], "add_generation_prompt": True}
+    for name in names.split():
+        source = min(folder.glob(f"*{name}*")).read_text()
+        wanted = tokenizer.apply_chat_template(
+            chat, chat_template=source, tokenize=False, **options
+        )
+        named = tokenizer.special_tokens_map
+        assert ChatTemplate(source, name).render(chat, **named, **options) == wanted
 
 
 def doubling(start, step):
