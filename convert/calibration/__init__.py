@@ -1,7 +1,17 @@
-"""What --calibrate, --imatrix and --size add to a conversion."""
+"""What --calibrate, --imatrix and --size add to conversions, in three steps.
+
+collect  runs the text through a stage, and gives the statistics of its matrices' inputs
+choose   finds the types for a size, from each matrix's effect and each type's error
+round    makes blocks from the statistics, and keeps them by tensor and type
+
+Statistics take far more room than blocks, so a stage is rounded as soon as it is collected, to
+every type that any file wants.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 
@@ -9,179 +19,365 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ...format.atomic import check_space
-from ...format.container import StrPath
-from ...format.dtypes import Array
-from ...format.errors import counted, some_tensors
-from ...format.lazy import cached_property
+from ...format.dtypes import BF16, F32, Array, DType
+from ...format.errors import FormatError, counted, some_tensors
+from ...format.lazy import cached_property, needs_extra
 from ...loader.packed import Floats
+from ...models.ops.mixture import Mixture
 from ...models.values import UnsupportedModelError
-from ..arrays.lazy import swap_last_two
 from ..divergence import Closeness
+from ..quantizing.options import BUILTIN, RUNTIME, SELF, CalibrationOptions
 from ..quantizing.policy import Choice, Choices
 from ..running.pipeline import Pipeline
-from ..source import Source
+from ..source import Notices, Source
 from ..tensors import Tensor, quantize, quantize_by_importance
-from .collection import Fallbacks, observe
-from .gptq import InputStatistics, Statistics, round_tensors
-from .hessians import importance_of
+from . import texts
+from .collection import Input, Scarcity, collect, hessian_bytes, matrix_shape
+from .gptq import round_turn
+from .hessians import Algebra, InputStatistics, importance_of
 from .imatrix import match_imatrix, read_imatrix
-from .layerwise import Layerwise, closeness
-from .size_search import PROBE_TOKENS, Candidates, Changes, measure_sensitivities
-from .texts import OWN_TOKENS, Texts, read_text, write_text
+from .layerwise import Layerwise, OnRuntime, Windows, closeness
+from .sensitivity import Group, measure_sensitivities
+from .size_search import SAMPLE_EXPERTS, Candidates, Changes, Trials
+from .texts import Texts
+from .work import Work, digest_of
+
+Wanted = dict[str, list[Choice]]  # the types that each tensor is to be rounded to
+
+_TRIAL_TOKENS = 4096  # tell the types' errors apart about as well as the whole text does
+_PROBE_TOKENS = 1024  # of the model's own text, if it is only for measuring sensitivities
+_ROUNDING = "calibrating"
+
+
+def implied_text(source: Source) -> str:
+    """Name the text that --size uses unless it is given one."""
+    return BUILTIN if texts.can_tokenize(source) else SELF
 
 
 class Calibration:
-    """Making one raises every error that can be known before the long work starts.
+    """One model's calibration, which serves any number of files.
 
-    numpy's BLAS is held to one thread while its methods run. The pipeline's threads share the
-    work out in fixed pieces instead, so the bytes don't depend on their number.
+    Making one, and `check`, raise every error that can be known before the long work starts.
+    The work folder stays locked, and the tensors in it can be read, until `stack` closes.
     """
 
     def __init__(
-        self,
-        source: Source,
-        choices: Choices,
-        pipeline: Pipeline,
-        calibrate: StrPath | None,
-        imatrix: StrPath | None,
-        size: int | None,
+        self, source: Source, options: CalibrationOptions, pipeline: Pipeline, stack: ExitStack
     ) -> None:
-        self._source, self._choices, self._pipeline = source, choices, pipeline
+        self._source, self._options, self._pipeline, self._stack = source, options, pipeline, stack
+        self._losses: dict[tuple[Group, ...], dict[Group, dict[DType, float]]] = {}
         self._importance: dict[str, Array] | None = None
-        self._from_file: Texts | None = None
-        if not (size or _to_blocks(choices.changes)):
-            raise ValueError(
-                "--calibrate and --imatrix improve rounding, but no tensor is being rounded to "
-                "blocks; add --size, or a --dtype such as q4_k_m"
-            )
-        if imatrix is not None:
-            path = Path(imatrix)
-            matched = match_imatrix(read_imatrix(path), source, self._matrix_shapes(), path)
-            self._importance = {name: importance_of(values) for name, values in matched.items()}
-        elif calibrate is None or calibrate == "self":
-            _ = self._model
+        self._text_name = options.calibrate or implied_text(source)
+        if options.imatrix is None:
+            _ = self._given_text
         else:
-            self._from_file = read_text(Path(calibrate), self._model)
-        if imatrix is None:
-            self._check_space(_to_blocks(choices.changes))
-
-    def _check_space(self, wanted: Changes) -> None:
-        """The rounded blocks wait beside the output until that has been written."""
-        tensors, output = self._source.tensors, self._pipeline.output_bytes
-        blocks = {quantize(tensors[name], t, transpose=flip) for name, (t, flip) in wanted.items()}
-        # With a size to reach, the types start out larger than they will end.
-        check_space(self._pipeline.near, output + min(output, sum(t.nbytes for t in blocks)))
+            path = Path(options.imatrix)
+            shapes = {n: matrix_shape(source, n) for n, t in source.tensors.items() if t.shape[1:]}
+            matched = match_imatrix(read_imatrix(path), source, shapes, path)
+            self._importance = {name: importance_of(values) for name, values in matched.items()}
 
     @cached_property
     def _model(self) -> Layerwise:
-        return Layerwise(self._source, self._pipeline)
+        if self._options.engine == RUNTIME:
+            return OnRuntime(self._source, self._pipeline)
+        with needs_extra("torch"):
+            from .on_torch import OnTorch
+        return OnTorch(self._source, self._pipeline, self._options.device or "cpu")
+
+    @cached_property
+    def _writer(self) -> OnRuntime:
+        """Each token of a model's own text takes all the layers, so only the runtime writes it."""
+        try:
+            return OnRuntime(self._source, self._pipeline)
+        except UnsupportedModelError:
+            raise UnsupportedModelError(
+                f"{self._source.path}: only the runtime can have a model write its own text, and "
+                "it cannot run this one; use --calibrate builtin or a file, with its tokenizer"
+            ) from None
+
+    @cached_property
+    def _given_text(self) -> Texts | None:
+        """None stands for the model's own, which it has yet to write."""
+        model, wanted = self._model, self._text_name
+        if wanted == SELF:
+            _ = self._writer
+            return None
+        if not model.text.has_tokenizer:
+            raise FormatError(
+                f"{model.label}: it has no tokenizer to read the text with; name a folder that has "
+                "one with --config, or use --calibrate self"
+            )
+        is_builtin = wanted == BUILTIN
+        return texts.builtin_text(model) if is_builtin else texts.read_text(Path(wanted), model)
+
+    @cached_property
+    def _own_tokens(self) -> int:
+        return texts.OWN_TOKENS if self._importance is None else _PROBE_TOKENS
 
     @cached_property
     def _texts(self) -> Texts:
-        tokens = OWN_TOKENS if self._importance is None else PROBE_TOKENS
-        return self._from_file or write_text(self._model, tokens)
+        if self._given_text:
+            return self._given_text
+        if not (parts := list(self._work.load("text"))):
+            parts = list(map(np.stack, texts.write_text(self._writer, self._own_tokens)))
+            self._work.save("text", parts)
+        return Texts(*map(list, parts))
+
+    @cached_property
+    def _work(self) -> Work:
+        options = self._options
+        if options.work_dir is None:
+            return Work(self._pipeline.scratch_folder(), is_kept=False)
+        settings: list[object] = [options.engine, (options.device or "cpu").partition(":")[0]]
+        if given := self._given_text:
+            settings += [len(given.held_out), *(w.tobytes() for part in given for w in part)]
+        else:  # it depends on the tokenizer and the chat template too
+            settings += [self._own_tokens, *chain(*sorted(self._source.assets.items()))]
+        return Work.open(
+            Path(options.work_dir), self._source, self._pipeline, settings, self._stack
+        )
+
+    def check(self, files: Sequence[Changes]) -> None:
+        """Refuse work that the memory or the disk cannot hold. Sizes are yet to be chosen for."""
+        if self._importance is not None:
+            return
+        model, output = self._model, self._pipeline.output_bytes
+        given = self._given_text
+        tokens = sum(map(len, given.calibration)) if given else self._own_tokens
+        rows = tokens * model.width * F32.block_bytes
+        weights = max(
+            sum(math.prod(self._source.tensors[name].shape) for name in names)
+            for names in model.matrices
+        )
+        # A layer's Hessians, and the factor of the largest.
+        sizes = [{hessian_bytes(model, name) for name in names} for names in model.matrices]
+        model.check_memory(weights, rows + max(sum(each) + max(each, default=0) for each in sizes))
+
+        # With a size to reach, the types start out larger than they will end.
+        blocks = min(output, sum(t.nbytes for t in self._missing(self._wanted(files)).values()))
+        needed = blocks + self._expert_bytes(tokens) + 2 * rows * self._work.is_kept
+        inside = self._work.folder / "blocks"
+        is_beside = self._work.folder.stat().st_dev == self._pipeline.near.parent.stat().st_dev
+        check_space(
+            inside if self._work.is_kept else self._pipeline.near, needed + output * is_beside
+        )
+
+    def _expert_bytes(self, tokens: int) -> int:
+        """Return the room that the rows of a layer's experts take while they wait."""
+        if not isinstance(self._model, OnRuntime):
+            return 0
+        ops, width = self._model.spec.ops(Mixture).values(), self._model.width
+        floats = max((op.experts_used * (width + op.expert_width) for op in ops), default=0)
+        return tokens * floats * BF16.block_bytes
+
+    # Choose.
+
+    def check_size(self, choices: Choices, limit: int, size_of: Callable[[Changes], int]) -> None:
+        Candidates(self._source, choices).check_reachable(limit, size_of)
+
+    def choose(self, choices: Choices, limit: int, size_of: Callable[[Changes], int]) -> Choices:
+        """Choose types for which `size_of` is within the limit, starting from those for q8_0.
+
+        Only the first call measures. Further sizes take no time.
+        """
+        candidates = Candidates(self._source, choices)
+        groups = tuple(candidates.groups)
+        if groups not in self._losses:
+            self._losses[groups] = self._measure(groups)
+        changes = candidates.best(self._losses[groups], limit, size_of)
+        return Choices(dict(changes), choices.unquantized)
+
+    def _measure(self, groups: Sequence[Group]) -> dict[Group, dict[DType, float]]:
+        names = set(chain(*groups))
+        try:
+            model, windows = self._model, self._texts.calibration
+        except UnsupportedModelError:
+            self._source.notices.tell(
+                f"the {self._options.engine} engine cannot run this model, so its types were "
+                "chosen by the weights' errors, and not by their effect on the output"
+            )
+            with threadpool_limits(1, "blas"):
+                trials = Trials(self._source, groups, self._pipeline, Algebra())
+                trials.add(self._known_inputs(names))
+            return trials.losses(None, names.difference(self._importance or ()))
+        with model.working():
+            sensitivities = measure_sensitivities(model, windows, groups, self._work)
+            trials = Trials(self._source, groups, self._pipeline, model.algebra)
+            if self._importance is None:
+                self._try_types(trials, windows, groups)
+                idle = (group for group in groups if set(group).isdisjoint(self._stage_of))
+                names = set(chain(*idle))
+            trials.add(self._known_inputs(names))
+        return trials.losses(sensitivities)
+
+    def _try_types(self, trials: Trials, windows: Windows, groups: Sequence[Group]) -> None:
+        model, work, names = self._model, self._work, set(chain(*groups))
+        finished, under_way = (f"{word}-{digest_of(groups)}" for word in ("errors", "trying types"))
+        if saved := list(work.load(finished)):
+            trials.errors[...] = saved[0]
+            return
+        stride = max(1, sum(map(len, windows)) // _TRIAL_TOKENS)
+        stream = model.embed(model.quick_tensors, windows[::stride])
+        state: list[Array] = [stream.rows, trials.errors]
+        count = model.layers + 1
+        latest = count * model.can_resume(stream)
+        for stage in work.stages(under_way, count, state, self._pipeline, latest=latest):
+            wanted = [name for name in model.matrices[stage] if name in names]
+            for turn in collect(model, stage, stream, wanted, work.folder, SAMPLE_EXPERTS):
+                trials.add(turn)
+        work.save(finished, [trials.errors])
+        work.remove(under_way)
+
+    def _known_inputs(self, names: Collection[str]) -> Iterator[Input]:
+        """Yield what is known of some of each tensor's matrices without running the model."""
+        for name in filter(names.__contains__, self._source.tensors):
+            shape, known = matrix_shape(self._source, name), (self._importance or {}).get(name)
+            count = math.prod(shape[:-2])
+            for matrix in range(0, count, math.ceil(count / SAMPLE_EXPERTS)):
+                row = None if known is None else known.reshape(count, -1)[matrix]
+                if self._importance is None and name == self._model.embedding:
+                    row = np.ones(shape[-1], np.float32)
+                yield Input((name,), matrix, InputStatistics(row))
+
+    # Round.
+
+    @cached_property
+    def _stage_of(self) -> dict[str, int]:
+        return {name: n for n, names in enumerate(self._model.matrices) for name in names}
+
+    def _owners(self, changes: Changes) -> dict[str, str]:
+        """Return the tensor whose blocks each one gets. Tied ones take those of the last to run."""
+        tensors, embedding = self._source.tensors, self._model.embedding
+        wanted = _to_blocks(changes)
+        running = [name for name in (embedding, *self._stage_of) if name in wanted]
+        last = {(tensors[name], wanted[name]): name for name in running}
+        origins = {name: (tensors[name], choice) for name, choice in wanted.items()}
+        return {name: last[origin] for name, origin in origins.items() if origin in last}
+
+    def _wanted(self, files: Sequence[Changes]) -> Wanted:
+        wanted: Wanted = defaultdict(list)
+        for changes in files:
+            for name in dict.fromkeys(self._owners(changes).values()):
+                wanted[name] += [changes[name]] * (changes[name] not in wanted[name])
+        return wanted
+
+    def _file_name(self, name: str, choice: Choice) -> str:
+        """A tensor's own name may not suit a file."""
+        return f"{digest_of([name])[:16]}.{choice.dtype}"
+
+    def _plain(self, name: str, choice: Choice) -> Tensor:
+        return quantize(self._source.tensors[name], choice.dtype, transpose=choice.transpose)
+
+    def _missing(self, wanted: Wanted) -> dict[tuple[str, Choice], Tensor]:
+        pairs = ((name, choice) for name, choices in wanted.items() for choice in choices)
+        return {p: self._plain(*p) for p in pairs if not self._work.has(self._file_name(*p))}
+
+    def round(self, files: Sequence[Changes]) -> None:
+        """In one pass, make the blocks that any of the files needs and the work folder lacks."""
+        if self._importance is not None:
+            return
+        self.check(files)
+        model, work, notices = self._model, self._work, self._source.notices
+        wanted = self._wanted(files)
+        missing, scarcity = self._missing(wanted), Scarcity(model)
+        for saved in work.load("scarcity"):
+            scarcity.methods[...] = saved
+        stages: dict[int, Wanted] = defaultdict(lambda: defaultdict(list))
+        for name, choice in missing:
+            stages[self._stage_of.get(name, -1)][name].append(choice)
+        with model.working():
+            _ = self._expected
+            if table := stages.pop(-1, None):  # an embedding that is only looked up
+                self._round_stage(table, iter([list(self._known_inputs(table))]))
+            if stages:
+                stream = model.embed(model.quick_tensors, self._texts.calibration)
+                count, latest = max(stages) + 1, min(stages) * model.can_resume(stream)
+                state = [stream.rows]
+                for stage in work.stages(_ROUNDING, count, state, self._pipeline, latest=latest):
+                    turns = collect(model, stage, stream, stages[stage], work.folder)
+                    self._round_stage(stages[stage], turns, scarcity)
+        work.remove(_ROUNDING)
+        tokens = counted(sum(map(len, self._texts.calibration)), "token")
+        origins: dict[object, str] = {SELF: "that the model wrote", BUILTIN: "of the built-in text"}
+        notices.tell(f"calibrated on {tokens} {origins.get(self._text_name, 'of the text')}")
+        if kept := sum(map(len, wanted.values())) - len(missing):
+            notices.tell(f"took {counted(kept, 'rounded tensor')} from the work folder")
+        notices.tell(*scarcity.notices())
+
+    def _round_stage(
+        self, wanted: Wanted, turns: Iterator[list[Input]], scarcity: Scarcity | None = None
+    ) -> None:
+        work = self._work
+        with ExitStack() as stack:
+            files = {
+                (name, choice.dtype.name): stack.enter_context(
+                    work.writing(self._file_name(name, choice))
+                )
+                for name, choices in wanted.items()
+                for choice in choices
+            }
+            for turn in turns:
+                round_turn(self._model, turn, wanted, files, work.folder)
+                if scarcity:
+                    scarcity.count(turn)
+            if scarcity:
+                work.save("scarcity", [scarcity.methods])
+
+    def rounded(self, changes: Changes, notices: Notices) -> dict[str, Tensor]:
+        """Return a file's tensors that are rounded better than plainly. Tied ones stay tied."""
+        if self._importance is not None:
+            return self._by_importance(_to_blocks(changes), self._importance, notices)
+        return {
+            name: self._work.tensor(
+                self._file_name(owner, changes[name]), self._plain(owner, changes[name])
+            )
+            for name, owner in self._owners(changes).items()
+        }
+
+    def _by_importance(
+        self, wanted: Changes, importance: dict[str, Array], notices: Notices
+    ) -> dict[str, Tensor]:
+        """These are rounded as they are written, since their statistics take no room."""
+        tensors = self._source.tensors
+        rounded = {
+            (tensors[name], choice): quantize_by_importance(
+                tensors[name], choice.dtype, importance[name], transpose=choice.transpose
+            )
+            for name, choice in wanted.items()
+            if name in importance
+        }
+        covered = {tensor for tensor, _ in rounded}
+        if others := [name for name in wanted if tensors[name] not in covered]:
+            notices.tell(
+                f"the importance matrix has no entry for {some_tensors(others)}: rounded plainly"
+            )
+        if unseen := sum(int(np.sum(~importance[n].any(-1))) for n in wanted if n in importance):
+            notices.tell(
+                f"the importance matrix saw no tokens for {unseen:,} of the experts' matrices: "
+                "rounded plainly"
+            )
+        origins = {name: (tensors[name], choice) for name, choice in wanted.items()}
+        return {name: rounded[origin] for name, origin in origins.items() if origin in rounded}
+
+    # Assess.
 
     @cached_property
     def _expected(self) -> Floats:
         """The original's output for the held-out text. It is quick, and meets any bad weight."""
-        return self._model.run(self._source.tensors, self._texts.held_out, "checking")
-
-    def _matrix_shapes(self) -> dict[str, tuple[int, ...]]:
-        changes = self._choices.changes
-        return {
-            name: swap_last_two(t.shape) if name in changes and changes[name].transpose else t.shape
-            for name, t in self._source.tensors.items()
-            if len(t.shape) >= 2
-        }
-
-    def fit(self, limit: int, size_of: Callable[[Changes], int]) -> Choices:
-        """Choose types for which `size_of` is within the limit, starting from those for q8_0."""
-        try:
-            model = self._model
-        except UnsupportedModelError:
-            model = None
-            self._source.notices.tell(
-                "the runtime cannot run this model, so its types were chosen by the weights' "
-                "errors, and not by their effect on the output"
-            )
-        names = [model.embedding, *chain(*model.matrices)] if model else self._source.tensors
-        menus = Candidates(self._source, self._choices, names, self._pipeline)
-        menus.check_reachable(limit, size_of)
-        with threadpool_limits(1, "blas"):
-            measured = None
-            if model:
-                windows, groups = self._texts.calibration, list(menus.options)
-                measured = measure_sensitivities(model, windows, groups, menus.free)
-            for guides in self._guides(menus.free, "trying types"):
-                menus.estimate(guides, measured)
-        return Choices(dict(menus.best(limit, size_of)), self._choices.unquantized)
-
-    def round(self, changes: Changes) -> dict[str, Tensor]:
-        """Return the tensors that can be rounded better than plainly. Tied ones stay tied."""
-        wanted, tensors = _to_blocks(changes), self._source.tensors
-        if self._importance is None:
-            with threadpool_limits(1, "blas"):
-                rounded = self._round_by_text(wanted)
-        else:
-            rounded = self._round_by_importance(wanted, self._importance)
-        by_origin = {(tensors[name], wanted[name]): new for name, new in rounded.items()}
-        origins = {name: (tensors[name], choice) for name, choice in wanted.items()}
-        return {name: by_origin[origin] for name, origin in origins.items() if origin in by_origin}
+        if not (saved := list(self._work.load("expected"))):
+            saved = [self._model.run(self._source.tensors, self._texts.held_out, "checking")]
+            self._work.save("expected", saved)
+        return saved[0]
 
     def assess(self, converted: Source) -> Closeness | None:
-        """Compare the result with the original on the text that was held out."""
+        """Compare a file's tensors with the original on the text that was held out."""
         if self._importance is not None:
             return None
         model = self._model
-        found = model.run(converted.tensors, self._texts.held_out, "comparing")
-        original, ours = (model.network(model.load(s.tensors)) for s in (self._source, converted))
-        return closeness(original, self._expected, [(ours, found)])[0]
-
-    def _guides(self, wanted: Changes, title: str) -> Iterator[Statistics]:
-        if self._importance is None:
-            return observe(self._model, self._texts.calibration, wanted, title)
-        shapes, known = self._matrix_shapes(), self._importance
-        guides = {name: [InputStatistics()] * math.prod(shapes[name][:-2]) for name in wanted}
-        for name in wanted.keys() & known:
-            guides[name] = [
-                InputStatistics(row) for row in known[name].reshape(-1, shapes[name][-1])
-            ]
-        return iter([guides])
-
-    def _round_by_text(self, wanted: Changes) -> dict[str, Tensor]:
-        source, pipeline = self._source, self._pipeline
-        rounded: dict[str, Tensor] = {}
-        self._check_space(wanted)
-        _ = self._expected
-        folder, unsure = pipeline.scratch_folder(), Fallbacks(self._model)
-        for stage, guides in enumerate(self._guides(wanted, "calibrating")):
-            rounded |= round_tensors(source, wanted, guides, folder / str(stage), pipeline)
-            unsure.count(guides)
-        tokens = counted(sum(map(len, self._texts.calibration)), "token")
-        origin = "of the text" if self._from_file else "that the model wrote"
-        source.notices.tell(f"calibrated on {tokens} {origin}", *unsure.notices())
-        return rounded
-
-    def _round_by_importance(
-        self, wanted: Changes, importance: Mapping[str, Array]
-    ) -> dict[str, Tensor]:
-        tensors = self._source.tensors
-        rounded = {
-            name: quantize_by_importance(tensors[name], dtype, importance[name], transpose=flip)
-            for name, (dtype, flip) in wanted.items()
-            if name in importance
-        }
-        covered = {tensors[name] for name in rounded}
-        if others := [name for name in wanted if tensors[name] not in covered]:
-            self._source.notices.tell(
-                f"the importance matrix has no entry for {some_tensors(others)}: rounded plainly"
-            )
-        if unseen := sum(int(np.sum(~importance[name].any(-1))) for name in rounded):
-            self._source.notices.tell(
-                f"the importance matrix saw no tokens for {unseen:,} of the experts' matrices: "
-                "rounded plainly"
-            )
-        return rounded
+        with model.working():
+            found = model.run(converted.tensors, self._texts.held_out, "comparing")
+            original, ours = model.head(self._source.tensors), model.head(converted.tensors)
+            return closeness(original, self._expected, [(ours, found)])[0]
 
 
 def _to_blocks(changes: Changes) -> dict[str, Choice]:

@@ -1,8 +1,9 @@
-"""Rounding matrices so that their products change least: GPTQ, or less with fewer tokens."""
+"""Rounding matrices to the blocks whose products change least: GPTQ, given a Hessian."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -10,25 +11,23 @@ import numpy as np
 
 from ...format.atomic import scratch_folder
 from ...format.dtypes import Array, DType
-from ...format.inputs import InputFile
-from ...format.parallel import JOB_BYTES
+from ...format.parallel import JOB_BYTES, run_jobs
 from ...format.pieces import Sink
-from ...loader.packed import Floats
 from ...native.rounding import group_size, round_with_feedback
 from ..arrays.reader import Reader
-from ..arrays.strided import strided
 from ..quantizing.policy import Choice
-from ..running.pipeline import Pipeline
 from ..running.tasks import Task
-from ..source import Source
-from ..tensors import Tensor, check_rounding, for_kernels, quantize, round_to_nearest
-from .hessians import Hessian, damping, for_strips, importance_of
+from ..tensors import check_rounding, for_kernels, round_to_nearest
+from .collection import Input
+from .hessians import PANEL, Algebra, InputStatistics, for_strips, invert_triangles, spans_of
+from .layerwise import Layerwise
 
-_PANEL = 256  # columns factored at a time
 _PADDING = 16  # floats after each row; rows that are a power of two apart evict each other
 _SINK_DAMPING = 1e-3  # of their own diagonal, which keeps the sum positive definite in f32
-
 _STEP_ROWS = 512  # fixed, so that the bytes don't depend on the number of workers
+
+# The lengths of the runs of columns that stay together, each within the one before.
+Nesting = tuple[int, ...]
 
 
 class Factor(NamedTuple):
@@ -36,75 +35,76 @@ class Factor(NamedTuple):
 
     order: Array  # (inputs,)
     costs: Array  # (inputs,): of the error that is left in a column after feedback
-    # L, f32 (inputs, inputs), with each block on its diagonal inverted. The rest means nothing.
-    lower: Array
+    lower: Array  # L, f32 (inputs, inputs). What lies above its diagonal means nothing
+    # (blocks, n, n): the inverses along L's diagonal, for the largest blocks that it can round.
+    # Those for smaller blocks lie along their diagonals in turn.
+    inverses: Array
 
 
-def rounding_order(diagonal: Array, dtype: DType) -> Array:
-    """Put costly columns first, where many others can make up for them, keeping blocks whole."""
-    group = group_size(dtype.name)
-    shape = (-1, dtype.block_elements // group, group)
-    columns = np.arange(diagonal.size).reshape(shape)
-    for axis, within in ((2, ()), (1, (2,)), (0, (1, 2))):
-        totals = diagonal[columns].sum(within, keepdims=True)
-        columns = np.take_along_axis(columns, np.argsort(-totals, axis, kind="stable"), axis)
-    return columns.ravel()
+# How to round rows: with error feedback in each section, by each column's importance, or plainly.
+Method = list[Factor] | Array | None
 
 
-def factorize(moments: Array, dtype: DType, threads: int, sinks: Array) -> Factor:
+def nesting_of(dtypes: Iterable[DType]) -> Nesting:
+    """Return what keeps the blocks and the groups of all these types whole."""
+    sizes = {size for t in dtypes for size in (t.block_elements, group_size(t.name))}
+    return (*sorted(sizes, reverse=True), 1)
+
+
+def rounding_order(diagonal: Array, nesting: Nesting) -> Array:
+    """Put costly columns first, where many others can make up for them.
+
+    The shortest runs keep their own order.
+    """
+    columns = np.arange(diagonal.size)
+    for length, outer in reversed(list(zip(nesting, (diagonal.size, *nesting), strict=False))):
+        runs = columns.reshape(-1, outer // length, length)
+        ranks = np.argsort(-diagonal[runs].sum(2, keepdims=True), 1, kind="stable")
+        columns = np.take_along_axis(runs, ranks, 1).ravel()
+    return columns
+
+
+def factorize(
+    moments: Array, sinks: Array, nesting: Nesting, algebra: Algebra, threads: int
+) -> Factor:
     """Factor the sum of `moments` and the moments of the rows `sinks`."""
     added = np.square(sinks).sum(0)
-    order = rounding_order(moments.diagonal() + added, dtype)
-    sinks, width = sinks[:, order], len(order)
+    order = rounding_order(moments.diagonal() + added, nesting)
+    sinks, width, block = sinks[:, order], len(order), nesting[0]
     lower = np.zeros((width, width + _PADDING), np.float32)[:, :width]
 
     def gather(rows: slice) -> None:
-        stop = rows.stop + _PANEL
+        stop = rows.stop + PANEL
         lower[rows, :stop] = sinks[:, rows].T @ sinks[:, :stop]
         for row, source in zip(lower[rows, :stop], order[rows], strict=True):
             row += moments[source].take(order[:stop])
 
     for_strips(gather, width, threads)
     lower[np.diag_indices(width)] += _SINK_DAMPING * added[order]
-    _take_root(lower, threads)
-    roots = lower.diagonal().copy()
+    algebra.take_root(lower, threads)
+    roots, inverses = lower.diagonal().copy(), np.empty((width // block, block, block), np.float32)
 
     def finish(rows: slice) -> None:
         lower[rows, : rows.stop] /= roots[rows, None]
-        for start in range(rows.start, rows.stop, dtype.block_elements):
-            block = slice(start, start + dtype.block_elements)
-            lower[block, block] = np.linalg.inv(np.tril(lower[block, block]))
+        corners = [lower[at : at + block, at : at + block] for at in range(width)[rows][::block]]
+        inverses[rows.start // block : rows.stop // block] = invert_triangles(np.stack(corners))
 
     for_strips(finish, width, threads)
-    return Factor(order, roots**2 / np.mean(roots**2), lower)
+    return Factor(order, roots**2 / np.mean(roots**2), lower, inverses)
 
 
-def _take_root(matrix: Array, threads: int) -> None:
-    """Replace the lower triangle of H by that of R, where H = Rᵀ·R.
-
-    Above the diagonal, only _PANEL columns are read. numpy's Cholesky would make several copies in
-    f64, which for a wide layer take gigabytes.
-    """
-
-    def remainder(panel: slice, columns: slice) -> Array:
-        done = matrix[panel.stop :]
-        return np.asarray(matrix[panel, columns] - done[:, panel].T @ done[:, columns])
-
-    def solve(panel: slice, inverse: Array, columns: slice) -> None:
-        matrix[panel, columns] = inverse @ remainder(panel, columns)
-
-    for stop in range(len(matrix), 0, -_PANEL):
-        panel = slice(max(stop - _PANEL, 0), stop)
-        backwards = remainder(panel, panel)[::-1, ::-1].astype(np.float64)
-        corner = np.linalg.cholesky(backwards)[::-1, ::-1]
-        inverse = np.linalg.inv(corner).astype(np.float32)
-        for_strips(partial(solve, panel, inverse), panel.start, threads)
-        matrix[panel, panel] = corner.T
+def method_for(found: InputStatistics, nesting: Nesting, algebra: Algebra, threads: int) -> Method:
+    if found.moments is None:
+        return found.importance
+    return [
+        factorize(moments, found.sinks[:, columns], nesting, algebra, threads)
+        for moments, columns in zip(found.moments, spans_of(found.moments), strict=True)
+    ]
 
 
 def round_with_factor(weights: Array, factor: Factor, dtype: DType) -> Array:
     """Return GGUF's blocks for rows of floats, as uint8 (rows, bytes)."""
-    order, costs, lower = factor
+    order, costs, lower, inverses = factor
     width = dtype.block_elements
     errors = np.ascontiguousarray(weights.T[order], np.float32)  # the weights, until rounded
     carried = np.zeros_like(errors)  # L times the errors so far
@@ -113,7 +113,8 @@ def round_with_factor(weights: Array, factor: Factor, dtype: DType) -> Array:
     for done in range(1, len(blocks) + 1):
         stop = done * width
         span = slice(stop - width, stop)
-        feedback = lower[span, span]
+        number, first = divmod(span.start, inverses.shape[-1])
+        feedback = inverses[number, first : first + width, first : first + width]
         targets = errors[span] + feedback @ carried[span]
         block, places = order[span.start] // width, order[span] % width
         status = round_with_feedback(
@@ -127,69 +128,6 @@ def round_with_factor(weights: Array, factor: Factor, dtype: DType) -> Array:
         earlier, later = slice(stop - reach, stop), slice(stop, stop + reach)
         carried[later] += lower[later, earlier] @ errors[earlier]
     return blocks.swapaxes(0, 1).reshape(len(weights), -1)
-
-
-# With fewer tokens than these, the statistics are more noise than help.
-_INPUTS_PER_TOKEN = 8  # for error feedback
-_LEAST_FOR_FEEDBACK, _LEAST_FOR_DIAGONAL = 64, 8
-
-# How to round rows: with error feedback in each section, by each column's importance, or plainly.
-Method = list[Factor] | Array | None
-
-
-@dataclass(eq=False)
-class InputStatistics:
-    """The damped second moments of one input: all of them, their diagonal, or none."""
-
-    importance: Array | None = None
-    moments: list[Array] | None = None  # of consecutive sections of the input
-    # Rows whose own moments feedback adds, undamped.
-    sinks: Array = field(default_factory=lambda: np.empty((0, 0), np.float32))
-    _factors: dict[tuple[int, int], list[Factor]] = field(default_factory=dict)
-
-    def method(self, dtype: DType, threads: int) -> Method:
-        if self.moments is None:
-            return self.importance
-        geometry = dtype.block_elements, group_size(dtype.name)
-        if geometry not in self._factors:
-            self._factors[geometry] = [
-                factorize(moments, dtype, threads, self.sinks[:, columns])
-                for moments, columns in zip(self.moments, spans_of(self.moments), strict=True)
-            ]
-        return self._factors[geometry]
-
-    def loss(self, errors: Floats) -> float:
-        """Return the squared error that these errors in rows of weights cause in the products."""
-        if self.moments is not None:
-            parts = (errors[:, columns] for columns in spans_of(self.moments))
-            return sum(float(np.vdot(e @ h, e)) for e, h in zip(parts, self.moments, strict=True))
-        costs = 1 if self.importance is None else self.importance
-        return float(np.vdot(errors * costs, errors))
-
-
-Statistics = dict[str, list[InputStatistics]]  # by tensor: one, or one for each expert of a stack
-
-
-def spans_of(sections: Iterable[Sized]) -> Iterator[slice]:
-    """Return the columns that each of the consecutive sections covers."""
-    start = 0
-    for section in sections:
-        yield slice(start, start := start + len(section))
-
-
-def statistics_from(moments: Hessian) -> InputStatistics:
-    if moments.tokens < _LEAST_FOR_DIAGONAL or not moments.diagonal.any():
-        return InputStatistics()
-    guide = InputStatistics(importance_of(moments.diagonal))
-    if moments.tokens >= max(_LEAST_FOR_FEEDBACK, moments.width // _INPUTS_PER_TOKEN):
-        added = damping(moments.diagonal, moments.tokens, is_cut=moments.is_cut)
-        mean = np.float32(np.mean(moments.diagonal + added))
-        guide.moments = moments.take_matrices()
-        for matrix, columns in zip(guide.moments, spans_of(guide.moments), strict=True):
-            matrix[np.diag_indices_from(matrix)] += added[columns]
-            matrix /= mean
-        guide.sinks = moments.weighted_sinks() / np.sqrt(mean)
-    return guide
 
 
 def round_rows(weights: Array, method: Method, dtype: DType) -> Array:
@@ -208,26 +146,31 @@ class _StoredFactors:
 
     def __init__(self, factors: list[Factor], file: BinaryIO) -> None:
         self._path = file.name
-        self._sections: list[tuple[Array, Array, int]] = []
-        for order, costs, lower in factors:
-            self._sections.append((order, costs, file.tell()))
-            file.writelines(row.data for row in lower)
+        self._sections: list[tuple[Array, Array, int, tuple[int, ...]]] = []
+        for order, costs, lower, inverses in factors:
+            self._sections.append((order, costs, file.tell(), inverses.shape))
+            file.writelines(row.data for row in (*lower, inverses))
+        file.flush()
 
     def mapped(self) -> list[Factor]:
-        return [
-            Factor(order, costs, np.memmap(self._path, np.float32, "r", at, (len(order),) * 2))
-            for order, costs, at in self._sections
-        ]
+        factors = []
+        for order, costs, offset, shape in self._sections:
+            lower = np.memmap(self._path, np.float32, "r", offset, (len(order),) * 2)
+            inverses = np.memmap(self._path, np.float32, "r", offset + lower.nbytes, shape)
+            factors.append(Factor(order, costs, lower, inverses))
+        return factors
 
 
 @dataclass(frozen=True)
 class _Round(Task):
-    """A step is some rows of one matrix of `array`. Each is a job, as it takes long enough."""
+    """A step is some rows of one matrix of `array`. Each is a job, as it takes long enough.
 
-    matrix: tuple[int, ...]  # its place in a stack
+    It returns the type's name, the blocks' offset in the tensor, and the blocks.
+    """
+
+    matrix: int  # its place in a stack
     dtype: DType
     method: Method | _StoredFactors
-    offset: int  # of its blocks
 
     @property
     def nbytes(self) -> int:
@@ -237,53 +180,68 @@ class _Round(Task):
         return JOB_BYTES
 
     def steps(self) -> Iterator[range]:
-        rows = range(self.array.shape[-2])
-        return (rows[start : start + _STEP_ROWS] for start in rows[::_STEP_ROWS])
+        height = self.array.shape[-2]
+        rows = range(self.matrix * height, (self.matrix + 1) * height)
+        return (rows[start : start + _STEP_ROWS] for start in range(0, height, _STEP_ROWS))
 
-    def run(self, step: range, reader: Reader, sink: Sink) -> None:
-        place = [slice(index, index + 1) for index in self.matrix]
-        box = (*place, slice(step.start, step.stop), slice(0, self.array.shape[-1]))
-        weights = self.array.read(box, reader).reshape(len(step), -1)
+    def run(self, step: range, reader: Reader, sink: Sink) -> tuple[str, int, Array]:
+        width = self.array.shape[-1]
+        weights = self.array.read_flat(step.start * width, step.stop * width, reader)
         method = self.method.mapped() if isinstance(self.method, _StoredFactors) else self.method
-        blocks = round_rows(weights, method, self.dtype)
-        sink.write(self.offset + step.start * blocks.shape[1], blocks.ravel())
+        blocks = round_rows(weights.reshape(-1, width), method, self.dtype)
+        return self.dtype.name, step.start * blocks.shape[1], blocks
 
 
-def round_tensors(
-    source: Source,
-    changes: Mapping[str, Choice],
-    guides: Statistics,
-    path: Path,
-    pipeline: Pipeline,
-) -> dict[str, Tensor]:
-    """Round the tensors that have guides into `path`, and give them as they lie there."""
-    if not guides:
-        return {}
-    stored: dict[int, _StoredFactors] = {}
+def round_turn(
+    model: Layerwise,
+    turn: list[Input],
+    wanted: Mapping[str, Collection[Choice]],
+    files: Mapping[tuple[str, str], Path],
+    folder: Path,
+) -> None:
+    """Round the turn's matrices to each wanted type, into the file for that tensor and type.
 
-    def sendable(method: Method, file: BinaryIO) -> Method | _StoredFactors:
-        if pipeline.is_local or not isinstance(method, list):
-            return method
-        if id(method) not in stored:
-            stored[id(method)] = _StoredFactors(method, file)
-        return stored[id(method)]
+    Types that order their columns alike share a factor, and each factor goes before the next.
+    """
+    asked: dict[Nesting, list[tuple[int, str, Choice]]] = defaultdict(list)
+    for number, (names, _, _) in enumerate(turn):
+        for name in names:
+            for choice in wanted[name]:
+                asked[nesting_of([choice.dtype])].append((number, name, choice))
 
-    tasks, planned, size = [], [], 0
-    with scratch_folder(path) as folder:
-        with (folder / "factors").open("wb") as factors:
-            for name, slabs in guides.items():
-                tensor, (dtype, transpose) = source.tensors[name], changes[name]
-                floats = for_kernels(tensor, transpose=transpose).array
-                blocks = quantize(tensor, dtype, transpose=transpose)
-                planned.append((name, blocks, size))
-                for matrix, guide in zip(np.ndindex(floats.shape[:-2]), slabs, strict=True):
-                    method = sendable(guide.method(dtype, pipeline.local_threads), factors)
-                    tasks.append(_Round(name, floats, matrix, dtype, method, size))
-                    size += blocks.nbytes // len(slabs)
-        path.touch()
-        pipeline.run("", tasks, output=path)
-    region = InputFile.at(path).region(0, size)
-    return {
-        name: replace(t, array=strided(name, region, t.array.dtype, t.array.shape, offset=offset))
-        for name, t, offset in planned
-    }
+    def write(name: str, result: tuple[str, int, Array]) -> None:
+        dtype, offset, blocks = result
+        with files[name, dtype].open("r+b") as file:
+            file.seek(offset)
+            file.write(blocks.data)
+
+    for nesting, jobs in asked.items():
+        with ExitStack() as stack:
+            methods = _methods(model, {n: turn[n] for n, _, _ in jobs}, nesting, folder, stack)
+            tasks = []
+            for number, name, (dtype, transpose) in jobs:
+                floats = for_kernels(model.source.tensors[name], transpose=transpose).array
+                matrix = (turn[number].expert or 0) if floats.shape[2:] else 0
+                tasks.append(_Round(name, floats, matrix, dtype, methods[number]))
+            model.pipeline.run("", tasks, write)
+            del methods, tasks
+
+
+def _methods(
+    model: Layerwise, inputs: dict[int, Input], nesting: Nesting, folder: Path, stack: ExitStack
+) -> dict[int, Method | _StoredFactors]:
+    pipeline, threads = model.pipeline, model.pipeline.local_threads
+    methods: dict[int, Method | _StoredFactors] = {}
+
+    def work(number: int) -> None:
+        found = inputs[number].statistics
+        methods[number] = method_for(found, nesting, model.algebra, threads // len(inputs))
+
+    run_jobs(work, inputs, workers=min(threads, len(inputs)))
+    if not pipeline.is_local:
+        shared = stack.enter_context(scratch_folder(folder / "factors"))
+        with (shared / "factors").open("wb") as file:
+            for number, method in methods.items():
+                if isinstance(method, list):
+                    methods[number] = _StoredFactors(method, file)
+    return methods

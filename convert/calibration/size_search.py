@@ -1,104 +1,35 @@
-"""`--size`: choosing the types that bring the output closest to the original in so many bytes."""
+"""Choosing: the types that bring the output closest to the original in so many bytes."""
 
 import heapq
-import itertools
 import math
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...format.dtypes import DTYPES, Q4_0, Q8_0, DType
+from ...format.dtypes import DTYPES, Q8_0, Array, DType
 from ...format.errors import FormatError
-from ...loader.packed import Floats, dequantize_blocks
-from ..arrays.lazy import LazyArray
+from ...format.experts import role_name
+from ...format.parallel import run_jobs
+from ...loader.packed import dequantize_blocks
 from ..quantizing.policy import Choice, Choices
 from ..running.pipeline import Pipeline, naming_tensor
 from ..source import Source
-from ..tensors import KERNEL_FLOATS, Tensor, as_floats, for_kernels, quantize
-from .gptq import InputStatistics, Statistics, round_rows
-from .layerwise import Layerwise, Windows, closeness
-
-Group = tuple[str, ...]  # tensors that get one type: tied names, or a layer's experts in one role
-
-PROBE = Q4_0  # rounded plainly: it is quick, and its errors are of the size that matters
-# The time goes with these, and with the square of the depth. A bit divides a loss by four, so an
-# estimate that is off by a quarter seldom changes a choice.
-_WINDOWS, _WINDOW_TOKENS = 4, 96
-PROBE_TOKENS = 1024  # of calibration text that is enough to take them from
-
-_TRIES = 10  # two or three are usual
+from ..tensors import KERNEL_FLOATS, for_kernels
+from .collection import Input, matrix_shape
+from .gptq import Method, method_for, nesting_of, round_rows
+from .hessians import Algebra, InputStatistics
+from .sensitivity import PROBE, Group, Sensitivity
 
 Changes = Mapping[str, Choice]
 
+SAMPLE_EXPERTS = 4  # of a layer's, whose rows are rounded to every type
+_SAMPLE_ROWS = 64  # of a matrix
 _TYPES = [dtype for dtype in DTYPES.values() if dtype.producible and dtype.has_blocks]
-_SAMPLE_ROWS = 64  # of a matrix, which are rounded to every type
-_SAMPLE_EXPERTS = 4
+_TRIES = 10  # two or three are usual
 # Unmeasured, every matrix of a layer counts alike, and an embedding or head as this many of them.
 _UNMEASURED_TABLE = 30
-
-
-class Sensitivity(NamedTuple):
-    """The KL divergence that PROBE's errors cause. A tied head has both kinds."""
-
-    multiplied: float = 0.0
-    looked_up: float = 0.0
-
-
-def measure_sensitivities(
-    model: Layerwise, windows: Windows, groups: Sequence[Group], choices: Mapping[str, Choice]
-) -> dict[Group, Sensitivity]:
-    """Each group's probe starts a copy of the hidden rows, which then goes through the rest."""
-    # An odd spacing mixes the chats among the model's own text with the other rows.
-    windows = [w[:_WINDOW_TOKENS] for w in windows[:: (len(windows) // _WINDOWS - 1) | 1]][
-        :_WINDOWS
-    ]
-    tensors, layers = model.source.tensors, len(model.spec.layers)
-    stage_of = {name: stage for stage, names in enumerate(model.matrices) for name in names}
-    stages: list[list[Group]] = [[] for _ in model.matrices]
-    for group in groups:
-        for stage in {stage_of[name] for name in group if name in stage_of}:
-            stages[stage].append(group)
-    looked_up = [group for group in groups if model.embedding in group]
-
-    def probed(group: Group) -> dict[str, Tensor]:
-        # As floats, since rounding the activations would add more noise than the probe does.
-        return {
-            name: as_floats(quantize(tensors[name], PROBE, transpose=choices[name].transpose))
-            for name in group
-        }
-
-    exact = {name: as_floats(tensor) for name, tensor in tensors.items()}
-    hidden = model.embed(exact, windows)
-    runs = sum(len(stage) * (layers + 1 - n) for n, stage in enumerate(stages))
-    copies = model.scratch_array((len(groups) + 1, *hidden.shape), np.float32)
-    with model.pipeline.progress("measuring", runs + len(looked_up) * (layers + 1)) as advance:
-        for copy, group in zip(copies, looked_up, strict=False):
-            copy[...] = model.embed(exact | probed(group), windows)
-        count = len(looked_up)
-        for layer in range(layers):
-            loaded = model.load(exact)
-            network = model.network(loaded)
-            for copy in copies[:count]:
-                model.run_layer(network, layer, copy, windows)
-                advance(1)
-            for group in stages[layer]:
-                own = model.load(probed(group))
-                varied = model.network(ChainMap({name: own[name] for name in group}, loaded))
-                copies[count] = hidden
-                model.run_layer(varied, layer, copies[count], windows)
-                count += 1
-                advance(1)
-            model.run_layer(network, layer, hidden, windows)
-
-        network = model.network(model.load(exact))
-        outputs = [(network, copy) for copy in copies[:count]]
-        outputs += [(model.network(model.load(exact | probed(g))), hidden) for g in stages[layers]]
-        found = [result.kl_divergence for result in closeness(network, hidden, outputs, advance)]
-    lookups = dict(zip(looked_up, found, strict=False))
-    products = dict(zip(itertools.chain(*stages), found[len(looked_up) :], strict=True))
-    return {group: Sensitivity(products.get(group, 0), lookups.get(group, 0)) for group in groups}
 
 
 class Option(NamedTuple):
@@ -160,119 +91,144 @@ def fill(
 
 def groups_of(source: Source, names: Iterable[str]) -> list[Group]:
     """GGUF and the expert cache stack a layer's experts, so those need one type, as ties do."""
-    naming = source.naming
     groups: dict[object, list[str]] = defaultdict(list)
     for name in names:
-        slot = naming.locate(name) if naming else None
-        is_expert = slot and slot.expert is not None
-        groups[slot._replace(expert=None) if slot and is_expert else source.tensors[name]] += [name]
+        role = role_name(name)
+        groups[source.tensors[name] if role == name else role].append(name)
     return [tuple(group) for group in groups.values()]
 
 
-class Candidates:
-    """Each group's options. They have their sizes at once, and their losses after `estimate`."""
+def _fitting_types(source: Source, name: str) -> list[DType]:
+    inputs = matrix_shape(source, name)[-1]
+    return [dtype for dtype in _TYPES if inputs % dtype.block_elements == 0]
+
+
+class Trials:
+    """Each type's error in each group, found by rounding a few of its rows to all of them."""
 
     def __init__(
-        self, source: Source, choices: Choices, names: Iterable[str], pipeline: Pipeline
+        self, source: Source, groups: Sequence[Group], pipeline: Pipeline, algebra: Algebra
     ) -> None:
-        """`choices` are those for q8_0. They stand, but for the named matrices and their ties."""
-        self._source, self._choices, self._pipeline = source, choices, pipeline
-        matrices = {source.tensors[name] for name in names if source.tensors[name].shape[1:]}
+        self._source, self._groups = source, groups
+        self._pipeline, self._algebra = pipeline, algebra
+        self._numbers = {name: number for number, group in enumerate(groups) for name in group}
+        # By group: for each type, for the probe, and for weights of zero, the squared errors in
+        # products and in lookups.
+        self.errors = np.zeros((len(groups), len(_TYPES) + 2, 2))
+
+    def add(self, turn: Iterable[Input]) -> None:
+        for names, expert, found in turn:
+            if names:
+                types, threads = (
+                    _fitting_types(self._source, names[0]),
+                    self._pipeline.local_threads,
+                )
+                method = method_for(found, nesting_of(types), self._algebra, threads)
+                for name in names:
+                    self._try_types(name, expert, types, method, found)
+
+    def _try_types(
+        self,
+        name: str,
+        expert: int | None,
+        types: list[DType],
+        method: Method,
+        found: InputStatistics,
+    ) -> None:
+        shape, tensor = matrix_shape(self._source, name), self._source.tensors[name]
+        transpose = not tensor.transposed and self._source.roles.is_transposed(name)
+        picks = np.linspace(0, shape[-2] - 1, min(shape[-2], _SAMPLE_ROWS), dtype=int)
+        picks += (expert or 0) * shape[-2] if shape[2:] else 0
+        floats = for_kernels(tensor, transpose=transpose).array
+        rows = self._pipeline.read_rows(name, floats, picks).astype(np.float32)
+        totals = self.errors[self._numbers[name]]
+
+        def note(place: int, errors: Array) -> None:
+            totals[place] += found.loss(errors), InputStatistics().loss(errors)
+
+        def attempt(trial: tuple[int, DType, Method]) -> None:
+            place, dtype, own = trial
+            note(place, rows - dequantize_blocks(dtype, round_rows(rows, own, dtype)))
+
+        trials = [*((_TYPES.index(dtype), dtype, method) for dtype in types), (-2, PROBE, None)]
+        with naming_tensor(str(self._source.path), self._source.given_name(name)):
+            run_jobs(attempt, trials, workers=self._pipeline.local_threads)
+        note(-1, rows)
+
+    def losses(
+        self, sensitivities: Mapping[Group, Sensitivity] | None, tables: Iterable[str] = ()
+    ) -> dict[Group, dict[DType, float]]:
+        """Scale each type's error by what the probe's error cost.
+
+        Without sensitivities, errors count by their share of the product, and more in `tables`.
+        """
+        found, heavy = {}, set(tables)
+        for group, errors in zip(self._groups, self.errors, strict=True):
+            if sensitivities is not None:
+                worth, baseline = sensitivities[group], errors[-2]
+            else:
+                worth = Sensitivity(_UNMEASURED_TABLE if heavy.intersection(group) else 1)
+                baseline = errors[-1]
+            prices = np.divide(worth, baseline, out=np.zeros(2), where=baseline > 0)
+            found[group] = dict(zip(_TYPES, (errors @ prices).tolist(), strict=False))
+        return found
+
+
+class Candidates:
+    """The types that each group of one file can have, with their sizes."""
+
+    def __init__(self, source: Source, choices: Choices) -> None:
+        """`choices` are those for q8_0. They stand for what is pinned or stays in floats."""
+        self._source, self._choices = source, choices
         fixed = choices.pinned.union(choices.unquantized)
-        self.free = {
+        self._free = {
             name: choices.changes.get(name, Choice(Q8_0))
             for name, tensor in source.tensors.items()
-            if tensor in matrices and name not in fixed
+            if tensor.shape[1:] and name not in fixed
         }
-        self.options = {group: self._sizes(group) for group in groups_of(source, self.free)}
-        self._smallest = self._changes(allocate(list(self.options.values()), 0))
+        self.groups = groups_of(source, self._free)
+        self._sizes = list(map(self._sizes_of, self.groups))
 
     def check_reachable(self, limit: int, size_of: Callable[[Changes], int]) -> None:
-        if (least := size_of(self._smallest)) > limit:
+        if (least := size_of(self._changes(allocate(self._sizes, 0)))) > limit:
             advice = ", or loosen --tensor-type" if self._choices.pinned else ""
             raise FormatError(
                 f"{self._source.path}: the smallest size that it can reach is {least} bytes, which "
                 f"is more than the {limit} asked for; use --size {least} or more{advice}"
             )
 
-    def best(self, limit: int, size_of: Callable[[Changes], int]) -> Changes:
-        chosen = fill(list(self.options.values()), limit, lambda c: size_of(self._changes(c)))
-        return self._smallest if chosen is None else self._changes(chosen)
+    def best(
+        self,
+        losses: Mapping[Group, Mapping[DType, float]],
+        limit: int,
+        size_of: Callable[[Changes], int],
+    ) -> Changes:
+        menus = []
+        for group, options in zip(self.groups, self._sizes, strict=True):
+            own = {self._source.tensors[name].dtype for name in group}
+            menus.append(
+                [
+                    o if {o.dtype} == own else o._replace(loss=losses[group][o.dtype])
+                    for o in options
+                ]
+            )
+        chosen = fill(menus, limit, lambda options: size_of(self._changes(options)))
+        return self._changes(chosen or allocate(self._sizes, 0))
 
     def _changes(self, chosen: list[Option]) -> Changes:
-        changes = {name: c for name, c in self._choices.changes.items() if name not in self.free}
-        for group, (_, _, dtype) in zip(self.options, chosen, strict=True):
+        changes = {name: c for name, c in self._choices.changes.items() if name not in self._free}
+        for group, (_, _, dtype) in zip(self.groups, chosen, strict=True):
             retyped = (name for name in group if self._source.tensors[name].dtype is not dtype)
-            changes |= {name: self.free[name]._replace(dtype=dtype) for name in retyped}
+            changes |= {name: self._free[name]._replace(dtype=dtype) for name in retyped}
         return changes
 
-    def estimate(
-        self, guides: Statistics, sensitivities: Mapping[Group, Sensitivity] | None
-    ) -> None:
-        """Round a few rows to each type, and scale their error by what the probe's error cost."""
-        for group, options in self.options.items():
-            if any(name in guides for name in group):
-                sensitivity = None if sensitivities is None else sensitivities[group]
-                self.options[group] = self._with_losses(group, options, guides, sensitivity)
-
-    def _floats(self, name: str) -> LazyArray:
-        return for_kernels(self._source.tensors[name], transpose=self.free[name].transpose).array
-
-    def _sizes(self, group: Group) -> list[Option]:
+    def _sizes_of(self, group: Group) -> list[Option]:
         tensors = {self._source.tensors[name] for name in group}
         weights = sum(math.prod(tensor.shape) for tensor in tensors)
         own = {tensor.dtype for tensor in tensors}
-        fitting = [t for t in _TYPES if self._floats(group[0]).shape[-1] % t.block_elements == 0]
         kept = [t for t in own if len(own) == 1 and (t in KERNEL_FLOATS or t.multipliable)]
+        types = _fitting_types(self._source, group[0]) + [t for t in kept if not t.has_multiplier]
         return [
             Option(weights // dtype.block_elements * dtype.block_bytes, 0.0, dtype)
-            for dtype in dict.fromkeys(fitting + [t for t in kept if not t.has_multiplier])
-        ]
-
-    def _samples(self, group: Group, guides: Statistics) -> list[tuple[Floats, InputStatistics]]:
-        matrices = [(name, n, g) for name in group for n, g in enumerate(guides.get(name, ()))]
-        samples = []
-        for name, index, guide in matrices[:: -(-len(matrices) // _SAMPLE_EXPERTS)]:
-            floats = self._floats(name)
-            rows = floats.shape[-2]
-            picked = index * rows + np.linspace(0, rows - 1, min(rows, _SAMPLE_ROWS), dtype=int)
-            samples.append(
-                (self._pipeline.read_rows(name, floats, picked).astype(np.float32), guide)
-            )
-        return samples
-
-    def _with_losses(
-        self,
-        group: Group,
-        options: list[Option],
-        guides: Statistics,
-        sensitivity: Sensitivity | None,
-    ) -> list[Option]:
-        samples, threads = self._samples(group, guides), self._pipeline.local_threads
-        own = {self._source.tensors[name].dtype for name in group}
-
-        def costs(errors: Iterable[Floats]) -> Floats:
-            """Return the squared errors in products and in lookups."""
-            pairs = zip(errors, samples, strict=True)
-            losses = [(guide.loss(e), InputStatistics().loss(e)) for e, (_, guide) in pairs]
-            return np.asarray(np.sum(losses, axis=0))
-
-        def trial(dtype: DType, *, plain: bool = False) -> Floats:
-            methods = [None if plain else guide.method(dtype, threads) for _, guide in samples]
-            with naming_tensor(str(self._source.path), group[0]):
-                return costs(
-                    rows - dequantize_blocks(dtype, round_rows(rows, method, dtype))
-                    for (rows, _), method in zip(samples, methods, strict=True)
-                )
-
-        if sensitivity is not None:
-            worth, baseline = sensitivity, trial(PROBE, plain=True)
-        else:  # errors relative to the whole product
-            is_table = samples[0][1].importance is None
-            worth = Sensitivity(_UNMEASURED_TABLE if is_table else 1)
-            baseline = costs(rows for rows, _ in samples)
-        prices = np.divide(worth, baseline, out=np.zeros(2), where=baseline > 0)
-        return [
-            option if {option.dtype} == own else option._replace(loss=prices @ trial(option.dtype))
-            for option in options
+            for dtype in dict.fromkeys(types)
         ]

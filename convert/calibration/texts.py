@@ -1,32 +1,44 @@
-"""The tokens to calibrate on: from the user's file, or written by the model itself."""
+"""The tokens to calibrate on: the built-in text, the user's file, or the model's own."""
 
+import json
 import math
+import os
+import tempfile
+import tomllib
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib import resources
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import native
-from ...format.atomic import scratch_folder
+from ...format.atomic import check_space, scratch_folder
 from ...format.dtypes import Array
 from ...format.errors import FormatError
 from ...loader import load
 from ...loader.packed import Floats
+from ...models.tokenizers.chat_template import ChatTemplate
+from ...models.tokenizers.loading import ModelTokenizer
+from ...native import system
 from ...native.runtime import SPAN
 from ...runtime.network import Feed, Network
 from ...runtime.state import State
+from ...runtime.text import Text
 from ..running.pipeline import Advance
+from ..source import Source
 from ..targets import container
 from ..targets.destination import write_output
 from ..targets.output_plan import Request
-from .layerwise import Layerwise, Windows
+from .layerwise import Layerwise, OnRuntime, Windows
 
 LEAST_TOKENS = 512
 MOST_TOKENS = 32_768  # more bring the model hardly any closer
-_FILE_WINDOW = 512  # tokens, as llama-imatrix reads them
+_WINDOW = 512  # tokens, as llama-imatrix reads them
 _MAX_FILE_BYTES, _READ_BYTES = 1 << 30, 1 << 20
 _PASSAGES, _PASSAGE_CHARACTERS = 128, 4096  # all that is tokenised of a long file
 _HELD_OUT_TOKENS = 1024
@@ -38,11 +50,90 @@ _SEED = 0
 _CACHE_BYTES = 1 << 30  # of keys and values, which limits the rows that are written together
 _MOST_ROWS = 128
 _UNWRITTEN = -1
+_STAT_BLOCK_BYTES = 512
+
+# Some chat templates state today's date, which would change the output's bytes from day to day.
+_FIXED_DATE = "{% macro strftime_now(layout) %}14 Mar 2025{% endmacro %}"
 
 
 class Texts(NamedTuple):
     calibration: Windows
     held_out: Windows
+
+
+def can_tokenize(source: Source) -> bool:
+    text = Text(source.assets, source.metadata, source.path)
+    try:
+        return text.has_tokenizer and bool(text.tokenize("a"))
+    except FormatError:
+        return False
+
+
+def builtin_documents() -> list[dict[str, Any]]:
+    content = resources.files(__package__).joinpath("builtin.toml").read_text("utf-8")
+    documents: list[dict[str, Any]] = tomllib.loads(content)["document"]
+    return documents
+
+
+def builtin_text(model: Layerwise) -> Texts:
+    """Each document is one window. Cutting them bounds the share of scripts that tokenise badly."""
+    opening, length = _opening(model), min(_WINDOW, model.longest_window)
+    calibration, held_out, failures = list[Array](), list[Array](), 0
+    template = _chat_template(model) if model.text.has_chat_template else None
+    for document in builtin_documents():
+        chat = None
+        if "messages" in document and model.text.has_chat_template:
+            chat = template and _render(template, document)
+            failures += not chat
+        text = chat or document.get("text") or _transcript(document["messages"])
+        ids = model.text.tokenize(text, add_special_tokens=False)
+        # A template writes the special tokens itself.
+        window = np.array(ids if chat else [*opening, *ids], np.int64)[:length]
+        _check_ids([window.max(initial=0)], model)
+        if len(window):
+            (held_out if document.get("held_out") else calibration).append(window)
+    if failures:
+        model.source.notices.tell(
+            f"the chat template does not render {failures} of the built-in text's chats, so those "
+            "are read as plain text"
+        )
+    return Texts(calibration, held_out)
+
+
+def _render(template: Callable[..., str], document: dict[str, Any]) -> str | None:
+    """Put a chat through the model's template, if need be with the two usual roles only."""
+    messages = document["messages"]
+    tools = json.loads(document.get("tools", "null"))
+    simple: list[dict[str, str]] = []
+    for message in messages:
+        role = "assistant" if message["role"] == "assistant" else "user"
+        before = f"{simple.pop()['content']}\n\n" if simple and simple[-1]["role"] == role else ""
+        simple.append({"role": role, "content": before + _said(message)})
+    calls = [call["function"]["name"] for m in messages for call in m.get("tool_calls", ())]
+    for chat, offered in ((messages, tools), (simple, None)):
+        with suppress(FormatError):
+            text = template(chat, tools=offered)
+            if all(name in text for name in calls):  # a template may pass over calls in silence
+                return text
+    return None
+
+
+def _chat_template(model: Layerwise) -> Callable[..., str] | None:
+    own = ModelTokenizer(model.source.assets, model.source.metadata, model.label)
+    try:
+        template = ChatTemplate(_FIXED_DATE + own.chat_templates["default"], model.label)
+    except (FormatError, KeyError):
+        return None
+    return partial(template.render, **own.named_tokens, add_generation_prompt=False)
+
+
+def _said(message: dict[str, Any]) -> str:
+    calls = (json.dumps(call["function"]) for call in message.get("tool_calls", ()))
+    return "\n".join(filter(None, [message["content"], *calls]))
+
+
+def _transcript(messages: list[dict[str, Any]]) -> str:
+    return "\n\n".join(f"{message['role'].title()}: {_said(message)}" for message in messages)
 
 
 def read_text(path: Path, model: Layerwise) -> Texts:
@@ -67,11 +158,11 @@ def read_text(path: Path, model: Layerwise) -> Texts:
     if len(ids) < LEAST_TOKENS:
         raise FormatError(
             f"{path}: the text is too short to calibrate on: it has {len(ids)} tokens and needs "
-            f"{LEAST_TOKENS}; give about {OWN_TOKENS:,}, or use --calibrate self"
+            f"{LEAST_TOKENS}; give about {OWN_TOKENS:,}, or use --calibrate builtin"
         )
     opening = _opening(model)
     _check_ids([*opening, ids.max()], model)
-    length = max(1, min(_FILE_WINDOW, model.longest_window) - len(opening))
+    length = max(1, min(_WINDOW, model.longest_window) - len(opening))
 
     def windows(part: Array) -> list[Array]:
         pieces = np.array_split(part, math.ceil(len(part) / length))
@@ -83,13 +174,13 @@ def read_text(path: Path, model: Layerwise) -> Texts:
     return Texts([whole[number] for number in kept], windows(ids[-held_out:]))
 
 
-def write_text(model: Layerwise, tokens: int) -> Texts:
+def write_text(model: OnRuntime, tokens: int) -> Texts:
     """Sample rows at temperature 1, each from a random first token or from a chat's opening."""
     length, random = min(SPAN, model.longest_window), np.random.default_rng(_SEED)
     held_out = math.ceil(_HELD_OUT_TOKENS / length)
     rows = np.full((math.ceil(tokens / length) + held_out, length), _UNWRITTEN)
     opening = _opening(model)
-    known = model.spec.vocabulary
+    known = model.vocabulary
     if model.text.has_tokenizer:
         known = min(known, model.text.tokenizer.get_vocab_size())
     rows[:, : len(opening)] = opening
@@ -102,7 +193,7 @@ def write_text(model: Layerwise, tokens: int) -> Texts:
     # Every token needs every layer. Mapped from files, they and the cache take no private memory.
     pipeline, layout = model.pipeline, native.native_layout()
     with scratch_folder(pipeline.near) as folder:
-        path, copy = folder / "copy", replace(model.source, tensors=model.in_q8_0)
+        path, copy = folder / "copy", replace(model.source, tensors=dict(model.quick_tensors))
         write_output(path, container.plan(copy, Request(str(path), None, layout)), pipeline)
         with load(path, layout=layout) as mapped:
             network = model.network(mapped)
@@ -122,7 +213,10 @@ def _write_rows(
     random: np.random.Generator,
     advance: Advance,
 ) -> None:
-    memory, used = model.scratch_array((len(rows) * network.layout.first_page_bytes,), np.uint8), 0
+    memory, used = (
+        scratch_bytes(model.pipeline.near, len(rows) * network.layout.first_page_bytes),
+        0,
+    )
 
     def allocate(size: int, will_fill: bool) -> Array:
         nonlocal used
@@ -134,6 +228,25 @@ def _write_rows(
         drawn = [_draw(logits[0], random.random()) for logits in network.step(feeds)]
         rows[:, position] = np.where(rows[:, position] == _UNWRITTEN, drawn, rows[:, position])
         advance(1)
+
+
+def scratch_bytes(near: Path, size: int) -> Array:
+    """Return zeros that lie in a nameless file beside `near`, and not in private memory.
+
+    A write to a mapped hole on a full disk kills the process, so where the filesystem cannot
+    reserve the blocks, private memory is used after all.
+    """
+    check_space(near, size)
+    with tempfile.TemporaryFile(dir=near.parent) as file:
+        try:
+            system.preallocate(file.fileno(), size)
+        except OSError as error:
+            error.filename = str(near)
+            raise
+        blocks = getattr(os.fstat(file.fileno()), "st_blocks", None)  # Windows makes no holes
+        if not size or (blocks is not None and blocks * _STAT_BLOCK_BYTES < size):
+            return np.zeros(size, np.uint8)
+        return np.asarray(np.memmap(file, np.uint8, "r+", shape=size))
 
 
 def _draw(logits: Floats, uniform: float) -> int:
@@ -165,8 +278,8 @@ def _chat_opening(model: Layerwise) -> list[int]:
 
 
 def _check_ids(ids: list[int], model: Layerwise) -> None:
-    if max(ids) >= model.spec.vocabulary:
+    if max(ids) >= model.vocabulary:
         raise FormatError(
             f"{model.label}: its tokenizer gives token {max(ids)}, but the model has only "
-            f"{model.spec.vocabulary}; convert it with its own tokenizer"
+            f"{model.vocabulary}; convert it with its own tokenizer"
         )

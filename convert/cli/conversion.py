@@ -13,7 +13,7 @@ from ...format.errors import A_FEW, counted, listed
 from ...format.lazy import needs_extra
 from ...format.specs import LAYOUTS
 from ..conversion import Summary, convert
-from ..quantizing.options import DTYPE_NAMES, KEEP, TYPE_NAMES, canonical
+from ..quantizing.options import DTYPE_NAMES, ENGINES, KEEP, RUNTIME, TYPE_NAMES, canonical
 from ..steps.editing import Untyped
 from ..targets import TARGETS
 from .options import (
@@ -75,12 +75,13 @@ def _parse_edits(_: click.Context, __: click.Parameter, edits: list[str]) -> dic
     "--size",
     type=SIZE,
     help="Choose the types that give the closest model within this size, such as 4.5G. "
-    "It implies --calibrate self unless another source is given.",
+    "It implies --calibrate builtin unless another source is given.",
 )
 @_types(
     "--calibrate",
-    metavar="self|FILE",
-    help="Round for the closest output, by running the model on its own text or on a UTF-8 file.",
+    metavar="builtin|self|FILE",
+    help="Round for the closest output, by running the model on the built-in text, on text "
+    "that it writes itself, or on a UTF-8 file.",
 )
 @_types(
     "--imatrix",
@@ -143,6 +144,21 @@ def _parse_edits(_: click.Context, __: click.Parameter, edits: list[str]) -> dic
     "--scheduler",
     metavar="ADDRESS",
     help="Run on this Dask cluster, whose workers must see IN and OUT at the same paths.",
+)
+@_running(
+    "--engine",
+    type=Spelled(list(ENGINES), str.lower),
+    default=RUNTIME,
+    metavar="|".join(ENGINES),
+    help="What runs the model to calibrate it. The default is the runtime; torch runs any decoder "
+    "that transformers has.",
+)
+@_running("--device", help="Where --engine torch runs, such as cuda:0. The default is cpu.")
+@_running(
+    "--work-dir",
+    type=click.Path(readable=False),
+    metavar="DIR",
+    help="Keep calibration's finished work here, so that a run can go on after a kill.",
 )
 @_running("--dry-run", is_flag=True, help="Show the plan and the exact size; write nothing.")
 @_running("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")

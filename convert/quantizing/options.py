@@ -1,4 +1,4 @@
-"""What the user asked of the types, checked before any input is opened."""
+"""What the user asked of the types and of calibration, checked before any input is opened."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from ...format.container import StrPath
 from ...format.dtypes import BF16, DTYPES, F16, F32
 from .mixes import MIXES
+
+BUILTIN, SELF = "builtin", "self"  # the texts that --calibrate takes by name
+RUNTIME, TORCH = ENGINES = ("runtime", "torch")
 
 KEEP = "keep"  # in --tensor-type: as the tensor came
 TYPE_NAMES = (F32.name, F16.name, BF16.name, *(t.name for t in DTYPES.values() if t.producible))
@@ -30,13 +33,53 @@ def checked_name(name: str, known: tuple[str, ...]) -> str:
     return canonical(name)
 
 
+@dataclass(frozen=True)
+class CalibrationOptions:
+    """Files that have the same ones can share a calibration."""
+
+    calibrate: StrPath | None  # BUILTIN, SELF or a text file
+    imatrix: StrPath | None
+    engine: str
+    device: str | None
+    work_dir: StrPath | None
+
+    def __post_init__(self) -> None:
+        if self.imatrix is not None and self.calibrate is not None:
+            raise ValueError("--calibrate gathers all that --imatrix gives, and more; use only one")
+        if self.engine not in ENGINES:
+            raise ValueError(f"unknown engine {self.engine!r}; use {' or '.join(ENGINES)}")
+        if self.device not in (None, "cpu") and self.engine == RUNTIME:
+            raise ValueError(
+                f"the runtime has only the device 'cpu', not {self.device!r}; add --engine torch"
+            )
+
+    @property
+    def kind(self) -> str | None:
+        """The source of the statistics that was asked for, as the provenance names it."""
+        if self.imatrix is not None:
+            return "imatrix"
+        if self.calibrate is None or self.calibrate in (BUILTIN, SELF):
+            return None if self.calibrate is None else str(self.calibrate)
+        return "text"
+
+    def check_unused(self) -> None:
+        """Refuse the flags that only matter if the model is run."""
+        used = {
+            "--engine": self.engine != RUNTIME,
+            "--device": self.device,
+            "--work-dir": self.work_dir,
+        }
+        for flag in filter(used.__getitem__, used):
+            raise ValueError(
+                f"{flag} is only for running the model; add --calibrate builtin or --size, or "
+                "leave it out"
+            )
+
+
 @dataclass
 class TypeOptions:
     dtype: str | None  # a type or a mix
     patterns: Mapping[str, str]  # glob: type
-    alphas: StrPath | None
-    calibrate: StrPath | None
-    imatrix: StrPath | None
     size: int | None  # bytes
 
     def __post_init__(self) -> None:
@@ -45,8 +88,6 @@ class TypeOptions:
             raise ValueError(
                 "--size chooses the types itself; leave out --dtype, or use --tensor-type"
             )
-        if self.imatrix is not None and self.calibrate is not None:
-            raise ValueError("--calibrate gathers all that --imatrix gives, and more; use only one")
 
     @property
     def mix_name(self) -> str | None:
@@ -62,12 +103,3 @@ class TypeOptions:
         """The names of the tensor types that the output must hold."""
         main = "q8_0" if self.size else self.main_type
         return [*filter(None, [main]), *map(canonical, self.patterns.values())]
-
-    @property
-    def calibration(self) -> str | None:
-        """The source of the statistics that guide the rounding, as the provenance names it."""
-        if self.imatrix is not None:
-            return "imatrix"
-        if self.calibrate is None:
-            return "self" if self.size else None
-        return "self" if self.calibrate == "self" else "text"

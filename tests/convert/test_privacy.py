@@ -10,7 +10,7 @@ import tempfile
 import numpy as np
 import pytest
 
-from llama_convert.convert import calibration, convert
+from llama_convert.convert import convert
 from llama_convert.convert.running.pipeline import Pipeline
 from llama_convert.loader import load, save_state
 from llama_convert.loader.torch import load_model, save_generation
@@ -183,7 +183,7 @@ def test_the_mask_of_an_access_list_is_not_taken_for_a_group(source, public):
 def test_every_input_counts_and_no_scratch_file_is_exposed(
     source, public, seen, tmp_path, monkeypatch, option
 ):
-    monkeypatch.setattr(calibration, "OWN_TOKENS", 256)
+    monkeypatch.setattr("llama_convert.convert.calibration.texts.OWN_TOKENS", 256)
     secret = tmp_path / "secret"
     if option == "adapters":
         save_adapter(source, secret)

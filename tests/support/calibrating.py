@@ -4,7 +4,7 @@ import shutil
 
 from safetensors.numpy import load_file, save_file
 
-from llama_convert.convert.calibration.layerwise import Layerwise
+from llama_convert.convert.calibration.layerwise import OnRuntime
 from llama_convert.convert.reports.quality import compare_on_text
 from llama_convert.convert.running.pipeline import Pipeline
 from llama_convert.convert.sources import open_source
@@ -16,11 +16,11 @@ CALIBRATION_TEXT, UNSEEN_TEXT = ESSAY[:-800], ESSAY[-800:]
 
 def model_of(folder):
     source = open_source(str(folder))
-    return Layerwise(source, Pipeline([source], folder / "out"))
+    return OnRuntime(source, Pipeline([source], folder / "out"))
 
 
 def kl(original, converted, text=UNSEEN_TEXT):
-    return compare_on_text(str(original), str(converted), text).kl_divergence
+    return compare_on_text(str(original), [str(converted)], text)[0].kl_divergence
 
 
 def changed(folder, target, change):

@@ -1,6 +1,6 @@
 import pytest
 
-from llama_convert.convert import calibration
+from llama_convert.convert.calibration import texts
 from support.calibrating import CALIBRATION_TEXT
 from support.tiny_models import tiny_family, tiny_llama
 
@@ -8,7 +8,10 @@ from support.tiny_models import tiny_family, tiny_llama
 @pytest.fixture(autouse=True)
 def short_own_text(monkeypatch):
     """Tiny models need few tokens."""
-    monkeypatch.setattr(calibration, "OWN_TOKENS", 1024)
+    monkeypatch.setattr(texts, "OWN_TOKENS", 1024)
+    documents = texts.builtin_documents()
+    some = documents[::12] + [document for document in documents if document.get("held_out")][:2]
+    monkeypatch.setattr(texts, "builtin_documents", lambda: some)
 
 
 @pytest.fixture(autouse=True)

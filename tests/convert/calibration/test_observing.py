@@ -3,15 +3,20 @@
 import numpy as np
 import pytest
 
-from llama_convert.convert.calibration.collection import observe
+from llama_convert.convert.calibration.collection import collect
 from llama_convert.convert.calibration.hessians import find_sinks
-from llama_convert.convert.quantizing.policy import Choice
-from llama_convert.format.dtypes import Q4_0
 from support.calibrating import changed, model_of
 from support.tiny_models import tiny_llama
 
 SINK = 7  # the token that opens every window, and is nowhere else
 WINDOWS = [np.r_[SINK, ids] for ids in np.random.default_rng(0).integers(8, 250, (16, 63))]
+
+
+def first_layer(model, folder):
+    """Return the statistics of each matrix's input."""
+    stream = model.embed(model.quick_tensors, WINDOWS)
+    turns = collect(model, 0, stream, model.matrices[0], folder)
+    return {name: found for turn in turns for names, _, found in turn for name in names}
 
 
 def first_layers_sinks(folder, tmp_path, length):
@@ -21,15 +26,13 @@ def first_layers_sinks(folder, tmp_path, length):
         tensors["model.embed_tokens.weight"][SINK] *= length
 
     model = model_of(changed(folder, tmp_path / "model", lengthen))
-    guides = next(observe(model, WINDOWS, dict.fromkeys(model.matrices[0], Choice(Q4_0)), ""))
-    return {name: guide.sinks for name, (guide,) in guides.items()}
+    return {name: found.sinks for name, found in first_layer(model, tmp_path).items()}
 
 
 def test_only_the_inner_activations_are_cut_into_sections(tmp_path):
     shape = {"hidden_size": 768, "intermediate_size": 1280, "num_hidden_layers": 1}
     model = model_of(tiny_llama(tmp_path, **shape))
-    guides = next(observe(model, WINDOWS, dict.fromkeys(model.matrices[0], Choice(Q4_0)), ""))
-    widths = {name: list(map(len, guide.moments)) for name, (guide,) in guides.items()}
+    widths = {n: list(map(len, found.moments)) for n, found in first_layer(model, tmp_path).items()}
     assert widths.pop("model.layers.0.mlp.down_proj.weight") == [512, 512, 256]
     assert widths.pop("model.layers.0.mlp.up_proj.weight") == [768]
     assert {len(sections) for sections in widths.values()} == {1}

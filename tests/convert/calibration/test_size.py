@@ -3,19 +3,24 @@
 import itertools
 import re
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_convert.convert import convert
-from llama_convert.convert.calibration.layerwise import Layerwise
+from llama_convert.convert.calibration.layerwise import OnRuntime, closeness
+from llama_convert.convert.calibration.sensitivity import measure_sensitivities
 from llama_convert.convert.calibration.size_search import Option, allocate, fill
+from llama_convert.convert.calibration.work import Work
+from llama_convert.convert.tensors import as_floats, quantize
 from llama_convert.format import FormatError
 from llama_convert.format.dtypes import Q4_0
-from support.calibrating import UNSEEN_TEXT, changed, kl
+from support.calibrating import UNSEEN_TEXT, changed, kl, model_of
 from support.oracle import llama_cpp_output
-from support.tiny_models import tiny_family
+from support.tiny_models import tiny_family, tiny_llama
 
+WINDOWS = list(np.random.default_rng(0).integers(8, 250, (6, 64)))
 _OPTIONS = st.builds(Option, st.integers(1, 50), st.floats(0, 1), st.just(Q4_0))
 MENUS = st.lists(st.lists(_OPTIONS, min_size=1, max_size=4), min_size=1, max_size=5)
 
@@ -64,7 +69,7 @@ def test_more_bytes_give_a_closer_model_and_none_exceeds_its_limit(wide, text, t
 
 
 def test_a_size_out_of_reach_is_refused_before_the_model_runs(llama, tmp_path, monkeypatch):
-    monkeypatch.delattr(Layerwise, "embed")
+    monkeypatch.delattr(OnRuntime, "embed")
     least = smallest_size(llama, tmp_path / "out.gguf")
     with pytest.raises(FormatError, match=f"{least} bytes"):
         convert(llama, tmp_path / "out.gguf", size=least - 1)
@@ -79,7 +84,7 @@ def test_bits_go_where_the_output_is_sensitive(llama, tmp_path):
             tensors[f"model.layers.1.{part}.weight"] *= 0.01
 
     folder = changed(llama, tmp_path / "model", mute)
-    even = convert(folder, tmp_path / "even.gguf", dtype="q5_0", calibrate="self")
+    even = convert(folder, tmp_path / "even.gguf", dtype="q5_0", calibrate="builtin")
     summary = convert(folder, tmp_path / "out.gguf", size=even.size)
     first, second = (summary.tensors[f"blk.{n}.ffn_up.weight"][0] for n in range(2))
     assert first in ("q5_1", "q8_0") and second in ("q4_0", "iq4_nl")
@@ -89,7 +94,7 @@ def test_bits_go_where_the_output_is_sensitive(llama, tmp_path):
 def test_the_command_takes_binary_units_and_respects_tensor_types(llama, tmp_path, cli):
     path, rule = tmp_path / "out.gguf", "*.0.*.up_proj.weight=f16"
     result = cli(llama, path, "--size", "0.09M", "--tensor-type", rule)
-    assert "that the model wrote" in result.stdout
+    assert "of the built-in text" in result.stdout
     assert 90_000 < path.stat().st_size <= 0.09 * 2**20
     assert re.search(r"blk.0.ffn_up.weight +f16", cli("inspect", path, "--all").stdout)
 
@@ -116,3 +121,27 @@ def test_llama_cpp_runs_what_a_size_gives(text, llama_cpp, tmp_path, family, fus
     convert(folder, path, size=limit, calibrate=text)
     assert 0.95 * limit < path.stat().st_size <= limit
     assert llama_cpp_output(llama_cpp, path, UNSEEN_TEXT[:80])[1].std() > 0.1
+
+
+def test_measuring_costs_the_same_for_each_layer_at_any_depth(tmp_path, monkeypatch):
+    runs, counts = [], {}
+    monkeypatch.setattr(OnRuntime, "layer", lambda *_: runs.append(1) or (lambda *_: None))
+    for depth in (12, 36):
+        model = model_of(tiny_llama(tmp_path / str(depth), num_hidden_layers=depth))
+        runs.clear()
+        groups = [(name,) for names in model.matrices for name in names]
+        measure_sensitivities(model, WINDOWS[:1], groups, Work(tmp_path, is_kept=False))
+        counts[depth] = len(runs) / depth
+    assert counts[36] < 1.1 * counts[12]
+
+
+def test_sensitivities_are_near_what_each_probe_does_alone(tmp_path):
+    model = model_of(tiny_llama(tmp_path, num_hidden_layers=4))
+    tensors, groups = model.source.tensors, [(n,) for names in model.matrices for n in names]
+    found = measure_sensitivities(model, WINDOWS, groups, Work(tmp_path, is_kept=False))
+    expected = model.run(tensors, WINDOWS, "")
+    for (name,) in groups[::2]:
+        probed = tensors | {name: as_floats(quantize(tensors[name], Q4_0))}
+        output = model.head(probed), model.run(probed, WINDOWS, "")
+        (alone,) = closeness(model.head(tensors), expected, [output])
+        assert 0.5 < found[name,].multiplied / alone.kl_divergence < 2, name
