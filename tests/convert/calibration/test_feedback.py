@@ -106,7 +106,8 @@ def test_only_a_few_of_many_sinks_are_kept():
 def test_rounding_leaves_no_arrays_for_the_garbage_collector(guide):
     """It runs too seldom for arrays of this size, which would pile up."""
     weights, method = np.ones((8, WIDTH), np.float32), feedback(guide, Q4_0)
-    gc.collect()
+    while gc.collect():  # what earlier tests left may take several rounds
+        pass
     round_rows(weights, method, Q4_0)
     assert gc.collect() == 0
 
