@@ -12,7 +12,8 @@ static unsigned number_of(const GridCodes *codes, uint32_t point, unsigned first
 void arrange_grid(const BlockType *type, Grid *grid) {
     const GridCodes *codes = &type->grid;
     const unsigned half = codes->width / 2;
-    *grid = (Grid){(int)grid_points(codes), codes->width, codes->magnitudes, codes->even_signs};
+    *grid = (Grid){.count = (int)grid_points(codes), .width = codes->width,
+                   .base = codes->magnitudes, .even_signs = codes->even_signs};
     for (int digit = 0; digit < grid->base; digit++)
         grid->magnitudes[digit] = (float)(type->codes.table[digit] - type->codes.zero);
     for (int index = 0; index < grid->count; index++) {

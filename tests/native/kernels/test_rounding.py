@@ -144,8 +144,8 @@ def test_no_point_of_the_grid_is_nearer_than_the_one_chosen(dtype):
 
 @each_grid
 def test_feedback_between_runs_lowers_the_error_of_a_product(dtype):
-    inputs = bell(1024, 32, seed=3) @ bell(32, 256, seed=4) + 0.05 * bell(1024, 256, seed=5)
-    hessian, weights = np.float64(inputs.T @ inputs), bell(ROWS, 256)
+    shared, weights = np.float64(bell(32, 256, seed=3)), bell(ROWS, 256)
+    hessian = np.einsum("ki,kj->ij", shared, shared) + 0.003 * np.eye(256)
     root = np.linalg.cholesky(hessian[::-1, ::-1])[::-1, ::-1].T  # H = rootᵀ·root
     costs, feedback = root.diagonal() ** 2, np.linalg.inv(root / root.diagonal()[:, None])
     columns, blocks = weights.T.copy(), empty_blocks(dtype, ROWS, 256)
