@@ -207,7 +207,8 @@ class _Output:
         self.options = CalibrationOptions(
             asked.calibrate, asked.imatrix, asked.engine, asked.device, asked.work_dir
         )
-        if asked.calibrate is None and not types.size:
+        is_implied = self.options.kind is None and (types.size or types.needing_importance)
+        if asked.calibrate is None and not (types.size or is_implied):
             self.options.check_unused()
         request = Request(
             str(self.path),
@@ -254,10 +255,15 @@ class _Output:
 
         # Arrange. What the target cannot hold is refused here, before any long work.
         self.calibration_kind = self.options.kind
-        if types.size and not self.calibration_kind:
+        if is_implied:
             from .calibration import implied_text
 
             self.calibration_kind = implied_text(source)
+            if not types.size:
+                source.notices.tell(
+                    f"{types.needing_importance} is too coarse to round without calibration, so "
+                    f"--calibrate {self.calibration_kind} is implied"
+                )
         provenance = extend_provenance(
             source,
             earlier,
@@ -292,7 +298,7 @@ class _Output:
         if not types.size:
             choose_type = self._target == "gguf" and not types.dtype
             source = repack_weights(source, choices, choose_type=choose_type)
-            if is_calibrated and not any(c.dtype.has_blocks for c in choices.changes.values()):
+            if self.options.kind and not any(c.dtype.has_blocks for c in choices.changes.values()):
                 raise ValueError(
                     "--calibrate and --imatrix improve rounding, but no tensor is being rounded to "
                     "blocks; add --size, or a --dtype such as q4_k_m"

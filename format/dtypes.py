@@ -121,8 +121,7 @@ _SHIFTED = replace(_INTGEMM, row_sums=True)
 _CARRIED = Scheme()
 _MULTIPLIED = Scheme(multipliable=True)
 _PRODUCED = replace(_MULTIPLIED, producible=True)
-_GRID = replace(_MULTIPLIED, producible=False)
-_COARSE_GRID = replace(_GRID, needs_importance=True)
+_COARSE_GRID = replace(_PRODUCED, needs_importance=True)
 # name: (scheme, elements of a block, bytes of a block)
 _GGUF_BLOCKS = {
     "q1_0": (_CARRIED, 128, 18),
@@ -142,7 +141,7 @@ _GGUF_BLOCKS = {
     "iq2_xs": (_COARSE_GRID, 256, 74),
     "iq2_s": (_COARSE_GRID, 256, 82),
     "iq3_xxs": (_COARSE_GRID, 256, 98),
-    "iq3_s": (_GRID, 256, 110),
+    "iq3_s": (_PRODUCED, 256, 110),
     "iq4_nl": (_PRODUCED, 32, 18),
     "iq4_xs": (_PRODUCED, 256, 136),
     "tq1_0": (_CARRIED, 256, 54),

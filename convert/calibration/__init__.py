@@ -50,7 +50,7 @@ _ROUNDING = "calibrating"
 
 
 def implied_text(source: Source) -> str:
-    """Name the text that --size uses unless it is given one."""
+    """Name the text that --size and the coarsest types use unless they are given one."""
     return BUILTIN if texts.can_tokenize(source) else SELF
 
 
@@ -138,8 +138,16 @@ class Calibration:
         )
 
     def check(self, files: Sequence[Changes]) -> None:
-        """Refuse work that the memory or the disk cannot hold. Sizes are yet to be chosen for."""
+        """Refuse files that lack the statistics, the memory or the disk that they need."""
         if self._importance is not None:
+            covered = {self._source.tensors[name] for name in self._importance}
+            for name, (dtype, _) in chain(*(changes.items() for changes in files)):
+                if dtype.needs_importance and self._source.tensors[name] not in covered:
+                    shown = self._source.given_name(name)
+                    raise FormatError(
+                        f"{self._options.imatrix}: it has no entry for '{shown}', which {dtype} "
+                        "needs; give it another type with --tensor-type, or use --calibrate"
+                    )
             return
         model, output = self._model, self._pipeline.output_bytes
         given = self._given_text
@@ -172,15 +180,19 @@ class Calibration:
 
     # Choose.
 
+    def _candidates(self, choices: Choices) -> Candidates:
+        calibrated = self._stage_of if self._importance is None else self._importance
+        return Candidates(self._source, choices, calibrated.keys())
+
     def check_size(self, choices: Choices, limit: int, size_of: Callable[[Changes], int]) -> None:
-        Candidates(self._source, choices).check_reachable(limit, size_of)
+        self._candidates(choices).check_reachable(limit, size_of)
 
     def choose(self, choices: Choices, limit: int, size_of: Callable[[Changes], int]) -> Choices:
         """Choose types for which `size_of` is within the limit, starting from those for q8_0.
 
         Only the first call measures. Further sizes take no time.
         """
-        candidates = Candidates(self._source, choices)
+        candidates = self._candidates(choices)
         groups = tuple(candidates.groups)
         if groups not in self._losses:
             self._losses[groups] = self._measure(groups)

@@ -1,7 +1,7 @@
 """Rounding matrices to the blocks whose products change least: GPTQ, given a Hessian."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from ...format.atomic import scratch_folder
 from ...format.dtypes import Array, DType
 from ...format.parallel import JOB_BYTES, run_jobs
 from ...format.pieces import Sink
-from ...native.rounding import group_size, round_with_feedback
+from ...native.rounding import group_size, round_with_feedback, run_length
 from ..arrays.reader import Reader
 from ..quantizing.policy import Choice
 from ..running.tasks import Task
@@ -26,7 +26,7 @@ _PADDING = 16  # floats after each row; rows that are a power of two apart evict
 _SINK_DAMPING = 1e-3  # of their own diagonal, which keeps the sum positive definite in f32
 _STEP_ROWS = 512  # fixed, so that the bytes don't depend on the number of workers
 
-# The lengths of the runs of columns that stay together, each within the one before.
+# The lengths of the spans of columns that stay together, each within the one before.
 Nesting = tuple[int, ...]
 
 
@@ -45,16 +45,16 @@ class Factor(NamedTuple):
 Method = list[Factor] | Array | None
 
 
-def nesting_of(dtypes: Iterable[DType]) -> Nesting:
-    """Return what keeps the blocks and the groups of all these types whole."""
+def nesting_of(dtypes: Collection[DType]) -> Nesting:
+    """Return what keeps the blocks, the groups and the runs of all these types whole."""
     sizes = {size for t in dtypes for size in (t.block_elements, group_size(t.name))}
-    return (*sorted(sizes, reverse=True), 1)
+    return (*sorted(sizes, reverse=True), max(run_length(t.name) for t in dtypes))
 
 
 def rounding_order(diagonal: Array, nesting: Nesting) -> Array:
     """Put costly columns first, where many others can make up for them.
 
-    The shortest runs keep their own order.
+    The shortest spans, which are rounded jointly, keep their own order.
     """
     columns = np.arange(diagonal.size)
     for length, outer in reversed(list(zip(nesting, (diagonal.size, *nesting), strict=False))):

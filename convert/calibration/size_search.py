@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -177,9 +177,12 @@ class Trials:
 class Candidates:
     """The types that each group of one file can have, with their sizes."""
 
-    def __init__(self, source: Source, choices: Choices) -> None:
-        """`choices` are those for q8_0. They stand for what is pinned or stays in floats."""
-        self._source, self._choices = source, choices
+    def __init__(self, source: Source, choices: Choices, calibrated: Collection[str]) -> None:
+        """`choices` are those for q8_0. They stand for what is pinned or stays in floats.
+
+        Only the `calibrated` tensors may have the types that need importance.
+        """
+        self._source, self._choices, self._calibrated = source, choices, set(calibrated)
         fixed = choices.pinned.union(choices.unquantized)
         self._free = {
             name: choices.changes.get(name, Choice(Q8_0))
@@ -227,7 +230,10 @@ class Candidates:
         weights = sum(math.prod(tensor.shape) for tensor in tensors)
         own = {tensor.dtype for tensor in tensors}
         kept = [t for t in own if len(own) == 1 and (t in KERNEL_FLOATS or t.multipliable)]
-        types = _fitting_types(self._source, group[0]) + [t for t in kept if not t.has_multiplier]
+        is_plain = self._calibrated.isdisjoint(group)
+        types = _fitting_types(self._source, group[0])
+        types = [t for t in types if not (is_plain and t.needs_importance)]
+        types += [t for t in kept if not t.has_multiplier]
         return [
             Option(weights // dtype.block_elements * dtype.block_bytes, 0.0, dtype)
             for dtype in dict.fromkeys(types)

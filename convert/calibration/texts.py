@@ -111,7 +111,7 @@ def _render(template: Callable[..., str], document: dict[str, Any]) -> str | Non
         simple.append({"role": role, "content": before + _said(message)})
     calls = [call["function"]["name"] for m in messages for call in m.get("tool_calls", ())]
     for chat, offered in ((messages, tools), (simple, None)):
-        with suppress(FormatError):
+        with suppress(ValueError):  # which is also how a template refuses tools
             text = template(chat, tools=offered)
             if all(name in text for name in calls):  # a template may pass over calls in silence
                 return text

@@ -99,6 +99,13 @@ class TypeOptions:
         return MIXES[self.dtype].base if self.dtype in MIXES else self.dtype
 
     @property
+    def needing_importance(self) -> str | None:
+        """Name a mix or a type that was asked for and that is only made with calibration."""
+        if self.dtype in MIXES and MIXES[self.dtype].needs_importance:
+            return self.dtype
+        return next((t for t in self.asked_for if t in DTYPES and DTYPES[t].needs_importance), None)
+
+    @property
     def asked_for(self) -> list[str]:
         """The names of the tensor types that the output must hold."""
         main = "q8_0" if self.size else self.main_type

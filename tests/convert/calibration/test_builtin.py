@@ -92,3 +92,11 @@ def test_without_a_tokenizer_a_size_has_the_model_write_its_text(llama, tmp_path
     assert "that the model wrote" in str(convert(folder, tmp_path / "out.bin", size="80K").notices)
     with pytest.raises(FormatError, match=r"no tokenizer.*--calibrate self"):
         convert(folder, tmp_path / "out.bin", dtype="q4_0", calibrate="builtin")
+
+
+@pytest.mark.parametrize("asked", [{"dtype": "iq2_xs"}, {"tensor_types": {"*.up_*": "iq3_xxs"}}])
+def test_a_type_that_needs_importance_implies_it(wide, tmp_path, asked):
+    summary = convert(wide, tmp_path / "implied.gguf", **asked)
+    assert any("--calibrate builtin is implied" in notice for notice in summary.notices)
+    convert(wide, tmp_path / "asked.gguf", **asked, calibrate="builtin")
+    assert (tmp_path / "implied.gguf").read_bytes() == (tmp_path / "asked.gguf").read_bytes()

@@ -1,5 +1,6 @@
 """--imatrix, with files that llama-imatrix wrote and with damaged ones."""
 
+import re
 import struct
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from llama_convert.convert import convert
 from llama_convert.convert.calibration.imatrix import read_imatrix
 from llama_convert.format import FormatError, save
+from llama_convert.format.dtypes import DTYPES
 from llama_convert.loader import load
 from llama_convert.runtime.network import Network
 from support.calibrating import changed, kl
@@ -140,3 +142,15 @@ def test_a_size_is_met_without_running_the_model(refused, tmp_path):
     summary = convert(refused, tmp_path / "out.bin", size=120_000, imatrix=imatrix)
     assert 110_000 < (tmp_path / "out.bin").stat().st_size <= 120_000
     assert any("chosen by the weights' errors" in notice for notice in summary.notices)
+
+
+def test_a_type_that_needs_importance_needs_its_entry(wide, tmp_path):
+    imatrix = legacy(tmp_path / "up.dat", {"blk.0.ffn_up.weight": np.ones(256)})
+    with pytest.raises(FormatError, match=r"no entry for .*q_proj.*, which iq2_xs needs"):
+        convert(wide, tmp_path / "out.gguf", dtype="iq2_xs", imatrix=imatrix)
+    with pytest.raises(FormatError, match="smallest size") as refusal:
+        convert(wide, tmp_path / "out.gguf", size=1, imatrix=imatrix)
+    least = int(re.search(r"--size (\d+)", str(refusal.value))[1])
+    found = convert(wide, tmp_path / "out.gguf", size=least, imatrix=imatrix).tensors
+    coarse = {name for name, (dtype, _) in found.items() if DTYPES[dtype].needs_importance}
+    assert coarse == {"blk.0.ffn_up.weight"}

@@ -15,7 +15,7 @@ from llama_convert.convert.calibration.size_search import Option, allocate, fill
 from llama_convert.convert.calibration.work import Work
 from llama_convert.convert.tensors import as_floats, quantize
 from llama_convert.format import FormatError
-from llama_convert.format.dtypes import Q4_0
+from llama_convert.format.dtypes import DTYPES, Q4_0
 from support.calibrating import UNSEEN_TEXT, changed, kl, model_of
 from support.oracle import llama_cpp_output
 from support.tiny_models import tiny_family, tiny_llama
@@ -145,3 +145,10 @@ def test_sensitivities_are_near_what_each_probe_does_alone(tmp_path):
         output = model.head(probed), model.run(probed, WINDOWS, "")
         (alone,) = closeness(model.head(tensors), expected, [output])
         assert 0.5 < found[name,].multiplied / alone.kl_divergence < 2, name
+
+
+def test_the_smallest_size_has_about_two_bits_a_weight(wide, text, tmp_path):
+    least = smallest_size(wide, tmp_path / "out.gguf")
+    found = convert(wide, tmp_path / "out.gguf", size=least, calibrate=text).tensors
+    assert found["blk.0.ffn_down.weight"][0] == "iq2_xxs"
+    assert not DTYPES[found["token_embd.weight"][0]].needs_importance  # nothing multiplies it

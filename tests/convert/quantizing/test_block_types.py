@@ -7,13 +7,15 @@ import pytest
 from llama_convert import native
 from llama_convert.convert import convert
 from llama_convert.format import FormatError, save
+from llama_convert.format.dtypes import DTYPES
 from llama_convert.loader import load
 from llama_convert.runtime import Decoder
 from support.block_types import PRODUCED
 from support.oracle import llama_cpp_output, relative_error, run
 from support.tiny_models import PROSE, tiny_llama
 
-SEARCHED = [name for name in PRODUCED if name not in ("q8_0", "q4_0")]
+PLAIN = [name for name in PRODUCED if not DTYPES[name].needs_importance]
+SEARCHED = [name for name in PLAIN if name not in ("q8_0", "q4_0")]
 MATRICES = "*_proj.weight"
 
 
@@ -61,7 +63,7 @@ def test_no_tensor_has_more_error_than_llama_quantize_gives(trained, llama_cpp, 
         assert errors[0] <= errors[1], name
 
 
-@pytest.mark.parametrize("dtype", PRODUCED)
+@pytest.mark.parametrize("dtype", PLAIN)
 def test_llama_cpp_runs_each_type_as_we_do(llama, llama_cpp, tmp_path, dtype):
     for name in ("out.gguf", "out.bin"):
         summary = convert(llama, tmp_path / name, dtype="q8_0", tensor_types={MATRICES: dtype})
