@@ -14,6 +14,7 @@ from ..loader.packed import Floats
 from ..loader.state import save_state, state_size
 from .network import Feed, Network
 from .replies import FinishReason, Processor, Reply, Request
+from .sampling import log_probability
 from .saving import describe_context, resume_context
 from .state import State
 from .text import Messages, Tools
@@ -162,11 +163,13 @@ class Context:
                 mark = len(self._tokens) - (not prompt)
             logits, edits = self._read(prompt, 1, mark)[0], self._edits
             reply = Reply(request, self._tokens)
-            self._finish_reason, self._logprobs = reply.finish_reason, reply.logprobs
+            self._finish_reason, self._logprobs = reply.finish_reason, []
         while not reply.finish_reason:
             with self._alone(edits):
                 edits = self._edits = self._edits + 1
-                piece = reply.advance(self._read([], 1)[0] if reply.logprobs else logits)
+                logits = self._read([], 1)[0] if reply.count else logits
+                piece = reply.advance(logits)
+                self._logprobs.append(log_probability(logits, self._tokens[-1]))
                 self._finish_reason = reply.finish_reason
             if piece:
                 yield piece

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..format.lazy import cached_property
 from ..loader.packed import Floats
-from .sampling import Constraints, Sampler, check_penalty, log_probability
+from .sampling import Constraints, Sampler, check_penalty
 from .text import Messages, Tools, checked_stops
 
 if TYPE_CHECKING:
@@ -66,18 +66,18 @@ class Reply:
         self._stream = text.stream(tokens, request.stops, has_tools=bool(request.tools))
         self._most = min(request.max_tokens, room)
         self._tokens = tokens
-        self.logprobs: list[float] = []
+        self.count = 0  # of new tokens
         self.finish_reason: FinishReason | None = None if self._most else "length"
 
     def advance(self, logits: Floats) -> str:
         """Choose the token that follows, and return the text that can now be shown."""
-        request, count = self._request, len(self.logprobs)
+        request, count = self._request, self.count
         is_last = count + 1 == self._most
         scores = request.constraints.apply(logits, self._tokens, count, is_last=is_last)
         for processor in request.processors:
             scores = _checked_scores(processor(self._tokens.copy(), scores), logits)
         token = self._sampler.pick(scores)
-        self.logprobs.append(log_probability(logits, token))
+        self.count += 1
         self._tokens.append(token)
         piece = self._stream.add(token, is_last=is_last)
         if self._stream.stopped or is_last:

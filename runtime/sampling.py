@@ -46,8 +46,8 @@ def check_penalty(penalty: float | None) -> float | None:
 
 def log_probability(logits: Floats, token: int) -> float:
     """Its last digits depend on NumPy's exp, and so on the CPU. No choice rests on it."""
-    best = logits.max()
-    return float(logits[token] - best) - math.log(np.exp(logits - best).sum())
+    below = logits - logits.max()
+    return float(below[token]) - math.log(np.exp(below, out=below).sum())
 
 
 class Constraints:

@@ -29,6 +29,7 @@ _UNSUPPORTED_OPTIONS = (
     "split_special_tokens",
     "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
 )
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,20})(\.0)?")
 GUARDS_CHATS = "sanitize_control_tokens"
 
 
@@ -148,5 +149,7 @@ def token_text(token: Any) -> Any:
 
 
 def stated_ids(config: Mapping[str, Any], role: str) -> list[int]:
+    """Some editors write an id as 2.0 or "2". Dropping it would lose a stop token."""
     stated = config.get(f"{role}_token_id")
-    return [n for n in (stated if isinstance(stated, list) else [stated]) if type(n) is int]
+    texts = map(str, stated if isinstance(stated, list) else [stated])
+    return [int(whole[1]) for whole in map(_WHOLE_NUMBER.fullmatch, texts) if whole]

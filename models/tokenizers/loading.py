@@ -52,7 +52,7 @@ class ModelTokenizer:
     def tokenizer_for(self, text: str) -> Tokenizer:
         """The first short text gets an excerpt of a GGUF file's tokenizer.
 
-        That takes a tenth of the time to build, and a fifth of the time to load a tokenizer.json.
+        That takes a tenth of the time of the whole, and a fifth of that of a tokenizer.json.
         """
         if self._has_excerpts and self._first is None and len(text) <= _LONGEST_EXCERPT:
             form: Any = "NFKC" if keys.PREFIX + keys.NFKC in self._metadata else "NFC"

@@ -339,9 +339,8 @@ def _from_merges(files: TokenizerFiles) -> Vocabulary:
         raise _unknown_class(name, "vocab.json")
     pre_tokenizer, composes_accents = _BYTE_LEVEL_CLASSES[name]
     ids = files.json("vocab.json")
-    merges = [
-        line for line in files.lines("merges.txt") if line and not line.startswith("#version")
-    ]
+    lines = (line.strip(" ") for line in files.lines("merges.txt"))
+    merges = [line for line in lines if line and not line.startswith("#version")]
     if not merges or any(merge.count(" ") != 1 for merge in merges):
         raise ValueError("each merge must be two tokens with a space between them")
     return Vocabulary(

@@ -85,7 +85,9 @@ def test_only_the_start_of_a_context_gets_a_bos_token():
 
 def test_every_file_adds_its_stop_tokens():
     named = {"tokenizer_config": {"eos_token": "</s>"}}
-    text = byte_level(config={"eos_token_id": 5}, generation_config={"eos_token_id": [7]}, **named)
+    text = byte_level(
+        config={"eos_token_id": 5.0}, generation_config={"eos_token_id": ["7"]}, **named
+    )
     assert text.stop_tokens == {1, 5, 7}
     assert text_of({}, as_metadata(to_fields(text._assets, 320)[0])).stop_tokens == {1, 5, 7}
 

@@ -385,6 +385,7 @@ def test_vocab_json_with_merges_saved_on_windows(check, tmp_path):
         name: b"\xef\xbb\xbf" + (tmp_path / name).read_bytes().replace(b"\n", b"\r\n")
         for name in ("vocab.json", "merges.txt")
     }
+    assets["merges.txt"] = assets["merges.txt"].replace(b"\r", b" \r") + b"  "
     assets["tokenizer_config.json"] = b'{"eos_token": "</s>"}'
     check(assets, ids(tokenizer))
 
