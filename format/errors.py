@@ -34,6 +34,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def size_text(size: int, step: int = 1000) -> str:
+    """Return three digits and a unit, as progress bars show sizes."""
+    if size < step:
+        return f"{size}B"
+    power = next((n for n in range(1, 6) if size / step**n < 999.5), 6)
+    return f"{size / step**power:#.3g}".rstrip(".") + f"{'kMGTPE'[power - 1]}B"
+
+
 def with_count(name: str, tensors: int) -> str:
     return f"{name} ({counted(tensors, 'tensor')})"
 

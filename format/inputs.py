@@ -87,6 +87,13 @@ def gaps(spans: Iterable[range], size: int, *, padding: int = 0) -> list[range]:
     return found
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
+
+
 def parse_size(text: str) -> int:
     """Read "500M", "1.5 GiB" or plain bytes. The prefixes are binary, however they are spelt."""
     match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([KMGT])I?)?B?", text.strip().upper())

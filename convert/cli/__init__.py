@@ -32,6 +32,7 @@ class _Place(NamedTuple):
 
 _PLACES = {
     "convert": _Place("conversion", "convert_command"),
+    "package": _Place("packaging", "package"),
     "inspect": _Place("describe", "inspect"),
     "verify": _Place("describe", "verify", needs_blas=False),
     "diff": _Place("compare", "diff", error_status=2),  # 1 says that the models differ
@@ -142,7 +143,8 @@ def main() -> None:
     Examples:
       llama-convert in.pth out.bin
       llama-convert model-folder q8.bin --dtype q8_0
-      llama-convert model-folder q4.gguf --dtype q4_k_m --calibrate self
+      llama-convert model-folder q4.gguf --dtype q4_k_m --calibrate builtin
+      llama-convert package model-folder release
       llama-convert q4.gguf new-folder --to hf
       llama-convert generate q8.bin "Why is the sky blue?"
     """

@@ -4,13 +4,14 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import click
 
 from ...format.errors import printable
+from ...format.errors import size_text as size_text
 from ...format.inputs import parse_size
+from ...format.inputs import read_text as read_text
 
 
 class Spelled(click.Choice[str]):
@@ -76,14 +77,6 @@ def say_json(report: object) -> None:
     click.echo(json.dumps(report, indent=2))  # all ASCII, so control codes are escaped
 
 
-def size_text(size: int, step: int = 1000) -> str:
-    """Return three digits and a unit, as progress bars show sizes."""
-    if size < step:
-        return f"{size}B"
-    power = next((n for n in range(1, 6) if size / step**n < 999.5), 6)
-    return f"{size / step**power:#.3g}".rstrip(".") + f"{'kMGTPE'[power - 1]}B"
-
-
 def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
@@ -93,10 +86,3 @@ def say_table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
     click.echo("\n".join(lines))
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: not UTF-8 at byte {error.start}; save it as UTF-8") from None

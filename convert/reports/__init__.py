@@ -1,1 +1,1 @@
-"""Describing and comparing models."""
+"""Describing, checking, comparing and packaging finished models."""
