@@ -153,4 +153,4 @@ def test_a_type_that_needs_importance_needs_its_entry(wide, tmp_path):
     least = int(re.search(r"--size (\d+)", str(refusal.value))[1])
     found = convert(wide, tmp_path / "out.gguf", size=least, imatrix=imatrix).tensors
     coarse = {name for name, (dtype, _) in found.items() if DTYPES[dtype].needs_importance}
-    assert coarse == {"blk.0.ffn_up.weight"}
+    assert coarse == {"blk.0.ffn_up.weight", "blk.0.ffn_gate.weight"}  # they share their input
