@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..format.errors import FormatError, listed
 from . import meta
 from .config import CONFIG, family_of, spec_from_config, supported_family
-from .family import Family, Json, Shapes
+from .family import MTP_LAYERS, Family, Json, Shapes
 from .gguf_metadata import ARCHITECTURE_KEY, ReadVector, gguf_family, spec_from_gguf
 from .moves import Reshape, Transpose
 from .naming import (
@@ -22,7 +22,7 @@ from .naming import (
     plain_name,
 )
 from .ops.mixture import Mixture
-from .roles import FUSED, Role, Slot
+from .roles import EXPERTS, FUSED, Role, Slot
 from .rope import ROPE_TENSORS
 from .sentence import sentence_modules
 from .spec import ModelSpec
@@ -140,6 +140,8 @@ def slots(
     Matrices are fused or apart as they are in `present` or, failing that, as the naming has them.
     """
     found = {(slot.role, slot.layer) for slot in present}
+    # A checkpoint may stack the experts of some layers only, such as not those of its MTP layer.
+    stacked = {slot.layer for slot in present if slot.role in EXPERTS and slot.expert is None}
     for layer, weights in spec.stages():
         roles = {role: role for role in weights}
         for fused, parts in FUSED.items():
@@ -150,7 +152,9 @@ def slots(
                     roles |= dict.fromkeys(parts, fused)
         for role in dict.fromkeys(roles.values()):
             experts = spec.weight(Slot(role, layer)).experts
-            for expert in range(experts) if numbered and experts else [None]:
+            for expert in (
+                range(experts) if numbered and experts and layer not in stacked else [None]
+            ):
                 yield Slot(role, layer, expert)
                 if spec.has_bias(role):
                     yield Slot(role, layer, expert, bias=True)
@@ -159,7 +163,7 @@ def slots(
 def stored_shape(spec: ModelSpec, naming: Naming, slot: Slot) -> tuple[int, ...]:
     weight = spec.weight(slot)
     shape = weight.shape[:1] if slot.bias else weight.shape
-    for move in naming.moves(slot, weight):
+    for move in naming.moves(spec, slot):
         if isinstance(move, Transpose):
             shape = (*shape[:-2], shape[-1], shape[-2])
         elif isinstance(move, Reshape):
@@ -175,10 +179,16 @@ class Match(NamedTuple):
     misshapen: dict[str, tuple[int, ...]]  # the shape that each should have
     extra: list[str]
     left_out: list[str]
+    transposed: frozenset[Role]  # those of the family's `maybe_transposed` that are
 
 
 def bind(spec: ModelSpec, naming: Naming, shapes: Shapes) -> Binding:
+    naming = naming.for_model(spec)
     found = match(spec, naming, shapes)
+    if spec.family.mtp_layer and naming.kind == "hf" and not spec.mtp_layers:
+        extra = filter(None, map(naming.locate, found.extra))
+        if any(slot == Slot(Role.MTP_PROJECTION, len(spec.layers)) for slot in extra):
+            return bind(ModelSpec.of(spec.config.changed(**{MTP_LAYERS: 1})), naming, shapes)
     if found.missing or found.misshapen:
         raise IncompleteModelError(
             f"{misfit(found, spec, shapes)}; convert the whole language model, with its own config"
@@ -190,6 +200,11 @@ def bind(spec: ModelSpec, naming: Naming, shapes: Shapes) -> Binding:
         )
     if found.extra:
         raise UnsupportedModelError(misfit(found, spec, shapes))
+    naming = (
+        replace(naming, transposed=naming.transposed | found.transposed)
+        if found.transposed
+        else naming
+    )
     return Binding(spec, naming, found.names, tuple(found.left_out))
 
 
@@ -208,9 +223,11 @@ def misfit(found: Match, spec: ModelSpec, shapes: Shapes) -> str:
 
 def match(spec: ModelSpec, naming: Naming, shapes: Shapes) -> Match:
     found: dict[Slot, str] = {}
-    extra, left_out = [], []
+    extra, left_out, transposed, naming = [], [], set(), naming.for_model(spec)
     for name in shapes:
         slot = naming.locate(name)
+        if slot and spec.is_unused(slot):
+            continue
         if slot and slot not in found:
             found[slot] = name
         elif other_part(name, spec.family):
@@ -231,11 +248,20 @@ def match(spec: ModelSpec, naming: Naming, shapes: Shapes) -> Match:
             name = names[slot] = found.pop(slot)
             expected = stored_shape(spec, naming, slot)
             is_flat_row = slot.role is Role.SHARED_ROUTER and shapes[name] == expected[1:]
-            if shapes[name] != expected and not is_flat_row:
+            if shapes[name] == expected or is_flat_row:
+                continue
+            if slot.role in spec.family.maybe_transposed and shapes[name] == (
+                expected[0],
+                *expected[:0:-1],
+            ):
+                transposed.add(slot.role)
+            else:
                 misshapen[name] = expected
-        elif slot != head or not spec.tied_head:
+        elif not (spec.tied_head if slot == head else spec.weight(slot).is_optional):
             missing[slot] = _expected_name(spec, naming, slot)
-    return Match(names, missing, misshapen, [*extra, *found.values()], left_out)
+    return Match(
+        names, missing, misshapen, [*extra, *found.values()], left_out, frozenset(transposed)
+    )
 
 
 def other_part(name: str, family: Family) -> str | None:
@@ -246,7 +272,7 @@ def other_part(name: str, family: Family) -> str | None:
 
 def _expected_name(spec: ModelSpec, naming: Naming, slot: Slot) -> str:
     if naming.kind == "hf" and spec.weight(slot).experts and slot.expert is None:
-        naming = hugging_face_naming(spec.family, stacked=naming.numbers_experts())
+        naming = hugging_face_naming(spec.family, stacked=naming.numbers_experts()).for_model(spec)
     if slot.role in naming.names:
         return naming.name(slot)
     return f"blk.{slot.layer}.{slot.role.value}.{'bias' if slot.bias else 'weight'}"

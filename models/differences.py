@@ -19,16 +19,19 @@ from .values import UnsupportedModelError
 _NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
 
 
-def differences(given: ModelSpec, kept: ModelSpec) -> list[str]:
-    """Describe what `kept` computes otherwise, by the keys of config.json that cause it."""
-    if _same(given, kept):
+def differences(given: ModelSpec, kept: ModelSpec, ignoring: str = "") -> list[str]:
+    """Describe what `kept` computes otherwise, by the keys of config.json that cause it.
+
+    `ignoring` names a field of the ops.
+    """
+    if _same(given, kept, ignoring):
         return []
     old, found = _flat(given.config), dict[str, Any]()
     if given.family.gguf.name != kept.family.gguf.name:
         return [f"'model_type': '{given.family}' as '{kept.family}'"]
     for varied in _one_change_each(given.config, kept.config):
         with suppress(FormatError, LookupError):  # it may not fit the rest, which shows as well
-            if _same(given, ModelSpec.of(varied)):
+            if _same(given, ModelSpec.of(varied), ignoring):
                 continue
         new = _flat(varied)
         found |= {key: new.get(key) for key in old | new if not _same(old.get(key), new.get(key))}
@@ -47,7 +50,7 @@ def _one_change_each(given: Config, kept: Config) -> Iterator[Config]:
 
 def _flat(config: Config) -> dict[str, Any]:
     stated = config_json(config)
-    scaling = stated.pop("rope_scaling", None) or {}
+    scaling: dict[str, Any] = stated.pop("rope_scaling", None) or stated.pop("rope_parameters", {})
     implied = {key: config.table[key] for key in ("head_dim", "sliding_window", "layer_types")}
     biases = sorted(role.value for role in config.biases)
     return (
@@ -58,7 +61,7 @@ def _flat(config: Config) -> dict[str, Any]:
     )
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: Any, second: Any, ignoring: str = "") -> bool:
     if first == second or type(first) is not type(second):
         return bool(first == second)
     if isinstance(first, float):
@@ -67,14 +70,19 @@ def _same(first: Any, second: Any) -> bool:
         return first.turns_like(second)
     if isinstance(first, tuple):  # layers, of which many are alike
         pairs = zip(first, second, strict=False)
-        return len(first) == len(second) and all(_same(*pair) for pair in set(pairs))
+        return len(first) == len(second) and all(_same(a, b, ignoring) for a, b in set(pairs))
     names = [field.name for field in fields(first) if field.compare] if is_dataclass(first) else []
-    return bool(names) and all(_same(getattr(first, n), getattr(second, n)) for n in names)
+    return bool(names) and all(
+        _same(getattr(first, n), getattr(second, n), ignoring) for n in names if n != ignoring
+    )
 
 
 def config_for_gguf(spec: ModelSpec, metadata: Json, where: object) -> dict[str, Any]:
     """Refuse a model that transformers' class for its family would run differently."""
-    config = config_json(spec.config)
+    family = spec.family.text_only or spec.family
+    config = config_json(
+        replace(spec.config.changed(**{**family.defaults, **spec.config.table}), family=family)
+    )
     try:
         changed = differences(spec, spec_from_config(config, spec.pooling))
     except FormatError as error:

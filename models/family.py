@@ -10,11 +10,16 @@ from .rope import Rope
 from .values import Values
 
 if TYPE_CHECKING:
+    from .moves import Moves
     from .ops import Layer
 
 Json = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
-FULL, SLIDING = "full_attention", "sliding_attention"  # in a config's "layer_types"
+# How a format stores a role's weight, given its op.
+OwnMoves = Mapping[Role, Callable[[Any], "Moves"]]
+# In a config's "layer_types".
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
+MTP_LAYERS = "num_nextn_predict_layers"  # set by the tensors, since configs often overstate it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,17 +51,23 @@ class Architecture:
     name: str
     reorders: tuple[type, ...] = ()  # the ops whose weights it has in their `Weight.other_order`
     modules: Mapping[Role, str] = field(default_factory=dict)  # names other than the role's value
+    fused: frozenset[Role] = frozenset(
+        {Role.QKV}
+    )  # those that stay fused if the family has them so
+    moves: OwnMoves = field(default_factory=dict)
     biases: frozenset[Role] = QKV  # those that llama.cpp can add
     rope_tensors: tuple[str, ...] = ()  # the kinds of RoPE whose divisors it reads from tensors
     window_period: int | None = None  # each nth layer sees everything; None if it has no windows
+    lists_windows: bool = False  # it must be told of each layer whether it slides
     head: Literal["optional", "required", "never"] = "optional"  # otherwise the embedding serves
     free_head_width: bool = True  # False if the heads together must be as wide as the model
+    keys: Mapping[str, str] = field(default_factory=dict)  # config key: its own key for that
     assumes: Json = field(default_factory=dict)  # config entries that hold unless a key says more
     # Tells this family's keys from those of the others that share the architecture.
     claims: Callable[[Json], bool] = lambda keys: True
     # Returns the keys as llama.cpp's converter writes them, given another tool's.
     mend: Callable[[dict[str, Any]], dict[str, Any]] = lambda keys: keys
-    # These two return what the ops' tables of keys do not: config entries, and keys.
+    # These two return what the ops' tables of keys do not: config entries, and keys or None.
     read: Callable[[Values, Shapes], Json] = lambda keys, shapes: {}
     write: Callable[[Config], Json] = lambda config: {}
     # Says where llama.cpp will do otherwise than the model, though the file is right.
@@ -79,21 +90,39 @@ class Family:
     # Llama's key: this family's spellings. Of several the first counts, and the last is written.
     config_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # key: the values covered
+    fits: Callable[[Json], bool] = lambda config: True  # among the families of one `model_type`
+    mend: Callable[[Values], Json] = (
+        lambda config: {}
+    )  # replaces entries of config.json as it is read
+    spell: Callable[[Config], Json] = lambda config: {}  # and as it is written
     settle: Callable[[Values], Json] = lambda config: {}  # works out entries from the others
     layer_types: tuple[str, ...] = (FULL, SLIDING)  # those that it can have
     layer_type: Callable[[Values, int], str] = lambda config, layer: FULL  # unless they are listed
     local_rope: str | None = None  # the key of the base, if sliding layers have their own RoPE
+    # The "rope_parameters" of a config that has none. With these, that key is the one written.
+    usual_rope: Json | None = None
+    rope_keys: tuple[
+        str, ...
+    ] = ()  # keys of `defaults` that config.json has among those parameters
+    mend_rope: Callable[[Values, int], Json] = lambda parameters, width: {}
+    mtp_layer: Callable[[Config], "Layer"] | None = None  # if its checkpoints may have one
     biases: frozenset[Role] = frozenset()  # those that it has whatever the config says
     bias_keys: Mapping[str, frozenset[Role]] = field(  # and those that a key switches on
         default_factory=lambda: {"attention_bias": ATTENTION, "mlp_bias": FEED_FORWARD}
     )
 
     prefix: str = "model."  # of every name but the head's
-    stacked_names: Mapping[Role, str] = field(default_factory=dict)  # a mixture in transformers 5
+    stacked_names: Mapping[Role, str] = field(
+        default_factory=dict
+    )  # where transformers 5 has other names
     transposed: frozenset[Role] = frozenset()  # Hugging Face stores these as (inputs, outputs)
+    maybe_transposed: frozenset[Role] = frozenset()  # and these, if only that fits their shapes
+    moves: OwnMoves = field(default_factory=dict)
     norms_add_one: bool = False  # Hugging Face stores each norm's weight less one
+    plain_norms: frozenset[Role] = frozenset()  # but for these
     other_parts: tuple[str, ...] = ()  # modules that a checkpoint may hold besides this model
     multimodal_types: tuple[str, ...] = ()  # those whose config has this one as its "text_config"
+    text_only: "Family | None" = None  # what it returns from GGUF as, without its image encoder
 
     layer_norm: bool = False  # norms subtract the mean; otherwise they are RMS
     scales_embedding: bool = False  # by the square root of the width

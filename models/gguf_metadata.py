@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from ..format.errors import FormatError
-from .config import MAX_HEAD_WIDTH, MAX_LAYERS, settled
-from .families import FAMILIES
-from .family import FULL, SLIDING, Config, Family, Json, Shapes
+from .config import MAX_HEAD_WIDTH, MAX_LAYERS, settled, unknown_family
+from .families import EVERY_FAMILY
+from .family import FULL, MTP_LAYERS, SLIDING, Config, Family, Json, Shapes
 from .naming import gguf_naming
 from .ops import Op
 from .ops.attention import read_windows, window_keys
 from .roles import Role, unfused
 from .rope import ROPE_TENSORS, Rope, rope_for_gguf, rope_from_gguf
 from .spec import ModelSpec
-from .values import UnsupportedModelError, Values
+from .values import Values
 
 ARCHITECTURE_KEY = "general.architecture"
 TOKEN_TYPES_KEY = "tokenizer.ggml.token_type_count"
@@ -26,6 +26,7 @@ POOLING_CODES = {"mean": 1, "cls": 2, "lasttoken": 3}
 ReadVector = Callable[[str], Sequence[float]]  # gives the values of one of ROPE_TENSORS
 
 _DEFAULT_BASE = 10_000.0
+_MTP_KEY = "nextn_predict_layers"
 # GGUF's key for each of the config's, besides those of the ops.
 _MODEL_KEYS = {
     "vocab_size": "vocab_size",
@@ -60,7 +61,7 @@ def gguf_family(metadata: Json) -> Family | None:
     """Return the first family of the file's architecture that claims it."""
     architecture = metadata.get(ARCHITECTURE_KEY)
     keys = _own_keys(metadata, str(architecture))
-    families = (family for family in FAMILIES.values() if family.gguf.name == architecture)
+    families = (family for family in EVERY_FAMILY if family.gguf.name == architecture)
     return next((family for family in families if family.gguf.claims(keys)), None)
 
 
@@ -71,7 +72,8 @@ def _key_table(family: Family) -> dict[str, str]:
     }
     for op in Op.__subclasses__():
         table |= op.GGUF_KEYS
-    return {key: table[key] for key in table if key in {*family.defaults, *_IN_EVERY_CONFIG}}
+    read = {*family.defaults, *_IN_EVERY_CONFIG}
+    return {key: name for key, name in table.items() if key in read} | dict(family.gguf.keys)
 
 
 def spec_from_gguf(
@@ -79,17 +81,14 @@ def spec_from_gguf(
 ) -> ModelSpec:
     family = family or gguf_family(metadata)
     if family is None:
-        known = dict.fromkeys(family.gguf.name for family in FAMILIES.values())
-        raise UnsupportedModelError(
-            f"the architecture is {metadata.get(ARCHITECTURE_KEY)!s:.80}, and only these are "
-            f"supported: {', '.join(known)}"
-        )
+        known = dict.fromkeys(family.gguf.name for family in EVERY_FAMILY)
+        raise unknown_family(metadata.get(ARCHITECTURE_KEY), known)
     architecture, table = family.gguf, _key_table(family)
     own = architecture.mend(_own_keys(metadata, architecture.name))
     keys = Values(own, "the metadata", spellings={key: f"{architecture.name}.{key}" for key in own})
     implied = {
         "attention.causal": family.causal,
-        "attention.value_length": keys.get(table["head_dim"]),
+        "attention.value_length": keys.get("attention.key_length"),
     }
     for key, value in implied.items():
         if keys.get(key, value) != value:
@@ -101,7 +100,11 @@ def spec_from_gguf(
         if key in entries:
             entries[key] = (shapes.get(f"{name}.weight") or [entries[key]])[0]
     entries["tie_word_embeddings"] = Role.HEAD in family.roles and "output.weight" not in shapes
-    entries |= read_windows(keys, architecture, keys.count("block_count", limit=MAX_LAYERS))
+    layers = keys.count("block_count", limit=MAX_LAYERS)
+    if family.mtp_layer and keys.get(_MTP_KEY):
+        entries[MTP_LAYERS] = keys.count(_MTP_KEY, limit=min(layers - 1, 1))
+        layers = entries["num_hidden_layers"] = layers - 1
+    entries |= read_windows(keys, architecture, layers)
     entries |= architecture.read(keys, shapes)
     config = settled(
         Values(
@@ -166,10 +169,14 @@ def _divisors(shapes: Shapes, read: ReadVector) -> Values:
 def _ropes(keys: Values, config: Config, divisors: Values) -> dict[str, Rope]:
     if "rope_theta" not in config.table:
         return {}
-    width = keys.count("rope.dimension_count", config.count("head_dim"), limit=MAX_HEAD_WIDTH)
+    head_width = config.count("global_head_dim", config.count("head_dim"))
+    width = keys.count("rope.dimension_count", head_width, limit=MAX_HEAD_WIDTH)
     plain = Rope(keys.number("rope.freq_base", _DEFAULT_BASE), width)
     rope = local = rope_from_gguf(plain, keys, divisors, config.family)
     if config.family.local_rope:
+        width = keys.count(
+            "rope.dimension_count_swa", min(width, config.count("head_dim")), limit=MAX_HEAD_WIDTH
+        )
         local = Rope(keys.number("rope.freq_base_swa", _DEFAULT_BASE), width)
     return {FULL: rope, SLIDING: local}
 
@@ -177,11 +184,13 @@ def _ropes(keys: Values, config: Config, divisors: Values) -> dict[str, Rope]:
 def gguf_metadata(spec: ModelSpec) -> tuple[dict[str, Any], dict[str, Sequence[float]]]:
     """Return the metadata and RoPE's tensors, as far as llama.cpp has keys for the model."""
     config, family = spec.config, spec.family
-    keys: dict[str, Any] = {
-        name: config.number(key) if _FRACTIONS.search(name) else config.count(key)
-        for key, name in _key_table(family).items()
-        if config.get(key)
-    }
+    keys: dict[str, Any] = {}
+    for key, name in _key_table(family).items():
+        if value := config.get(key):
+            read = config.number if _FRACTIONS.search(name) else config.count
+            keys[name] = value if isinstance(value, bool) else read(key)
+    if spec.mtp_layers:
+        keys |= {"block_count": len(spec.layers) + 1, _MTP_KEY: 1}
     keys["attention.value_length"] = keys["attention.key_length"]
     if not family.causal:
         keys["attention.causal"] = False
@@ -195,7 +204,9 @@ def gguf_metadata(spec: ModelSpec) -> tuple[dict[str, Any], dict[str, Sequence[f
     if family.local_rope and SLIDING in config.layer_types:
         keys["rope.freq_base_swa"] = config.ropes[SLIDING].base
     keys |= family.gguf.write(config)
-    metadata = {f"{family.gguf.name}.{key}": value for key, value in keys.items()}
+    metadata = {
+        f"{family.gguf.name}.{key}": value for key, value in keys.items() if value is not None
+    }
     if spec.token_types:
         metadata[TOKEN_TYPES_KEY] = spec.token_types
     return {ARCHITECTURE_KEY: family.gguf.name} | metadata, tensors

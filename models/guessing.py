@@ -28,7 +28,7 @@ _SENSITIVE = {
 # transformers holds these in f32 in any model. A routing bias is far larger than the differences
 # between the scores that it is added to, so rounding it changes which experts are chosen.
 _STAYS_F32 = re.compile(
-    r".*\.(e_score_correction_bias|expert_bias|exp_probs_b\.bias|sinks|dt_bias)"
+    r".*\.(e_score_correction_bias|expert_bias|exp_probs_b\.bias|sinks|dt_bias|A_log)"
 )
 _EXPERT_STACK = re.compile(r"expert|_exps|moe|attn_[kv]_b")  # the last has a matrix for each head
 _CONV1D_MODELS = ("openai-gpt", "imagegpt", "decision_transformer")  # besides the known families
@@ -53,7 +53,7 @@ class TensorRoles:
         binding: Binding | None,
     ) -> None:
         self._shapes, self._assets, self._where = shapes, assets, where
-        self._naming, self._binding = naming, binding
+        self._naming, self._binding = binding.naming if binding else naming, binding
         self._bound = {name: slot for slot, name in binding.names.items()} if binding else {}
 
     @cached_property

@@ -77,7 +77,22 @@ class Add:
         return np.asarray(np.add(values, np.float32(self.offset), dtype=np.float32))
 
 
-Move = Interleave | Transpose | Reshape | Add
+@dataclass(frozen=True)
+class LogOfNegative:
+    """Turn each x into log(-x), as a recurrence's rates of decay are stored."""
+
+    undone: bool = False
+
+    def inverse(self) -> "LogOfNegative":
+        return LogOfNegative(not self.undone)
+
+    def apply(self, values: Array) -> Array:
+        wide = values.astype(np.float64)
+        with np.errstate(all="ignore"):
+            return np.asarray(-np.exp(wide) if self.undone else np.log(-wide), np.float32)
+
+
+Move = Interleave | Transpose | Reshape | Add | LogOfNegative
 Moves = tuple[Move, ...]
 
 

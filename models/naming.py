@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 
 from .families.meta import META_NAMES
-from .family import Family
-from .moves import Add, Moves, Transpose
-from .ops import Weight
+from .family import Family, OwnMoves
+from .moves import Add, Interleave, Moves, Transpose
 from .ops.attention import Attention
-from .roles import AFTER_LAYERS, BEFORE_LAYERS, EXPERTS, FUSED, Role, Slot, unfused
+from .roles import EXPERTS, FUSED, OUTSIDE_LAYERS, Role, Slot
+from .spec import ModelSpec
 
 # What DataParallel, torch.compile, PEFT, FSDP, activation checkpointing and Fabric insert.
 _WRAPPERS = re.compile(
@@ -19,8 +19,9 @@ _WRAPPERS = re.compile(
 )
 _WRAPPERS_AND_INNER_MODULES = re.compile(rf"{_WRAPPERS.pattern}|(?<=\.)module\.")
 # What a class with a head, or with an image encoder, puts before its base model's names.
-_BASE_MODEL = re.compile(r"(?:(?:model|language_model|transformer|bert)\.)*")
+_BASE_MODEL = re.compile(r"(?:(?:model|language_model|text_model|transformer|bert|backbone)\.)*")
 _NUMBER = re.compile(r"(?<=\.)(?:0|[1-9][0-9]{0,5})(?=\.)")
+_MTP = "mtp."
 _OLD_SUFFIXES = {"gamma": "weight", "beta": "bias"}  # in BERT's first checkpoints
 # Tables that older code saved with the weights, and that every runtime computes for itself.
 _COMPUTED = re.compile(
@@ -57,47 +58,68 @@ class Naming:
     other_names: Mapping[str, Role] = field(default_factory=dict)  # read, but never written
     prefix: str = ""
     reorders: tuple[type, ...] = ()  # the ops whose weights are in their `Weight.other_order`
-    norms_add_one: bool = False  # each norm's weight is stored less one
     transposed: frozenset[Role] = frozenset()  # matrices that are stored as (inputs, outputs)
+    own_moves: OwnMoves = field(default_factory=dict)
+    norms_add_one: bool = False  # each norm's weight is stored less one, but for the plain ones
+    plain_norms: frozenset[Role] = frozenset()
+    mtp_layer: int | None = None  # the number of the layer whose names start with "mtp."
+
+    def for_model(self, spec: ModelSpec) -> "Naming":
+        has_own_names = self.names.get(Role.MTP_PROJECTION, "").startswith(_MTP)
+        return replace(self, mtp_layer=len(spec.layers)) if has_own_names else self
 
     def name(self, slot: Slot) -> str:
-        name = self.names[slot.role].format(layer=slot.layer, expert=slot.expert)
+        is_mtp = slot.layer is not None and slot.layer == self.mtp_layer
+        name = self.names[slot.role].format(layer=0 if is_mtp else slot.layer, expert=slot.expert)
         if slot.bias:
-            name = name.removesuffix("weight") + "bias"
+            name = (
+                name.removesuffix("weight") + "bias" if name.endswith("weight") else f"{name}_bias"
+            )
+        if is_mtp:
+            return _MTP + name.removeprefix(_MTP)
         return name if slot.role is Role.HEAD else self.prefix + name
 
     def locate(self, name: str) -> Slot | None:
         """Return a tensor's place, if it has one in this family. Wrappers are seen through."""
         stem, dot, suffix = base_name(name).rpartition(".")
-        suffix = _OLD_SUFFIXES.get(suffix, suffix)
-        name = stem + dot + ("weight" if suffix == "bias" else suffix)
-        numbers = [int(number) for number in _NUMBER.findall(name)]
+        name = stem + dot + _OLD_SUFFIXES.get(suffix, suffix)
+        is_mtp = name.startswith(_MTP)
+        name = name.replace(f"{_MTP}layers.0.", "layers.0.")
         template = _NUMBER.sub("{expert}", _NUMBER.sub("{layer}", name, count=1))
-        role = None if "{" in name else _roles_by_template(self).get(template)
-        if role is None:
+        found = None if "{" in name else self._templates.get(template)
+        if found is None or (is_mtp and self.mtp_layer is None):
             return None
-        layer, expert = (*numbers, None, None)[:2]
-        return Slot(role, layer, expert, suffix == "bias")
+        layer, expert = (*map(int, _NUMBER.findall(name)), None, None)[:2]
+        return Slot(found[0], self.mtp_layer if is_mtp else layer, expert, found[1])
+
+    @cached_property
+    def _templates(self) -> dict[str, tuple[Role, bool]]:
+        """Each name's role, and whether it is that role's bias."""
+        weights = {**self.other_names, **{name: role for role, name in self.names.items()}}
+        biases = {
+            re.sub(r"(\.)weight$|$", lambda end: f"{end[1] or '_'}bias", name, count=1): role
+            for name, role in weights.items()
+        }
+        return {name: (role, True) for name, role in biases.items()} | {
+            name: (role, False) for name, role in weights.items()
+        }
 
     def is_transposed(self, slot: Slot) -> bool:
         return slot.role in self.transposed and not slot.bias
 
-    def moves(self, slot: Slot, weight: Weight) -> Moves:
+    def moves(self, spec: ModelSpec, slot: Slot) -> Moves:
         """Return what turns a weight into the tensor that is stored, apart from its order."""
-        if slot.bias:
-            return ()
-        moves = weight.hugging_face if self.kind == "hf" else ()
-        if self.norms_add_one and weight.kind == "norm":
+        own = self.own_moves[slot.role](spec.op_of(slot)) if slot.role in self.own_moves else ()
+        if slot.bias:  # it follows the matrix's rows
+            return tuple(replace(move, axis=-1) for move in own if isinstance(move, Interleave))
+        weight = spec.weight(slot)
+        moves = {"hf": weight.hugging_face, "gguf": weight.gguf}.get(self.kind, ()) + own
+        if self.norms_add_one and weight.kind == "norm" and slot.role not in self.plain_norms:
             moves += (Add(-1.0),)
         return (*moves, Transpose()) if self.is_transposed(slot) else moves
 
     def numbers_experts(self) -> bool:
         return "{expert}" in self.names.get(Role.EXPERT_DOWN, "")
-
-
-@cache
-def _roles_by_template(naming: Naming) -> dict[str, Role]:
-    return {**naming.other_names, **{name: role for role, name in naming.names.items()}}
 
 
 META_NAMING = Naming("meta", META_NAMES, reorders=(Attention,))
@@ -113,22 +135,42 @@ def hugging_face_naming(family: Family, *, stacked: bool = False) -> Naming:
     others = {
         name: role for table in (family.names, family.stacked_names) for role, name in table.items()
     }
-    return Naming("hf", names, others, family.prefix, (), family.norms_add_one, family.transposed)
+    return Naming(
+        "hf",
+        names,
+        others,
+        family.prefix,
+        transposed=family.transposed,
+        own_moves=family.moves,
+        norms_add_one=family.norms_add_one,
+        plain_norms=family.plain_norms,
+    )
 
 
 @cache
 def gguf_naming(family: Family) -> Naming:
-    def template(role: Role) -> str:
-        block = "" if role in (*BEFORE_LAYERS, *AFTER_LAYERS) else "blk.{layer}."
-        return f"{block}{family.gguf.modules.get(role, role.value)}.weight"
+    architecture = family.gguf
 
-    roles: list[Role] = [role for role in family.names if role is not Role.EXPERT_GATE_UP]
-    if Role.EXPERT_GATE_UP in family.names:
-        roles += FUSED[Role.EXPERT_GATE_UP]
-    others = {template(role): role for role in (Role.QKV, *FUSED[Role.QKV])}
-    if Role.ROUTER in family.names:
-        others[template(Role.EXPERT_GATE_UP)] = Role.EXPERT_GATE_UP
-        for role in unfused(EXPERTS):  # until April 2024, each expert was a tensor of its own
-            others[template(role).replace("_exps", ".{expert}")] = role
+    def template(role: Role) -> str:
+        block, suffix = (
+            "" if role in OUTSIDE_LAYERS else "blk.{layer}.",
+            "" if role.has_suffix else ".weight",
+        )
+        return f"{block}{architecture.modules.get(role, role.value)}{suffix}"
+
+    roles = [
+        part
+        for role in family.names
+        for part in ([role] if role in architecture.fused else FUSED.get(role, [role]))
+    ]
+    # Other tools fuse other matrices, and until April 2024 each expert was a tensor of its own.
+    known = family.roles.union(roles)
+    groups = [(fused, *parts) for fused, parts in FUSED.items() if known.issuperset(parts)]
+    others = {template(role): role for group in groups for role in group}
+    others |= {
+        template(role).replace("_exps", ".{expert}"): role for role in EXPERTS & family.roles
+    }
     names = {role: template(role) for role in roles}
-    return Naming("gguf", names, others, reorders=family.gguf.reorders)
+    return Naming(
+        "gguf", names, others, reorders=architecture.reorders, own_moves=architecture.moves
+    )

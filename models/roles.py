@@ -16,18 +16,42 @@ class Role(Enum):
     POSITIONS = "position_embd"
     TOKEN_TYPES = "token_types"
     EMBEDDING_NORM = "token_embd_norm"
+    LAYER_INPUT_TABLE = "per_layer_token_embd"
+    LAYER_INPUT_PROJECTION = "per_layer_model_proj"
+    LAYER_INPUT_NORM = "per_layer_proj_norm"
 
     ATTENTION_NORM = "attn_norm"  # also before whatever takes the place of attention in a layer
     QUERY = "attn_q"
     KEY = "attn_k"
     VALUE = "attn_v"
     QKV = "attn_qkv"
+    QUERY_DOWN = "attn_q_a"
+    QUERY_DOWN_NORM = "attn_q_a_norm"
+    QUERY_UP = "attn_q_b"
+    LATENT = "attn_kv_a_mqa"
+    LATENT_NORM = "attn_kv_a_norm"
+    KEY_UP = "attn_k_b"
+    VALUE_UP = "attn_v_b"
+    KEY_VALUE_UP = "attn_kv_b"
+    ATTENTION_GATE = "attn_gate"
+    QKV_GATE = "attn_qkv_gate"
+    SINKS = "attn_sinks"
     QUERY_NORM = "attn_q_norm"
     KEY_NORM = "attn_k_norm"
     ATTENTION_OUTPUT = "attn_output"
     SHORT_CONVOLUTION_IN = "shortconv.in_proj"
     SHORT_CONVOLUTION = "shortconv.conv"
     SHORT_CONVOLUTION_OUT = "shortconv.out_proj"
+    SSM_IN = "ssm_in"
+    SSM_BETA = "ssm_beta"
+    SSM_ALPHA = "ssm_alpha"
+    SSM_BETA_ALPHA = "ssm_beta_alpha"
+    SSM_CONVOLUTION = "ssm_conv1d"
+    SSM_STEP_BIAS = "ssm_dt.bias"
+    SSM_A = "ssm_a"
+    SSM_D = "ssm_d"
+    SSM_NORM = "ssm_norm"
+    SSM_OUT = "ssm_out"
     POST_ATTENTION_NORM = "post_attention_norm"  # before the branch is added to the stream
     ATTENTION_SUM_NORM = "attn_output_norm"  # after it is added
 
@@ -37,19 +61,48 @@ class Role(Enum):
     GATE_UP = "ffn_gate_up"
     DOWN = "ffn_down"
     ROUTER = "ffn_gate_inp"
+    ROUTER_NORM = "ffn_gate_inp.scale"
+    CHOICE_BIAS = (
+        "exp_probs_b.bias"  # counts when experts are chosen, but not when they are weighed
+    )
+    EXPERT_NORM = "pre_ffw_norm_2"
+    EXPERT_LATENT_DOWN = "ffn_latent_down"
     EXPERT_GATE = "ffn_gate_exps"
     EXPERT_UP = "ffn_up_exps"
     EXPERT_GATE_UP = "ffn_gate_up_exps"
     EXPERT_DOWN = "ffn_down_exps"
+    EXPERT_SCALE = "ffn_down_exps.scale"
+    EXPERT_LATENT_UP = "ffn_latent_up"
+    EXPERT_OUTPUT_NORM = "post_ffw_norm_2"
     SHARED_ROUTER = "ffn_gate_inp_shexp"  # its sigmoid weighs the shared expert
     SHARED_GATE = "ffn_gate_shexp"
     SHARED_UP = "ffn_up_shexp"
+    SHARED_GATE_UP = "ffn_gate_up_shexp"
     SHARED_DOWN = "ffn_down_shexp"
+    SHARED_OUTPUT_NORM = "post_ffw_norm_1"
     POST_FEED_FORWARD_NORM = "post_ffw_norm"
     FEED_FORWARD_SUM_NORM = "layer_output_norm"
 
+    LAYER_INPUT_GATE = "inp_gate"
+    LAYER_INPUT_OUT = "proj"
+    POST_LAYER_INPUT_NORM = "post_norm"
+    LAYER_SCALE = "layer_output_scale"
+
+    # Those of a layer for multi-token prediction (MTP), besides its blocks'.
+    MTP_EMBEDDING = "nextn.embed_tokens"
+    MTP_EMBEDDING_NORM = "nextn.enorm"
+    MTP_HIDDEN_NORM = "nextn.hnorm"
+    MTP_PROJECTION = "nextn.eh_proj"
+    MTP_FINAL_NORM = "nextn.shared_head_norm"
+    MTP_HEAD = "nextn.shared_head_head"
+
     FINAL_NORM = "output_norm"
     HEAD = "output"
+
+    @property
+    def has_suffix(self) -> bool:
+        """Whether GGUF's name ends here, without ".weight"."""
+        return self.value.endswith((".bias", ".scale")) or self in (Role.SSM_A, Role.SSM_D)
 
 
 class Slot(NamedTuple):
@@ -66,9 +119,16 @@ FUSED = {
     Role.QKV: (Role.QUERY, Role.KEY, Role.VALUE),
     Role.GATE_UP: (Role.GATE, Role.UP),
     Role.EXPERT_GATE_UP: (Role.EXPERT_GATE, Role.EXPERT_UP),
+    Role.SHARED_GATE_UP: (Role.SHARED_GATE, Role.SHARED_UP),
+    Role.QKV_GATE: (Role.QKV, Role.ATTENTION_GATE),
+    Role.SSM_BETA_ALPHA: (Role.SSM_BETA, Role.SSM_ALPHA),
+    Role.KEY_VALUE_UP: (Role.KEY_UP, Role.VALUE_UP),
 }
-BEFORE_LAYERS = (Role.EMBEDDING, Role.POSITIONS, Role.TOKEN_TYPES, Role.EMBEDDING_NORM)
-AFTER_LAYERS = (Role.FINAL_NORM, Role.HEAD)
+_IN_ORDER = list(Role)
+OUTSIDE_LAYERS = frozenset(
+    _IN_ORDER[: _IN_ORDER.index(Role.ATTENTION_NORM)]
+    + _IN_ORDER[_IN_ORDER.index(Role.FINAL_NORM) :]
+)
 EXPERTS = frozenset({Role.EXPERT_GATE, Role.EXPERT_UP, Role.EXPERT_GATE_UP, Role.EXPERT_DOWN})
 QKV = frozenset(FUSED[Role.QKV])
 ATTENTION = QKV | {Role.ATTENTION_OUTPUT}

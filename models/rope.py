@@ -12,16 +12,18 @@ from typing import Any
 
 from .values import UnsupportedModelError, Values
 
-KINDS = ("default", "linear", "llama3", "yarn", "longrope")
-ORIGINAL_CONTEXT = "original_max_position_embeddings"
+KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+ORIGINAL_CONTEXT, PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
 # GGUF holds f32, and llama.cpp's converter computes in it, which costs a few of the last bits.
 TOLERANCE = 1e-5
 LLAMA3_DIVISORS = "rope_freqs.weight"
 SHORT_DIVISORS, LONG_DIVISORS = "rope_factors_short.weight", "rope_factors_long.weight"
 ROPE_TENSORS = (LLAMA3_DIVISORS, SHORT_DIVISORS, LONG_DIVISORS)
+YARN_STRENGTH_KEY = "rope.scaling.yarn_log_multiplier"
 _YARN_TURNS = (1.0, 32.0)
 _LLAMA3_TURNS = (1.0, 4.0)
 _LLAMA3_CONTEXTS = (8192, *(1 << power for power in range(3, 21)))  # Meta's own comes first
+_STILL = 1e30  # GGUF's divisor for a pair that does not turn
 _TURN = Decimal("6.283185307179586476925286766559")
 
 
@@ -41,6 +43,7 @@ class Rope:
     magnitude: float = 1.0
     short_divisors: tuple[float, ...] = ()  # longrope: for texts within the original context
     long_divisors: tuple[float, ...] = ()  # and for every position of longer ones
+    turning_pairs: int = 0  # proportional: the later pairs stay as they are
 
     def frequencies(self, *, long: bool = False) -> list[float]:
         """Return each pair's radians a position. `long` is for a text beyond `original_context`."""
@@ -52,6 +55,10 @@ class Rope:
         """Return what each pair's frequency is divided by."""
         if self.kind == "longrope":
             return self.long_divisors if long else self.short_divisors
+        if self.kind == "proportional":
+            return (self.factor,) * self.turning_pairs + (_STILL,) * (
+                self.width // 2 - self.turning_pairs
+            )
         if self.kind in ("default", "linear"):
             return (self.factor,) * (self.width // 2)
         with _precisely():
@@ -119,6 +126,9 @@ def rope_from_config(stated: Values, width: int, context: int) -> Rope:
         raise stated.wrong("rope_theta", "a number above 1")
     if kind == "default":
         return rope
+    if kind == "proportional":
+        pairs = int(stated.number(PARTIAL, 1) * width // 2)
+        return replace(rope, factor=stated.number("factor", 1), turning_pairs=pairs)
     if kind == "linear":
         return replace(rope, factor=stated.number("factor"))
     original = stated.count(ORIGINAL_CONTEXT, context)
@@ -155,6 +165,8 @@ def scaling_for_config(rope: Rope, context: int) -> dict[str, Any] | None:
     if rope.kind == "default":
         return None
     scaling: dict[str, Any] = {"rope_type": rope.kind, "factor": rope.factor}
+    if rope.kind == "proportional":
+        return scaling | {PARTIAL: share_of(2 * rope.turning_pairs, rope.width)}
     if rope.kind != "linear":
         scaling[ORIGINAL_CONTEXT] = rope.original_context
     if rope.kind == "llama3":
@@ -196,7 +208,7 @@ def rope_from_gguf(rope: Rope, stated: Values, divisors: Values, family: object)
         short, long = (divisors.numbers(name, rope.width // 2) for name in names)
         rope = replace(rope, kind="longrope", original_context=original, magnitude=magnitude)
         rope = replace(rope, short_divisors=short, long_divisors=long)
-        return _as_llama3(rope) if short == long and magnitude == 1 else rope
+        return _by_formula(rope) if short == long and magnitude == 1 else rope
     if kind == "yarn":
         magnitude *= stated.number("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
         rope = replace(rope, kind=kind, factor=factor, original_context=original)
@@ -211,9 +223,15 @@ def rope_from_gguf(rope: Rope, stated: Values, divisors: Values, family: object)
     return rope if factor == 1 else replace(rope, kind="linear", factor=factor)
 
 
-def _as_llama3(rope: Rope) -> Rope:
-    """GGUF keeps only the divisors. Return Llama 3's parameters if those yield them."""
+def _by_formula(rope: Rope) -> Rope:
+    """GGUF keeps only the divisors. Return the parameters that yield them, if any do."""
     stated = rope.short_divisors
+    if set(stated) == {1}:
+        return Rope(rope.base, rope.width)
+    pairs = sum(divisor < _STILL / 2 for divisor in stated)
+    proportional = Rope(rope.base, rope.width, "proportional", stated[0], turning_pairs=pairs)
+    if pairs < len(stated) and proportional.turns_like(rope):
+        return proportional
     for context in _LLAMA3_CONTEXTS:
         llama3 = Rope(rope.base, rope.width, "llama3", max(stated), context, _LLAMA3_TURNS)
         if llama3.turns_like(rope):
@@ -232,9 +250,17 @@ def rope_for_gguf(
         keys["rope.scaling.original_context_length"] = rope.original_context
     if rope.kind == "yarn" and rope.magnitude != yarn_magnitude(rope.factor):
         keys["rope.scaling.attn_factor"] = rope.magnitude / yarn_magnitude(rope.factor)
+    if rope.kind == "default" and "proportional" in as_tensors:  # llama.cpp insists on the tensor
+        return keys, {LLAMA3_DIVISORS: rope.divisors()}
     if rope.kind not in as_tensors:
         return keys, {}
-    if rope.kind == "llama3":
+    if rope.kind != "longrope":
         return keys, {LLAMA3_DIVISORS: rope.divisors()}
     keys |= {"rope.scaling.type": "longrope", "rope.scaling.attn_factor": rope.magnitude}
     return keys, {LONG_DIVISORS: rope.long_divisors, SHORT_DIVISORS: rope.short_divisors}
+
+
+def share_of(part: int, whole: int) -> float:
+    """Return a fraction that still yields `part` when transformers multiplies and rounds down."""
+    share = part / whole
+    return share if int(whole * share) == part else math.nextafter(share, 1)

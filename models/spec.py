@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from .family import Config, Family
-from .ops import Block, Op, Weight
-from .ops.attention import Attention
-from .roles import FUSED, Role, Slot
+from .family import MTP_LAYERS, Config, Family
+from .ops import Block, Layer, Op, Weight
+from .roles import FUSED, OUTSIDE_LAYERS, Role, Slot
 from .rope import Rope
 
 SomeOp = TypeVar("SomeOp", bound=Op)
@@ -33,6 +32,8 @@ class ModelSpec:
     logit_divisor: float
     logit_cap: float | None
     pooling: str | None
+    # They are numbered on from `layers`. They are converted, but the runtime does not run them.
+    mtp_layers: tuple[tuple[Block, ...], ...] = field(compare=False)
 
     @classmethod
     def of(cls, config: Config) -> "ModelSpec":
@@ -43,6 +44,14 @@ class ModelSpec:
             before, after, total = (role if role in family.roles else None for role in op.NORMS)
             return Block(op, before, after, total, residual_scale)
 
+        def blocks(layer: Layer) -> tuple[Block, ...]:
+            return tuple(block(part) if isinstance(part, Op) else part for part in layer)
+
+        layers, mtp = tuple(map(blocks, family.layers(config))), family.mtp_layer
+        biases = config.biases
+        if biases:  # a config may switch on those of an op that no layer has
+            distinct = {block for layer in layers for block in layer}
+            biases &= OUTSIDE_LAYERS.union(*(block.tensors(width) for block in distinct))
         scale = math.sqrt(width) if family.scales_embedding else 1
         return cls(
             config,
@@ -50,17 +59,15 @@ class ModelSpec:
             width=width,
             context=config.count("max_position_embeddings"),
             epsilon=config.number("rms_norm_eps"),
-            biases=config.biases,
+            biases=biases,
             embedding_scale=config.number("embedding_multiplier", scale),
             token_types=config.count("type_vocab_size") if "type_vocab_size" in config else 0,
-            layers=tuple(
-                tuple(block(part) if isinstance(part, Op) else part for part in layer)
-                for layer in family.layers(config)
-            ),
+            layers=layers,
             tied_head=bool(config.get("tie_word_embeddings")),
             logit_divisor=config.number("logits_scaling", 1),
             logit_cap=config.optional_number("final_logit_softcapping"),
             pooling=config.pooling,
+            mtp_layers=(blocks(mtp(config)),) if mtp and config.get(MTP_LAYERS) else (),
         )
 
     @property
@@ -78,7 +85,8 @@ class ModelSpec:
 
     @cached_property
     def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(op.rope for op in self.ops(Attention).values() if op.rope))
+        ropes = (getattr(block.op, "rope", None) for layer in self.layers for block in layer)
+        return list(filter(None, dict.fromkeys(ropes)))
 
     @cached_property
     def max_positions(self) -> int:
@@ -102,11 +110,16 @@ class ModelSpec:
             return weights[slot.role]
         parts = [weights[role] for role in FUSED[slot.role]]
         shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
-        return parts[0]._replace(shape=shape, other_order=None)
+        return parts[0]._replace(shape=shape, other_order=None, heads=0, gguf=())
 
     def op_of(self, slot: Slot) -> Op | None:
         """Return the op that has this weight. The norms around an op are not its own."""
-        return None if slot.layer is None else self._owners[slot.layer].get(slot.role)
+        owners = {} if slot.layer is None else self._owners[slot.layer]
+        return owners.get(slot.role) or owners.get(FUSED.get(slot.role, [slot.role])[0])
+
+    def is_unused(self, slot: Slot) -> bool:
+        layers = () if slot.layer is None else self.layers[slot.layer : slot.layer + 1]
+        return any(slot.role in block.op.unused_roles() for layer in layers for block in layer)
 
     def has_bias(self, role: Role) -> bool:
         return self.biases.issuperset(FUSED.get(role, (role,)))
@@ -118,13 +131,23 @@ class ModelSpec:
             return dict(sorted(items, key=lambda item: _PLACES[item[0]]))
 
         distinct = {layer: of(layer) for layer in set(self.layers)}
-        return [distinct[layer] for layer in self.layers]
+        width, table = self.width, (self.vocabulary, self.width)
+        mtp = {
+            Role.MTP_EMBEDDING: Weight(table, "table", is_optional=True),
+            Role.MTP_EMBEDDING_NORM: Weight((width,), "norm"),
+            Role.MTP_HIDDEN_NORM: Weight((width,), "norm"),
+            Role.MTP_PROJECTION: Weight((width, 2 * width), "matrix"),
+            Role.MTP_FINAL_NORM: Weight((width,), "norm", is_optional=True),
+            Role.MTP_HEAD: Weight(table, "matrix", is_optional=True),
+        }
+        mtp = {role: weight for role, weight in mtp.items() if role in self.family.roles}
+        return [distinct[layer] for layer in self.layers] + [of(n) | mtp for n in self.mtp_layers]
 
     @cached_property
     def _owners(self) -> list[dict[Role, Op]]:
         return [
             {role: block.op for block in layer for role in block.op.tensors(self.width)}
-            for layer in self.layers
+            for layer in self.layers + self.mtp_layers
         ]
 
     @cached_property
@@ -135,6 +158,8 @@ class ModelSpec:
             Role.TOKEN_TYPES: Weight((self.token_types, self.width), "table", is_delicate=True),
             Role.EMBEDDING_NORM: Weight((self.width,), "norm"),
         }
+        for op in dict.fromkeys(block.op for layer in self.layers for block in layer):
+            weights |= op.model_tensors(self.width, self.vocabulary)
         return {role: weight for role, weight in weights.items() if role in self.family.roles}
 
     @cached_property

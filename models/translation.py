@@ -34,16 +34,16 @@ class Recipe(NamedTuple):
 
 def translate(binding: Binding, target: Naming) -> dict[str, Recipe]:
     """Return every tensor under `target`'s names. A tied head that is not stored stays absent."""
-    spec, recipes = binding.spec, {}
-    is_numbered = any(slot.expert is not None for slot in binding.names)
+    spec, recipes, target = binding.spec, {}, target.for_model(binding.spec)
+    numbered_layers = {slot.layer for slot in binding.names if slot.expert is not None}
     for slot in slots(spec, target, numbered=target.numbers_experts()):
-        if slot.role is Role.HEAD and slot not in binding.names:
+        weight, members, is_numbered = spec.weight(slot), [slot], slot.layer in numbered_layers
+        if (slot.role is Role.HEAD or weight.is_optional) and slot not in binding.names:
             continue
-        weight, members = spec.weight(slot), [slot]
         if weight.experts and slot.expert is None and is_numbered:
             members = [slot._replace(expert=expert) for expert in range(weight.experts)]
         parts = tuple(_parts(binding, target, member, is_numbered) for member in members)
-        moves, only = target.moves(slot, weight), parts[0][0]
+        moves, only = target.moves(spec, slot), parts[0][0]
         if parts == ((only,),) and only.rows is None:
             moves = simplified((*only.before, *only.after, *moves))
             parts = ((Part(only.name, only.expert, axis=only.axis),),)
@@ -71,7 +71,7 @@ def _parts(binding: Binding, target: Naming, slot: Slot, is_numbered: bool) -> t
             stored._replace(role=fused),
             range(start, start + weights[slot.role].shape[0]),
         )
-    before = undoing(binding.naming.moves(stored, spec.weight(stored)))
+    before = undoing(binding.naming.moves(spec, stored))
     axis, after = -1 if slot.bias else -2, _reordering(binding, target, slot)
     return (Part(binding.names[stored], expert, before, rows, axis, after),)
 

@@ -1,6 +1,7 @@
 """Reading settings from JSON or from metadata, where any value may be of the wrong kind."""
 
 import json
+import math
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -64,9 +65,13 @@ class Values:
             raise self.wrong(key, f"at most {limit}")
         return int(value)
 
+    def whole(self, key: str, default: int) -> int:
+        """Return a count that may be 0."""
+        return self.count(key) if self.get(key) else 0 if key in self else default
+
     def numbers(self, key: str, length: int) -> tuple[float, ...]:
         values = self.items(key, length)
-        if not all(map(_is_positive, values)):
+        if not all(type(value) in (int, float) and 0 < value < math.inf for value in values):
             raise self.wrong(key, "positive numbers")
         return tuple(map(float, values))
 

@@ -1,5 +1,6 @@
 """The forward pass of any family, over rows from one text or from several."""
 
+import math
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from ..loader.opening import Options, open_model
 from ..loader.packed import Floats
 from ..loader.variants.copies import as_container
 from ..models.binding import Binding, recognise
-from ..models.ops.attention import Attention
+from ..models.ops import Pages
 from ..models.ops.mixture import Mixture
 from ..models.roles import Role, Slot
 from ..models.values import UnsupportedModelError
@@ -84,12 +85,21 @@ def bind_tensors(
 
 def runnable(binding: Binding, label: str) -> Binding:
     """Raise UnsupportedModelError for a model that converts, but that the runtime does not run."""
-    widest = max((op.head_width for op in binding.spec.ops(Attention).values()), default=0)
-    if widest > kernels.MAX_HEAD_WIDTH:
-        raise UnsupportedModelError(
-            f"{label}: its heads have width {widest}, and the runtime takes at most "
-            f"{kernels.MAX_HEAD_WIDTH}"
+    spec = binding.spec
+    for op in {block.op for layer in spec.layers for block in layer}:
+        state = op.state(spec.width)
+        widest = kernels.MAX_HEAD_WIDTH if isinstance(state, Pages) else kernels.MAX_STATE_DEPTH
+        width = getattr(state, "key_width", None) or getattr(
+            op, "key_width", getattr(op, "state_width", 0)
         )
+        if width > widest:
+            raise UnsupportedModelError(
+                f"{label}: its heads have width {width}, and the runtime takes at most {widest}"
+            )
+        if not op.KIND:
+            raise UnsupportedModelError(
+                f"{label}: a {spec.family} converts, but the runtime does not run it; use llama.cpp"
+            )
     return binding
 
 
@@ -116,7 +126,7 @@ class Network:
         self.weights = weights = Weights(binding, tensors, label, fma=fma)
         self.layout = StateLayout(spec)
         # A hidden row has the residual stream first, and then whatever else later layers need.
-        self.row_width = spec.width
+        self.row_width = spec.width + self.layout.carried_floats
         self.context_length = min(spec.max_positions, kernels.MAX_POSITIONS)
         stretched = [rope for rope in spec.ropes if rope.kind == "longrope"]
         # A longer text turns at other frequencies, from its first token on.
@@ -184,7 +194,7 @@ class Network:
                     passed, texts = passed + 1, []
 
     def embed(self, ids: Array, texts: Iterable[Rows]) -> Floats:
-        """Return the first layer's input, (len(ids), width), for ids that are in range."""
+        """Return the first layer's input, (len(ids), row_width), for ids that are in range."""
         embedding, positions, token_types = self._tables
         assert embedding is not None
         hidden = rows_of(embedding, ids)
@@ -197,7 +207,31 @@ class Network:
             hidden += rows_of(positions, np.concatenate(places))
         if self._embedding_norm:
             kernels.normalize_rows(self._embedding_norm, hidden, self.threads)
-        return hidden
+        if self.row_width == self.spec.width:
+            return hidden
+        rows = np.zeros((len(ids), self.row_width), np.float32)
+        rows[:, : self.spec.width] = hidden
+        if self._layer_inputs:
+            start = self.spec.width + self.layout.carried_at[Role.LAYER_INPUT_TABLE]
+            slices = self._slices(ids, hidden, *self._layer_inputs)
+            rows[:, start : start + slices.shape[1]] = slices
+        return rows
+
+    def _slices(
+        self,
+        ids: Array,
+        hidden: Floats,
+        table: Tensor,
+        projection: kernels.Projection,
+        norm: kernels.Norm,
+    ) -> Floats:
+        """Return Gemma 4's input for each layer: a second embedding, plus the first projected."""
+        looked_up, projected = rows_of(table, ids), np.empty((len(ids), table.shape[1]), np.float32)
+        kernels.project_rows(projection, hidden, projected, self.threads)
+        projected *= np.float32(1 / math.sqrt(self.spec.width))
+        kernels.normalize_rows(norm, projected, self.threads)
+        looked_up *= np.float32(math.sqrt(self.spec.weights(None)[Role.LAYER_INPUT_NORM].shape[0]))
+        return (looked_up + projected) * np.float32(math.sqrt(0.5))
 
     def run(
         self,
@@ -224,7 +258,9 @@ class Network:
         show = partial(_show, hook) if hook else None
         try:
             with self._experts.fetching() as fetch:
-                kernels.run_blocks(chosen, hidden, tuple(sequences), self.threads, show, fetch)
+                kernels.run_blocks(
+                    chosen, self.row_width, hidden, tuple(sequences), self.threads, show, fetch
+                )
         except FloatingPointError:
             raise FormatError(
                 f"{self.label}: attention met a key or value that is not finite, or that overflows "
@@ -236,7 +272,7 @@ class Network:
 
     def final_norm(self, hidden: Floats) -> Floats:
         """Return the head's input for the last layer's output."""
-        normalized = hidden.copy()
+        normalized = hidden[:, : self.spec.width].copy()
         if self._final_norm:
             kernels.normalize_rows(self._final_norm, normalized, self.threads)
         return normalized
@@ -276,6 +312,16 @@ class Network:
     def _tables(self) -> list[Tensor | None]:
         roles = (Role.EMBEDDING, Role.POSITIONS, Role.TOKEN_TYPES)
         return [self.weights.tensor(role) for role in roles]
+
+    @cached_property
+    def _layer_inputs(self) -> tuple[Tensor, kernels.Projection, kernels.Norm] | None:
+        table, norm = (
+            self.weights.tensor(Role.LAYER_INPUT_TABLE),
+            self.weights.norm(Role.LAYER_INPUT_NORM),
+        )
+        if table is None or norm is None:
+            return None
+        return table, self.weights.projection([Role.LAYER_INPUT_PROJECTION]), norm
 
     @cached_property
     def _embedding_norm(self) -> kernels.Norm | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..format.dtypes import Array
-from ..models.ops import Pages, Recurrent
+from ..models.ops import Borrowed, Pages, Recurrent
 from ..models.spec import ModelSpec
 from ..native import system
 from ..native.runtime import HEAD_STEP, KEY_GROUP, SPAN
@@ -49,11 +49,12 @@ class Pool(NamedTuple):
 
 
 class StateLayout:
-    """Where each of a model's blocks keeps its state."""
+    """Where each of a model's blocks keeps its state, and what each row carries for it."""
 
     def __init__(self, spec: ModelSpec) -> None:
         counts: dict[Pages, int] = {}
-        self.floats = 0
+        carried: dict[object, int] = {}
+        self.floats = self.carried_floats = 0
         self.places: dict[tuple[int, int], dict[str, int]] = {}  # by layer and block, for the C
         for layer, blocks in enumerate(spec.layers):
             for number, block in enumerate(blocks):
@@ -61,6 +62,8 @@ class StateLayout:
                 if isinstance(state, Recurrent):
                     self.places[layer, number] = {"offset": self.floats}
                     self.floats += state.floats
+                elif isinstance(state, Borrowed):
+                    self.places[layer, number] = dict(self.places[state.layer, number])
                 elif state:
                     if state.window and state.window >= spec.max_positions:
                         state = state._replace(window=None)
@@ -68,6 +71,14 @@ class StateLayout:
                     counts[state] = earlier.blocks + 1
                     pool, offset = list(counts).index(state), prod(earlier.page_shape)
                     self.places[layer, number] = {"pool": pool, "offset": offset}
+                if need := block.op.carried(layer):
+                    if need[0] not in carried:
+                        carried[need[0]], self.carried_floats = (
+                            self.carried_floats,
+                            self.carried_floats + need[1],
+                        )
+                    self.places.setdefault((layer, number), {})["carried_at"] = carried[need[0]]
+        self.carried_at = carried
         self.pools = [Pool(*item) for item in counts.items()]
         # Whether reading on loses what an earlier position needs, so that only marks lead back.
         self.forgets = bool(self.floats) or any(pool.pages.window for pool in self.pools)

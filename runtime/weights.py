@@ -26,6 +26,7 @@ from ..models.values import UnsupportedModelError
 from ..native.runtime import MAX_POSITIONS, CheckedExpert, Linear, Norm, Projection, check_expert
 
 Record = dict[str, Any]
+_HOLDERS = {part: (fused,) for fused, parts in FUSED.items() for part in parts}
 Tensor = Array | PackedTensor
 Tensors = Mapping[str, Tensor]
 
@@ -85,6 +86,9 @@ class Weights:
         op, width = block.op, self.binding.spec.width
         record: Record = {"kind": op.KIND, "layer": layer, "width": width}
         record["residual_scale"] = block.residual_scale
+        record["sum_scale"] = (
+            float(self._floats(Slot(block.sum_scale, layer))[0]) if block.sum_scale else 1.0
+        )
         for place in ("input_norm", "output_norm", "sum_norm"):
             record[place] = getattr(block, place) and self.norm(getattr(block, place), layer)
         for field in fields(op):  # type: ignore[arg-type]
@@ -102,11 +106,13 @@ class Weights:
                 record[role.name.lower()] = self.norm(role, layer)
             elif weight.kind != "matrix":  # a kernel goes to the C tap by tap
                 record[role.name.lower()] = self._floats(Slot(role, layer)).T.tobytes()
-                record[f"{role.name.lower()}_bias"] = self._bias(Slot(role, layer))
+                if bias := self._bias(Slot(role, layer)):
+                    record[f"{role.name.lower()}_bias"] = bias
+            elif weight.heads:
+                record[weight.input] = self._by_head(Slot(role, layer))
             elif not weight.experts:
                 inputs[weight.input].append(role)
-        record |= {name: self.projection(roles, layer) for name, roles in inputs.items()}
-        return {key: value for key, value in record.items() if value or not key.endswith("_bias")}
+        return record | {name: self.projection(roles, layer) for name, roles in inputs.items()}
 
     def expert(self, layer: int, op: Mixture, number: int) -> Record:
         inputs = self.expert_inputs(op).items()
@@ -131,22 +137,51 @@ class Weights:
         self, roles: list[Role], layer: int | None = None, expert: int | None = None
     ) -> Projection:
         """Join matrices that share their input."""
-        parts, stored = [], self.stored(roles, layer, expert)
+        spec, naming = self.binding.spec, self.binding.naming
+        parts, orders, stored = [], list[Array](), self.stored(roles, layer, expert)
         for slot, name in stored.items():
             tensor = self.tensors[name]
             if expert is not None and len(tensor.shape) == 3:  # a stack
                 tensor = tensor[expert]
             elif len(tensor.shape) == 1:  # how GGUF stores a single row
                 tensor = as_floats(tensor)[np.newaxis]
-            parts.append(Linear(self._matrix(name, tensor, slot), self._bias(slot)))
-        width = self.binding.spec.weights(layer)[roles[0]].shape[1]
-        return Projection(tuple(parts), Inputs(tuple(stored), expert, width))
+            parts.append(Linear(self._matrix(name, tensor, slot), self._bias(slot, expert)))
+            orders.append(np.arange(spec.weight(slot).shape[0]) + sum(map(len, orders)))
+            if slot.role in naming.own_moves:  # the matrix's parts are interleaved
+                for move in undoing(naming.moves(spec, slot._replace(bias=True))):
+                    orders[-1] = move.apply(orders[-1])
+        is_moved = any(slot.role in naming.own_moves for slot in stored)
+        order = np.concatenate(orders).astype(np.uint32).tobytes() if is_moved else None
+        width = spec.weights(layer)[roles[0]].shape[1]
+        return Projection(tuple(parts), Inputs(tuple(stored), expert, width), order)
+
+    def _by_head(self, slot: Slot) -> tuple[Projection, ...]:
+        """Return a projection for each head. GGUF stores them so; otherwise they are copied."""
+        weight, (held, name) = (
+            self.binding.spec.weight(slot),
+            *self.stored([slot.role], slot.layer, None).items(),
+        )
+        stack = tensor = self.tensors[name]
+        if held != slot or (isinstance(tensor, PackedTensor) and tensor.transposed):
+            stack = as_floats(tensor)
+        if held != slot:
+            earlier = FUSED[held.role][: FUSED[held.role].index(slot.role)]
+            start = sum(self.binding.spec.weights(slot.layer)[role].shape[0] for role in earlier)
+            stack = self._floats(held)[start : start + weight.shape[0]]
+            for move in weight.gguf:
+                stack = move.apply(stack)
+            stack = np.ascontiguousarray(
+                stack, np.float16 if isinstance(tensor, PackedTensor) else tensor.dtype
+            )
+        return tuple(
+            Projection((Linear(self._matrix(name, stack[n], slot)),)) for n in range(weight.heads)
+        )
 
     def stored(self, roles: list[Role], layer: int | None, expert: int | None) -> dict[Slot, str]:
         """Find the tensors that hold these matrices. They may be fused, or in a stack."""
         found = {}
         for role in roles:
-            for holder in (role, *(fused for fused, parts in FUSED.items() if role in parts)):
+            for holder in (role, *_HOLDERS.get(role, ())):
                 for number in {expert, None}:
                     if name := self.binding.name(holder, layer, number):
                         found[Slot(holder, layer, number)] = name
@@ -155,13 +190,19 @@ class Weights:
     def _floats(self, slot: Slot) -> Floats:
         """Return a small tensor's values as the op uses them."""
         values, spec = as_floats(self.tensors[self.binding.names[slot]]), self.binding.spec
-        for move in undoing(self.binding.naming.moves(slot, spec.weight(slot))):
+        for move in undoing(self.binding.naming.moves(spec, slot)):
             values = move.apply(values)
         return values
 
-    def _bias(self, slot: Slot) -> bytes | None:
-        slot = slot._replace(bias=True)
-        return self._floats(slot).tobytes() if slot in self.binding.names else None
+    def _bias(self, slot: Slot, expert: int | None = None) -> bytes | None:
+        """It is added before a projection's outputs are put in order, so it stays as stored."""
+        name = self.binding.names.get(slot._replace(bias=True))
+        if name is None:
+            return None
+        values = self.tensors[name]
+        return as_floats(
+            values[expert] if expert is not None and values.shape[1:] else values
+        ).tobytes()
 
     def _matrix(self, name: str, tensor: Tensor, slot: Slot) -> native.Matrix:
         transposed = self.binding.naming.is_transposed(slot)
@@ -239,7 +280,9 @@ class PagedExperts:
 
     def _names(self, layer: int, expert: int) -> list[str]:
         roles = list(chain(*self._weights.expert_inputs(self._ops[layer]).values()))
-        return list(self._weights.stored(roles, layer, expert).values())
+        stored, names = self._weights.stored(roles, layer, expert), self._weights.binding.names
+        biases = (names.get(slot._replace(bias=True)) for slot in stored)
+        return [*stored.values(), *filter(None, biases)]
 
     def _in_slot(self, layer: int, slot: int, expert: int) -> CheckedExpert:
         known = self._in_slots.get((layer, slot))

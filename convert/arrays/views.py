@@ -10,7 +10,7 @@ import numpy as np
 from ...format.dtypes import Array
 from ...format.inputs import Region
 from ...format.pieces import Box
-from ...models.moves import Add, Interleave
+from ...models.moves import Add, Interleave, LogOfNegative
 from .lazy import Derived, LazyArray
 from .reader import Reader
 
@@ -106,7 +106,7 @@ class Reshaped(Derived):
 class Mapped(Derived):
     """Each f32 changed by itself."""
 
-    move: Add
+    move: Add | LogOfNegative
 
     def read_into(self, box: Box, out: Array, reader: Reader) -> None:
         out[...] = self.move.apply(self.inner.read(box, reader))

@@ -126,7 +126,8 @@ def apply_gguf_scales(source: Source) -> Source:
     tensors, count = dict(source.tensors), 0
     for name, weight in source.tensors.items():
         module = name.removesuffix(".weight")
-        scale = tensors.get(f"{module}.scale") if module != name else None
+        is_weight = source.naming and source.naming.locate(f"{module}.scale")  # as in Gemma 4
+        scale = None if module == name or is_weight else tensors.get(f"{module}.scale")
         if scale and scale.shape in ((1,), weight.shape[:-2]):
             scaled = _Scaled(cast(weight, F32).array, cast(scale, F32).array)
             tensors[name], count = computed(scaled, BF16), count + 1

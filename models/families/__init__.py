@@ -1,13 +1,40 @@
 """The families of models, in a module for each maker.
 
-Where several share one of GGUF's architectures, the first that claims a file gets it.
+Where several share a `model_type` or one of GGUF's architectures, the first that fits a config or
+claims a file gets it.
 """
 
 from ..family import Family
-from . import allenai, google, huggingface, ibm, liquid, meta, microsoft, mistral, openai, qwen
+from . import (
+    allenai,
+    deepseek,
+    google,
+    huggingface,
+    ibm,
+    liquid,
+    meta,
+    microsoft,
+    mistral,
+    nvidia,
+    openai,
+    others,
+    qwen,
+)
 
-FAMILIES: dict[str, Family] = {
-    family.model_type: family
-    for maker in (meta, mistral, qwen, google, microsoft, allenai, huggingface, ibm, liquid, openai)
-    for family in maker.FAMILIES
-}
+_MAKERS = (
+    meta,
+    mistral,
+    qwen,
+    google,
+    microsoft,
+    allenai,
+    huggingface,
+    ibm,
+    liquid,
+    openai,
+    deepseek,
+    nvidia,
+    others,
+)
+EVERY_FAMILY: list[Family] = [family for maker in _MAKERS for family in maker.FAMILIES]
+FAMILIES = {family.model_type: family for family in EVERY_FAMILY}

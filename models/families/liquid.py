@@ -1,20 +1,27 @@
-"""LFM2, which has short convolutions in place of most of its attention."""
+"""LFM2 and 3, which have short convolutions in place of most of their attention."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from ..family import FULL, Architecture, Config, Family, Json, Shapes
-from ..ops import Layer
-from ..ops.attention import Attention
+from ..family import FULL, SLIDING, Architecture, Config, Family, Json, Shapes
+from ..ops import Block, Layer
+from ..ops.attention import Attention, read_windows
 from ..ops.feed_forward import FeedForward
+from ..ops.mixture import SIGMOID_KEYS, Mixture, read_sigmoid
 from ..ops.short_convolution import ShortConvolution
-from ..roles import Role
+from ..roles import ATTENTION, Role
+from ..rope import PARTIAL
 from ..values import Values
 from .meta import (
     DEFAULTS,
+    HEAD_NORMS,
     NAMES,
     classes,
+    experts,
     in_layers,
+    parameters,
     sizes,
+    stacked_experts,
     without,
 )
 
@@ -39,9 +46,23 @@ def _layer_type(config: Values, layer: int) -> str:
 
 
 def _layers(config: Config) -> Iterator[Layer]:
+    gate = "by_head" if config.get("use_attention_gate") else "none"
     for layer, kind in enumerate(config.layer_types):
-        mixer = ShortConvolution.of(config) if kind == _CONVOLUTION else Attention.of(config, layer)
-        yield mixer, FeedForward.of(config)
+        is_convolution = kind == _CONVOLUTION
+        mixer = (
+            ShortConvolution.of(config)
+            if is_convolution
+            else Attention.of(config, layer, gate=gate)
+        )
+        is_dense = Role.ROUTER not in config.family.roles or layer < config.whole(
+            "first_k_dense_replace", 0
+        )
+        has_bias = bool(config.get("use_expert_bias"))
+        network = (
+            FeedForward.of(config) if is_dense else Mixture.of(config, has_choice_bias=has_bias)
+        )
+        after = config.get("use_sandwich_norm")
+        yield [Block(op, op.NORMS[0], op.NORMS[1] if after else None) for op in (mixer, network)]
 
 
 def _read(keys: Values, shapes: Shapes) -> Json:
@@ -67,7 +88,13 @@ _CONVOLUTIONS = in_layers(
 LFM2 = Family(
     "lfm2",
     classes("Lfm2"),
-    Architecture("lfm2", modules={Role.FINAL_NORM: "token_embd_norm"}, read=_read, write=_write),
+    Architecture(
+        "lfm2",
+        modules={Role.FINAL_NORM: "token_embd_norm"},
+        free_head_width=False,
+        read=_read,
+        write=_write,
+    ),
     NAMES
     | _CONVOLUTIONS
     | in_layers(
@@ -106,4 +133,108 @@ LFM2 = Family(
     layer_type=_layer_type,
     bias_keys={"conv_bias": frozenset(_CONVOLUTIONS)},
 )
-FAMILIES = (LFM2,)
+_NOT_ADJUSTED = without(
+    LFM2.defaults, *(key for key in LFM2.defaults if key.startswith(("block_", "full_")))
+)
+
+
+def _read_mixture(keys: Values, shapes: Shapes) -> Json:
+    read_sigmoid(keys, LFM2_MOE)
+    return _read(keys, shapes)
+
+
+LFM2_MOE = replace(
+    LFM2,
+    model_type="lfm2_moe",
+    classes=classes("Lfm2Moe"),
+    gguf=replace(
+        LFM2.gguf,
+        name="lfm2moe",
+        assumes={"first_k_dense_replace": 0, "routed_scaling_factor": 1.0},
+        read=_read_mixture,
+        write=lambda config: {**_write(config), **SIGMOID_KEYS, "expert_weights_scale": None},
+    ),
+    names={
+        **LFM2.names,
+        **experts("feed_forward", "w1", "w3", "w2"),
+        **parameters(CHOICE_BIAS="feed_forward.expert_bias"),
+    },
+    defaults={
+        **_NOT_ADJUSTED,
+        **sizes(65_536, 2048, 7168, 32, 32, 8, 128_000),
+        "moe_intermediate_size": 1792,
+        "first_k_dense_replace": 2,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "use_expert_bias": True,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 1.0,
+    },
+    config_keys={
+        **without(LFM2.config_keys, "intermediate_size"),
+        "num_local_experts": ("num_experts",),
+        "first_k_dense_replace": ("num_dense_layers",),
+    },
+    settle=lambda config: {},
+    stacked_names=stacked_experts("feed_forward"),
+)
+
+
+def _read_lfm3(keys: Values, shapes: Shapes) -> Json:
+    read, slides = _read(keys, shapes), read_windows(keys, LFM3.gguf, keys.count("block_count"))
+    if SLIDING not in slides["layer_types"]:
+        raise keys.unsupported("attention.sliding_window_pattern", "llama.cpp's LFM3")
+    pairs = zip(read["layer_types"], slides["layer_types"], strict=True)
+    return {
+        **read,
+        "layer_types": [kind if kind == _CONVOLUTION else window for kind, window in pairs],
+        "use_sandwich_norm": "blk.0.post_ffw_norm.weight" in shapes,
+    }
+
+
+LFM3 = replace(
+    LFM2,
+    model_type="lfm3",
+    classes=classes("Lfm3"),
+    gguf=Architecture(
+        "lfm3",
+        rope_tensors=("proportional",),
+        window_period=4,
+        lists_windows=True,
+        read=_read_lfm3,
+        write=_write,
+    ),
+    names={
+        **LFM2.names,
+        **HEAD_NORMS,
+        **in_layers(
+            ATTENTION_GATE="self_attn.gate_proj",
+            ATTENTION_OUTPUT="self_attn.o_proj",
+            POST_ATTENTION_NORM="post_operator_norm",
+            POST_FEED_FORWARD_NORM="post_ffn_norm",
+        ),
+    },
+    stacked_names=in_layers(ATTENTION_GATE="self_attn.g_proj"),
+    defaults={
+        **_NOT_ADJUSTED,
+        **sizes(128_000, 2048, 7680, 24, 16, 4, 128_000),
+        **dict.fromkeys(("use_sandwich_norm", "use_attention_gate"), True),
+        "head_dim": 128,
+        "conv_L_cache": 7,
+        "sliding_window": 256,
+        "attention_bias": False,
+    },
+    config_keys={"rms_norm_eps": ("rms_norm_eps", "norm_eps")},
+    settle=lambda config: {},
+    layer_types=(FULL, SLIDING, _CONVOLUTION),
+    layer_type=lambda config, n: (
+        FULL if n % 4 == 2 else SLIDING if n and n % 4 == 0 else _CONVOLUTION
+    ),
+    local_rope="rope_theta",
+    usual_rope={
+        SLIDING: {"rope_theta": 1e4},
+        FULL: {"rope_type": "proportional", "rope_theta": 1e6, PARTIAL: 0.5},
+    },
+    bias_keys={**LFM2.bias_keys, "attention_bias": ATTENTION},
+)
+FAMILIES = (LFM2, LFM2_MOE, LFM3)

@@ -11,9 +11,27 @@ from ..ops.mixture import Mixture
 from ..roles import ATTENTION, FEED_FORWARD, Role
 from ..values import Values
 
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
 
 def in_layers(stem: str = "layers", **modules: str) -> dict[Role, str]:
     return {Role[role]: f"{stem}.{{layer}}.{name}.weight" for role, name in modules.items()}
+
+
+def parameters(stem: str = "layers", **names: str) -> dict[Role, str]:
+    """Name tensors that are not called a module's "weight"."""
+    return {Role[role]: f"{stem}.{{layer}}.{name}" for role, name in names.items()}
+
+
+def experts(block: str, *names: str) -> dict[Role, str]:
+    """Name a router, and the gate, up and down of experts that are stored apart."""
+    gate, up, down = (f"{block}.experts.{{expert}}.{name}" for name in names or _PROJECTIONS)
+    return in_layers(ROUTER=f"{block}.gate", EXPERT_GATE=gate, EXPERT_UP=up, EXPERT_DOWN=down)
+
+
+def shared_expert(block: str) -> dict[Role, str]:
+    gate, up, down = (f"{block}.{name}" for name in _PROJECTIONS)
+    return in_layers(SHARED_GATE=gate, SHARED_UP=up, SHARED_DOWN=down)
 
 
 def stacked_experts(block: str, router: str = "gate") -> dict[Role, str]:
@@ -40,14 +58,14 @@ def sizes(*numbers: int | None) -> dict[str, Any]:
     return dict(zip(keys, numbers, strict=True))
 
 
-def dense_layers(config: Config) -> Iterator[Layer]:
+def dense_layers(config: Config, **attention: Any) -> Iterator[Layer]:
     for layer in range(len(config.layer_types)):
-        yield Attention.of(config, layer), FeedForward.of(config)
+        yield Attention.of(config, layer, **attention), FeedForward.of(config)
 
 
-def mixture_layers(config: Config) -> Iterator[Layer]:
+def mixture_layers(config: Config, **attention: Any) -> Iterator[Layer]:
     for layer in range(len(config.layer_types)):
-        yield Attention.of(config, layer), Mixture.of(config)
+        yield Attention.of(config, layer, **attention), Mixture.of(config)
 
 
 def ignoring_window(keys: Values, shapes: Shapes) -> Json:
@@ -104,7 +122,7 @@ DEFAULTS = sizes(32_000, 4096, 11_008, 32, 32, None, 2048) | {
 
 LLAMA = Family(
     "llama",
-    classes("Llama"),
+    (*classes("Llama"), "Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"),
     Architecture(
         "llama",
         reorders=(Attention,),
@@ -116,5 +134,7 @@ LLAMA = Family(
     NAMES,
     DEFAULTS | {"attention_bias": False, "mlp_bias": False},
     dense_layers,
+    other_parts=("vision_model", "connector"),
+    multimodal_types=("idefics3", "smolvlm"),
 )
 FAMILIES = (LLAMA,)

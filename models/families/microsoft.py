@@ -15,6 +15,14 @@ def _read_window(keys: Values, shapes: Shapes) -> Json:
     }
 
 
+def _mend_rope(parameters: Values, width: int) -> Json:
+    """LongRoPE had two other names at first."""
+    kind = parameters.get("rope_type") or parameters.get("type")
+    return (
+        {"rope_type": "longrope"} if "short_factor" in parameters and kind in ("su", "yarn") else {}
+    )
+
+
 def _window_caveat(config: Config) -> list[str]:
     window = config.get("sliding_window")
     if not window or window >= config.count("max_position_embeddings"):
@@ -28,6 +36,7 @@ PHI3 = Family(
     Architecture(
         "phi3",
         modules={Role.GATE_UP: "ffn_up"},
+        fused=frozenset({Role.QKV, Role.GATE_UP}),
         rope_tensors=("longrope",),
         free_head_width=False,
         read=_read_window,
@@ -45,6 +54,7 @@ PHI3 = Family(
         "partial_rotary_factor": 1.0,
     },
     dense_layers,
+    mend_rope=_mend_rope,
     layer_type=lambda config, layer: SLIDING,
 )
 FAMILIES = (PHI3,)

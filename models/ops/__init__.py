@@ -20,7 +20,10 @@ class Weight(NamedTuple):
     input: str = ""  # the matrices of an op that multiply the same input have the same word here
     experts: int = 0
     is_delicate: bool = False  # a small matrix or table whose errors cost much
+    is_optional: bool = False
+    heads: int = 0  # if each head has a matrix of its own, which is multiplied as GGUF stores it
     hugging_face: Moves = ()  # how checkpoints store it
+    gguf: Moves = ()
     other_order: Interleave | None = None  # if GGUF or Meta reorder the op, which then runs so
 
     @property
@@ -44,10 +47,16 @@ class Recurrent(NamedTuple):
     floats: int
 
 
+class Borrowed(NamedTuple):
+    """The keys and values that an earlier layer keeps."""
+
+    layer: int
+
+
 class Op:
     """What a block does between its norms."""
 
-    KIND: ClassVar[str]  # its name in the C
+    KIND: ClassVar[str]  # its name in the C, or "" if it converts but does not run
     # The roles of the norms around it, where a family has them: of the input, the output, the sum.
     NORMS: ClassVar[tuple[Role, Role, Role]] = (
         Role.ATTENTION_NORM,
@@ -61,23 +70,37 @@ class Op:
         """Return its weights, unfused, in a model of this width."""
         raise NotImplementedError
 
-    def state(self, width: int) -> Pages | Recurrent | None:
+    def model_tensors(self, width: int, vocabulary: int) -> dict[Role, Weight]:
+        """Return the weights before the first layer that all ops of its kind draw on."""
+        return {}
+
+    def unused_roles(self) -> tuple[Role, ...]:
+        """Return the weights that checkpoints may have for it, and that nothing uses."""
+        return ()
+
+    def state(self, width: int) -> Pages | Recurrent | Borrowed | None:
+        return None
+
+    def carried(self, layer: int) -> tuple[object, int] | None:
+        """Name and count the floats that each row carries beside the stream for it."""
         return None
 
 
 @dataclass(frozen=True)
 class Block:
-    """hidden = sum_norm(hidden + residual_scale * output_norm(op(input_norm(hidden))))"""
+    """x = sum_scale * sum_norm(x + residual_scale * output_norm(op(input_norm(x))))"""
 
     op: Op
     input_norm: Role | None = None
     output_norm: Role | None = None
     sum_norm: Role | None = None
     residual_scale: float = 1.0
+    sum_scale: Role | None = None
 
     def tensors(self, width: int) -> dict[Role, Weight]:
         norms = filter(None, (self.input_norm, self.output_norm, self.sum_norm))
-        return self.op.tensors(width) | dict.fromkeys(norms, Weight((width,), "norm"))
+        scale = {self.sum_scale: Weight((1,), "vector")} if self.sum_scale else {}
+        return self.op.tensors(width) | dict.fromkeys(norms, Weight((width,), "norm")) | scale
 
 
 Layer = Sequence[Op | Block]  # an op stands for a block with the usual norms around it

@@ -12,6 +12,7 @@ ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
+    "relu2": "relu2",
 }
 
 
@@ -33,9 +34,11 @@ class FeedForward(Op):
     gated: bool
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def of(cls, config: Config, inner_width: int | None = None) -> Self:
         is_gated = Role.GATE in config.family.roles
-        return cls(config.count("intermediate_size"), activation_of(config), is_gated)
+        return cls(
+            inner_width or config.count("intermediate_size"), activation_of(config), is_gated
+        )
 
     def tensors(self, width: int) -> dict[Role, Weight]:
         roles = (Role.GATE if self.gated else None, Role.UP, Role.DOWN)

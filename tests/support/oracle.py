@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 _SINCE_1_0 = {"minicpm5", "k2-horizon", "laguna", "ufakzeka", "tekken-num3", "spark2_5"}
+_SINCE_1_0 |= {"lfm3", "muse-glimmer", "qwen4exp"}
 _EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", 1, "--no-warmup")
 
 

@@ -40,7 +40,9 @@ def random_tensors(config, seed=0):
         # Normal variates go through libm, so they could differ between platforms.
         values = rng.integers(-1000, 1001, stored_shape(spec, naming, slot)) / 4096
         is_scale = spec.weight(slot).kind == "norm" and not slot.bias
-        tensors[naming.name(slot)] = np.float32(values + (is_scale and not naming.norms_add_one))
+        tensors[naming.name(slot)] = np.float32(
+            values + (is_scale and not naming.moves(spec, slot))
+        )
     return tensors
 
 

@@ -55,6 +55,9 @@ def save_tiny(folder, architecture, settings, *, seed=0, dtype=None, **save_opti
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms and biases start out all alike
                 parameter.data += 0.05 * torch.randn_like(parameter)
+        for name, buffer in model.state_dict(keep_vars=True).items():
+            if name.endswith(("_bias", "layer_scalar")):  # a router's or an expert's, and Gemma 4's
+                buffer.data += 0.1 * torch.randn_like(buffer)
     if dtype is not None:
         model.to(dtype)
     model.save_pretrained(folder, **save_options)
@@ -81,6 +84,92 @@ _GRANITE = {
     "attention_multiplier": 0.15,
     "logits_scaling": 2.0,
 }
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_DELTA = SHAPE | {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+_SHARING_MIXTURE = _QWEN_MIXTURE | {"shared_expert_intermediate_size": 160}
+_GEMMA4 = SHAPE | {
+    "num_hidden_layers": 4,
+    "layer_types": [_SLIDING, _FULL] * 2,
+    "sliding_window": 8,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 32,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_MIXTURE = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+_LATENT = SHAPE | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 24,
+}
+_GROUPED = _MIXTURE | {
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+_TEMPERED = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
+_ALPHA = {"rope_type": "dynamic", "rope_theta": 1e4, "alpha": 1000.0, "factor": 1.0}
+_GRANITE_HYBRID = (
+    SHAPE
+    | _GRANITE
+    | _MIXTURE
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", _FULL, "linear_attention"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 96,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+    }
+)
+_NEMOTRON = (
+    SHAPE
+    | _GROUPED
+    | {
+        "num_hidden_layers": 4,
+        "hybrid_override_pattern": "M*EM",
+        "head_dim": 32,
+        "n_shared_experts": 1,
+        "moe_shared_expert_intermediate_size": 96,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 24,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+    }
+)
 _NO_KEY_HEADS = {key: value for key, value in SHAPE.items() if key != "num_key_value_heads"}
 # model_type: transformers' class, and settings that llama.cpp can run and that use every switch.
 FAMILY_ROWS = {
@@ -108,11 +197,85 @@ FAMILY_ROWS = {
         "Lfm2ForCausalLM",
         SHAPE | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 32},
     ),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", _DELTA),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", _DELTA | _SHARING_MIXTURE),
+    "qwen3_next": ("Qwen3NextForCausalLM", _DELTA | _SHARING_MIXTURE),
+    "gemma4_text": ("Gemma4ForCausalLM", _GEMMA4),
+    "gemma4_unified_text": (
+        "Gemma4UnifiedForCausalLM",
+        {key: value for key, value in _GEMMA4.items() if "per_layer" not in key}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "lfm2_moe": (
+        "Lfm2MoeForCausalLM",
+        SHAPE
+        | _QWEN_MIXTURE
+        | {"num_hidden_layers": 3, "num_dense_layers": 1, "layer_types": ["conv", _FULL, "conv"]},
+    ),
+    "lfm3": (
+        "Lfm3ForCausalLM",
+        SHAPE | {"num_hidden_layers": 5, "head_dim": 32, "sliding_window": 8},
+    ),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        SHAPE | _MIXTURE | {"num_local_experts": 4, "head_dim": 32, "sliding_window": 8},
+    ),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", _LATENT | _GROUPED | {"first_k_dense_replace": 1}),
+    "glm4_moe_lite": (
+        "Glm4MoeLiteForCausalLM",
+        _LATENT | _GROUPED | {"n_group": 1, "topk_group": 1},
+    ),
+    "glm4": ("Glm4ForCausalLM", SHAPE | {"head_dim": 16}),
+    "glm4_moe": (
+        "Glm4MoeForCausalLM",
+        SHAPE | _GROUPED | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "minimax_m2": (
+        "MiniMaxM2ForCausalLM",
+        SHAPE | _MIXTURE | {"num_local_experts": 4, "head_dim": 32, "rotary_dim": 16},
+    ),
+    "ministral3": ("Ministral3ForCausalLM", SHAPE | {"head_dim": 32, "rope_parameters": _TEMPERED}),
+    "olmo3": ("Olmo3ForCausalLM", SHAPE | {"num_hidden_layers": 4, "sliding_window": 8}),
+    "granitemoehybrid": ("GraniteMoeHybridForCausalLM", _GRANITE_HYBRID),
+    "nemotron_h": ("NemotronHForCausalLM", _NEMOTRON),
+    "ernie4_5": ("Ernie4_5ForCausalLM", SHAPE | {"head_dim": 32}),
+    "exaone4": ("Exaone4ForCausalLM", SHAPE | {"sliding_window": None, "layer_types": [_FULL] * 2}),
+    "seed_oss": ("SeedOssForCausalLM", SHAPE | {"head_dim": 32}),
+    "hunyuan_v1_dense": (
+        "HunYuanDenseV1ForCausalLM",
+        SHAPE | {"head_dim": 32, "rope_parameters": _ALPHA},
+    ),
+    "arcee": ("ArceeForCausalLM", SHAPE),
     "gpt2": (
         "GPT2LMHeadModel",
         {key: value for key, value in _NO_KEY_HEADS.items() if key != "intermediate_size"},
     ),
     "bert": ("BertModel", _NO_KEY_HEADS),
+}
+# The text models of multimodal ones that transformers has no class of their own for.
+_SECTIONS = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+}
+_TOWER = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+}
+_QWEN3_TOWER = _TOWER | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
+WRAPPED_ROWS = {
+    "qwen2_5_vl_text": ("Qwen2_5_VLForConditionalGeneration", SHAPE | _SECTIONS, _TOWER),
+    "qwen3_vl_text": (
+        "Qwen3VLForConditionalGeneration",
+        SHAPE | _SECTIONS | {"head_dim": 16},
+        _QWEN3_TOWER,
+    ),
+    "qwen3_vl_moe_text": (
+        "Qwen3VLMoeForConditionalGeneration",
+        SHAPE | _SECTIONS | _QWEN_MIXTURE,
+        _QWEN3_TOWER,
+    ),
 }
 DECODERS = [model_type for model_type in FAMILY_ROWS if model_type != "bert"]
 

@@ -151,11 +151,8 @@ def check_config(
             "in for this model's; the two differ by less than 0.001"
         )
         excused.append("hidden_act")
-    # The caveat covers which layers slide, unless that also decides which RoPE they get.
-    if unequal and (len(given.ropes) < 2 or config.layer_types == run.config.layer_types):
-        excused += ["sliding_window", "layer_types"]
     run = ModelSpec.of(run.config.changed(**{key: config.table.get(key) for key in excused}))
-    if changed := differences(given, run):
+    if changed := differences(given, run, ignoring="window"):  # the caveat covers those
         raise RefusalError(f"llama.cpp would run {', '.join(changed)}; {_REMEDY}")
     return caveats
 

@@ -10,7 +10,8 @@
 #define SPAN 256        /* positions that share a softmax peak, and a page of the cache */
 #define KEY_GROUP 32    /* positions whose keys are stored side by side */
 #define HEAD_STEP 16    /* cached heads are padded with zeros to a multiple of this size */
-#define MAX_HEAD_WIDTH 512
+#define MAX_HEAD_WIDTH 576 /* that of DeepSeek's latent keys */
+#define RECURRENCE_TILE 32 /* columns of a head's state that go through the tokens together */
 
 typedef struct {
     const float *weight, *bias; /* no weight means no norm; the bias is optional */
@@ -19,7 +20,7 @@ typedef struct {
     bool centered; /* LayerNorm, not RMS */
 } Norm;
 
-typedef enum { SILU, GELU_TANH, GELU_ERF, ACTIVATIONS } Activation;
+typedef enum { SILU, GELU_TANH, GELU_ERF, RELU2, CLAMPED_SWIGLU, ACTIVATIONS } Activation;
 
 /* RoPE at one position. */
 typedef struct {
@@ -32,7 +33,7 @@ typedef struct {
 typedef struct {
     uint16_t *keys;   /* [position / KEY_GROUP][padded size][position % KEY_GROUP] */
     uint16_t *values; /* [position][padded size] */
-    size_t size, padded_size;
+    size_t key_size, padded_key_size, value_size, padded_value_size;
 } Span;
 
 /* A softmax over some of the positions: its weights are exp(score - peak). */
@@ -47,6 +48,21 @@ typedef struct {
     Softmax *softmax;
 } Query;
 
+/* Some tokens' way through one tile of a head's state S, which is [depth][RECURRENCE_TILE]:
+ *
+ *     S *= decay;  S += key * (gain * (value - S'key));  out = S'query
+ *
+ * Without the delta rule, S'key is not subtracted. */
+typedef struct {
+    float *state;
+    size_t depth, columns, rows; /* `columns` of the tile are in use */
+    const float *keys, *queries, *values, *decays, *gains;
+    size_t stride; /* of all five, from one row to the next */
+    float *out;
+    size_t out_stride;
+    bool delta_rule;
+} StateTile;
+
 typedef struct {
     /* `out` may be `x`. */
     void (*normalize)(const Norm *, const float *x, float *out);
@@ -56,6 +72,8 @@ typedef struct {
     void (*add_products)(float *sums, const float *x, const float *y, size_t count);
     /* Return cap * tanh(x / cap). */
     void (*soft_cap)(float *x, size_t count, float cap);
+    void (*gate_by_sigmoid)(float *x, const float *gates, size_t count);
+    void (*recur)(const StateTile *);
     void (*rotate)(const Rotation *, float *head);
     /* These two give false for a number that is too large, or NaN. */
     bool (*round_query)(float *head, size_t size, float scale);

@@ -43,16 +43,16 @@ INLINE void to_halves(const float *x, size_t count, uint16_t *halves) {
 }
 
 static bool store(const Span *span, size_t position, const float *key, const float *value) {
-    size_t size = span->size, padded = span->padded_size, lane = position % KEY_GROUP;
+    size_t lane = position % KEY_GROUP, key_size = span->key_size, value_size = span->value_size;
     uint16_t halves[MAX_HEAD_WIDTH];
-    uint16_t *keys = span->keys + (position - lane) * padded + lane;
-    uint16_t *values = span->values + position * padded;
-    to_halves(key, size, halves);
-    for (size_t i = 0; i < size; i++) keys[i * KEY_GROUP] = halves[i];
-    to_halves(value, size, values);
-    for (size_t i = size; i < padded; i++) values[i] = 0;
-    return largest_magnitude(key, size) < F16_OVERFLOW &&
-           largest_magnitude(value, size) < F16_OVERFLOW;
+    uint16_t *keys = span->keys + (position - lane) * span->padded_key_size + lane;
+    uint16_t *values = span->values + position * span->padded_value_size;
+    to_halves(key, key_size, halves);
+    for (size_t i = 0; i < key_size; i++) keys[i * KEY_GROUP] = halves[i];
+    to_halves(value, value_size, values);
+    for (size_t i = value_size; i < span->padded_value_size; i++) values[i] = 0;
+    return largest_magnitude(key, key_size) < F16_OVERFLOW &&
+           largest_magnitude(value, value_size) < F16_OVERFLOW;
 }
 
 static void merge(Softmax *softmax, float peak, float total, const float *sums, size_t size) {
@@ -151,7 +151,7 @@ static float weigh(float *scores, size_t count, float *peak) {
 static void attend_tile(const Span *span, const Query *queries, size_t count, float cap) {
     float scores[TILE_QUERIES][SPAN], sums[TILE_QUERIES][MAX_HEAD_WIDTH];
     float peaks[TILE_QUERIES], totals[TILE_QUERIES];
-    HalfProduct product = {.depth = span->size, .columns = KEY_GROUP, .out_stride = SPAN};
+    HalfProduct product = {.depth = span->key_size, .columns = KEY_GROUP, .out_stride = SPAN};
     size_t first = SPAN, end = 0;
     for (size_t q = 0; q < count; q++) {
         first = min_size(first, queries[q].first);
@@ -159,7 +159,7 @@ static void attend_tile(const Span *span, const Query *queries, size_t count, fl
         product.x[q] = queries[q].values;
     }
     for (size_t at = first - first % KEY_GROUP; at < end; at += KEY_GROUP) {
-        product.halves = span->keys + at * span->padded_size;
+        product.halves = span->keys + at * span->padded_key_size;
         product.out = (float *)scores + at;
         multiply_halves(&product, count);
     }
@@ -173,14 +173,14 @@ static void attend_tile(const Span *span, const Query *queries, size_t count, fl
         product.x[q] = scores[q] + first;
     }
 
-    product.halves = span->values + first * span->padded_size;
+    product.halves = span->values + first * span->padded_value_size;
     product.depth = end - first;
-    product.columns = span->padded_size;
+    product.columns = span->padded_value_size;
     product.out = (float *)sums;
     product.out_stride = MAX_HEAD_WIDTH;
     multiply_halves(&product, count);
     for (size_t q = 0; q < count; q++)
-        merge(queries[q].softmax, peaks[q], totals[q], sums[q], span->size);
+        merge(queries[q].softmax, peaks[q], totals[q], sums[q], span->value_size);
 }
 
 static void attend(const Span *span, const Query *queries, size_t count, float cap) {
@@ -189,5 +189,5 @@ static void attend(const Span *span, const Query *queries, size_t count, float c
 }
 
 #define ARITHMETIC                                                                                 \
-    {normalize,   activate, add_scaled, add_products, soft_cap, rotate,                            \
-     round_query, store,    attend,     merge}
+    {normalize, activate, add_scaled,  add_products, soft_cap, gate_by_sigmoid,                    \
+     recur,     rotate,   round_query, store,        attend,   merge}

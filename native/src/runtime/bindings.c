@@ -34,7 +34,8 @@ BINDING(check_expert) {
 BINDING(runtime_limits) {
     BEGIN(0);
     if (call.failed) return NULL;
-    return Py_BuildValue("iiiii", SPAN, KEY_GROUP, HEAD_STEP, MAX_HEAD_WIDTH, MAX_POSITION);
+    return Py_BuildValue("iiiiiii", SPAN, KEY_GROUP, HEAD_STEP, RECURRENCE_TILE, MAX_HEAD_WIDTH,
+                         MAX_STATE_DEPTH, MAX_POSITION);
 }
 
 static void read_record(Arguments *call, int (*read)(PyObject *, void *), void *result) {
@@ -69,7 +70,7 @@ typedef struct {
     Sequence *sequences;
     Py_buffer *views;
     uint16_t **pages;
-    size_t block_count, sequence_count, view_count, page_count, width;
+    size_t block_count, sequence_count, view_count, page_count, width, least_row_width;
     Needs pools[MAX_POOLS], recurrent;
 } Run;
 
@@ -83,10 +84,12 @@ static void release_run(Run *run) {
 
 static bool add_needs(Run *run, const BlockState *state) {
     if (state->kind == STATELESS) return true;
-    Needs *needs = state->kind == PAGED ? &run->pools[state->pool] : &run->recurrent;
-    if (!check(state->offset >= needs->size, "the states of two blocks overlap")) return false;
+    Needs *needs = state->kind == RECURRENT ? &run->recurrent : &run->pools[state->pool];
+    if (!check(state->kind == BORROWED || state->offset >= needs->size,
+               "the states of two blocks overlap")) return false;
     size_t window = state->window ? state->window : MAX_POSITION;
-    *needs = (Needs){true, (uint64_t)state->offset + state->size, max_size(needs->window, window)};
+    uint64_t end = (uint64_t)state->offset + state->size;
+    *needs = (Needs){true, end > needs->size ? end : needs->size, max_size(needs->window, window)};
     return true;
 }
 
@@ -101,6 +104,8 @@ static bool read_blocks(Run *run, PyObject *tuple) {
             !add_needs(run, &block->state))
             return false;
         run->width = block->width;
+        run->least_row_width = max_size(max_size(run->least_row_width, block->width),
+                                        block->carried_at + block->carried);
     }
     return check(run->block_count, "there are no blocks");
 }
@@ -180,12 +185,14 @@ static bool read_sequences(Run *run, PyObject *tuple, size_t rows) {
 }
 
 BINDING(run_blocks) {
-    BEGIN(6);
+    BEGIN(7);
     Run run = {0};
     size_t rows;
     PyObject *blocks = read_tuple(&call), *result = NULL;
     call.failed = call.failed || !read_blocks(&run, blocks);
-    float *hidden = read_rows(&call, PyBUF_WRITABLE, run.width, &rows);
+    size_t row_width = read_size(&call);
+    require(&call, row_width >= run.least_row_width, "the rows are too narrow for the blocks");
+    float *hidden = read_rows(&call, PyBUF_WRITABLE, row_width, &rows);
     PyObject *sequences = read_tuple(&call);
     call.failed = call.failed || !read_sequences(&run, sequences, rows);
     size_t threads = read_size(&call);
@@ -195,6 +202,7 @@ BINDING(run_blocks) {
         Step step = begin_step(&host, hook, fetch, threads);
         step.hidden = hidden;
         step.rows = rows;
+        step.row_width = row_width;
         step.sequences = run.sequences;
         step.sequence_count = run.sequence_count;
         run_blocks(&step, run.blocks, run.block_count);
@@ -217,6 +225,7 @@ BINDING(project_rows) {
     PythonHost host;
     Step step = begin_step(&host, Py_None, Py_None, threads);
     step.hidden = x;
+    step.row_width = projection.inputs;
     step.rows = rows;
     const Norm none = {0};
     if (rows) project_hidden(&step, &none, &projection, out);
@@ -236,7 +245,7 @@ BINDING(normalize_rows) {
     if (call.failed) return finish(&call, NULL);
     PythonHost host;
     Step step = begin_step(&host, Py_None, Py_None, threads);
-    Normalizing job = {step.arithmetic, &norm, x, x, norm.width};
+    Normalizing job = {step.arithmetic, &norm, x, x, norm.width, norm.width};
     for_each_row(&step, normalize_in_place, &job, rows, norm.width);
     return finish(&call, end_step(&step));
 }

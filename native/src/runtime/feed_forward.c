@@ -5,7 +5,8 @@
 
 Activation read_activation(Record *record) {
     static const char *const names[] = {
-        [SILU] = "silu", [GELU_TANH] = "gelu_tanh", [GELU_ERF] = "gelu", [ACTIVATIONS] = NULL};
+        [SILU] = "silu", [GELU_TANH] = "gelu_tanh", [GELU_ERF] = "gelu",
+        [RELU2] = "relu2", [CLAMPED_SWIGLU] = "clamped_swiglu", [ACTIVATIONS] = NULL};
     return (Activation)take_choice(record, "activation", names);
 }
 
@@ -18,7 +19,9 @@ void read_feed_forward(Record *record, const char *kind, Activation activation,
     network->out = take_projection(record, name);
     network->activation = activation;
     size_t inner = network->out.inputs, width = network->out.outputs;
-    expect(record, projects(&network->in, width, inner) || projects(&network->in, width, 2 * inner),
+    expect(record,
+           projects(&network->in, width, 2 * inner) ||
+               (projects(&network->in, width, inner) && activation != CLAMPED_SWIGLU),
            "the projections of a feed-forward network do not fit each other");
 }
 

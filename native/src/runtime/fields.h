@@ -15,6 +15,7 @@ typedef struct {
 /* None is 0 for these two. */
 size_t take_count(Record *, const char *name);
 float take_float(Record *, const char *name);
+bool take_is_given(Record *, const char *name); /* whether it is other than None */
 bool take_flag(Record *, const char *name);
 /* Return the place of a string among `choices`, which end with NULL. */
 size_t take_choice(Record *, const char *name, const char *const *choices);
@@ -22,6 +23,11 @@ size_t take_choice(Record *, const char *name, const char *const *choices);
 Vector take_vector(Record *, const char *name);
 Norm take_norm(Record *, const char *name);
 Projection take_projection(Record *, const char *name);
+
+/* Return `count` projections, from a tuple. They live as long as the block. */
+const Projection *take_projections(Record *, const char *name, size_t count);
+/* Return the values of a vector that must be there. */
+const float *take_floats(Record *, const char *name, size_t count);
 
 /* Return whether the record is sound so far. It fails with `message` if the condition is false. */
 bool expect(Record *, bool condition, const char *message);

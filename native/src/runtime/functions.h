@@ -1,4 +1,4 @@
-/* exp, tanh, erf, sine and cosine from plain arithmetic, because libm's results vary by machine.
+/* exp, log, tanh, erf, sine and cosine from plain arithmetic, because libm's results vary by machine.
  *
  * The f32 functions have no branches, so that loops over them vectorise. NaN gives NaN. */
 #ifndef LC_RUNTIME_FUNCTIONS_H
@@ -27,6 +27,19 @@ INLINE float at_most(float x, float most) { return most < x ? most : x; }
 INLINE float portable_exp(float x) {
     return exp_in_range(at_most(at_least(x, -EXP_LIMIT), EXP_LIMIT));
 }
+
+/* ln(1 + x), for x from 0 to 2^64. The relative error is below 4e-7. */
+INLINE float portable_log1p(float x) {
+    /* 1 + x = 2^twos * m, with m within a factor of the root of 2 from 1. */
+    uint32_t twos = (bits_of((1 + x) * 1.41421356f) - bits_of(1)) >> F32_FRACTION_BITS;
+    float less_one = twos ? float_of(bits_of(1 + x) - (twos << F32_FRACTION_BITS)) - 1 : x;
+    float r = less_one / (less_one + 2), square = r * r;
+    float series = 2 + square * (2.0f / 3 + square * (2.0f / 5 + square * (2.0f / 7 + square * (2.0f / 9))));
+    return (float)twos * LN2_HIGH + (r * series + (float)twos * LN2_LOW);
+}
+
+/* Beyond 20, the result is x to the last bit. */
+INLINE float softplus(float x) { return x < 20 ? portable_log1p(portable_exp(x)) : x; }
 
 /* x times the sigmoid of y. */
 INLINE float times_sigmoid(float x, float y) { return x / (1 + portable_exp(-y)); }

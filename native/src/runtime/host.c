@@ -59,7 +59,7 @@ static PyObject *list_of(const uint32_t *numbers, size_t count) {
     return list;
 }
 
-static bool read_experts(PyObject *tuple, const Block *block, size_t count,
+static bool read_experts(PyObject *tuple, size_t width, size_t count,
                          const FeedForward **found) {
     if (!check(PyTuple_Check(tuple) && (size_t)PyTuple_Size(tuple) == count,
                "expected a tuple with an entry for each wanted expert"))
@@ -71,8 +71,9 @@ static bool read_experts(PyObject *tuple, const Block *block, size_t count,
         if (entry == Py_None) continue;
         if (!(found[i] = PyCapsule_GetPointer(entry, EXPERT_CAPSULE))) return false;
         if (!first) first = found[i];
-        if (!check(found[i]->in.inputs == block->width &&
+        if (!check(found[i]->in.inputs == width &&
                        found[i]->in.outputs == first->in.outputs &&
+                       found[i]->activation == first->activation &&
                        found[i]->out.inputs == first->out.inputs,
                    "an expert has the wrong shape"))
             return false;
@@ -80,15 +81,15 @@ static bool read_experts(PyObject *tuple, const Block *block, size_t count,
     return check(first, "expected at least one wanted expert");
 }
 
-static bool fetch_experts(Host *base, const Block *block, const uint32_t *wanted, size_t count,
-                          const FeedForward **found) {
+static bool fetch_experts(Host *base, size_t layer, size_t width, const uint32_t *wanted,
+                          size_t count, const FeedForward **found) {
     PythonHost *host = enter_python(base);
     Py_CLEAR(host->experts);
     PyObject *numbers = list_of(wanted, count);
     if (numbers)
-        host->experts = PyObject_CallFunction(host->fetch, "nO", (Py_ssize_t)block->layer, numbers);
+        host->experts = PyObject_CallFunction(host->fetch, "nO", (Py_ssize_t)layer, numbers);
     Py_XDECREF(numbers);
-    bool sound = host->experts && read_experts(host->experts, block, count, found);
+    bool sound = host->experts && read_experts(host->experts, width, count, found);
     leave_python(host);
     return sound;
 }

@@ -3,32 +3,69 @@
 
 #define MAX_CHOICES (1u << 31) /* of experts, by all the rows of a step */
 
+#define MAX_EXPERT_GROUPS 256
+
 typedef struct {
     Projection router; /* a score for each expert, then perhaps the shared expert's gate */
-    size_t experts, experts_used;
-    bool renormalize, has_shared;
+    size_t experts, experts_used, groups, groups_used;
+    bool sigmoid, renormalize, has_shared, has_shared_gate;
+    float score_scale, weight_scale;
+    const float *choice_bias, *expert_scales; /* or NULL */
+    Projection latent_in, latent_out;         /* around the experts; they have no parts if absent */
     FeedForward shared;
+    /* Gemma 4's. The first two take the place of the block's input norm. */
+    Norm router_norm, expert_norm, expert_output_norm, shared_output_norm;
 } Mixture;
 
 static void read_mixture(Record *record, Block *block, void *op) {
     Mixture *m = op;
+    size_t width = block->width;
     m->router = take_projection(record, "router");
     m->experts = take_count(record, "experts");
     m->experts_used = take_count(record, "experts_used");
+    m->groups = take_count(record, "groups");
+    m->groups_used = min_size(take_count(record, "groups_used"), m->groups);
+    m->sigmoid = take_flag(record, "sigmoid");
     m->renormalize = take_flag(record, "renormalize");
-    take_count(record, "expert_width"); /* the experts come later, and are checked then */
+    m->score_scale = take_float(record, "score_scale");
+    m->weight_scale = take_float(record, "weight_scale");
+    m->has_shared_gate = take_flag(record, "has_shared_gate");
+    if (take_flag(record, "has_choice_bias"))
+        m->choice_bias = take_floats(record, "choice_bias", m->experts);
+    Vector scales = take_vector(record, "expert_scale");
+    m->expert_scales = scales.values;
+    /* The experts come later, and are checked then. */
+    take_count(record, "expert_width");
+    take_flag(record, "gated");
     Activation activation = read_activation(record);
     size_t shared_width = take_count(record, "shared_width");
     if ((m->has_shared = shared_width)) {
         read_feed_forward(record, "shared_", activation, &m->shared);
-        expect(record, projects(&m->shared.out, shared_width, block->width),
+        expect(record, projects(&m->shared.out, shared_width, width),
                "the shared expert has the wrong width");
     }
-    expect(record, m->experts_used && m->experts_used <= m->experts,
+    size_t latent_width = take_count(record, "latent_width");
+    if (latent_width) {
+        m->latent_in = take_projection(record, "latent_in");
+        m->latent_out = take_projection(record, "latent_out");
+        expect(record,
+               projects(&m->latent_in, width, latent_width) &&
+                   projects(&m->latent_out, latent_width, width),
+               "the latent projections have the wrong width");
+    }
+    Norm *norms[] = {&m->router_norm, &m->expert_norm, &m->expert_output_norm, &m->shared_output_norm};
+    const char *names[] = {"router_norm", "expert_norm", "expert_output_norm", "shared_output_norm"};
+    for (size_t i = 0; i < sizeof norms / sizeof *norms; i++) {
+        *norms[i] = take_norm(record, names[i]);
+        expect(record, norm_fits(norms[i], width), "a norm does not fit the block");
+    }
+    expect(record, m->groups && m->groups <= MAX_EXPERT_GROUPS && m->experts % m->groups == 0,
+           "the experts do not form equal groups");
+    expect(record, m->experts_used && m->groups && m->experts_used <= m->experts / m->groups * m->groups_used,
            "experts_used is not from 1 to the experts");
     expect(record,
-           projects(&m->router, block->width, m->experts) ||
-               (m->has_shared && projects(&m->router, block->width, m->experts + 1)),
+           projects(&m->router, width, m->experts + m->has_shared_gate) &&
+               absent_or_of(scales, m->experts),
            "the router does not fit the experts");
 }
 
@@ -41,8 +78,9 @@ typedef struct {
 typedef struct {
     Step *step;
     const Mixture *mixture;
-    size_t width;
-    const float *inputs; /* normalised */
+    size_t width, expert_width; /* the second is that of an expert's input and output */
+    const float *inputs;        /* the experts' */
+    size_t input_stride;
     float *scores;       /* the router's, for each row */
     Choice *choices;     /* [row][experts_used], best first */
     uint32_t *row_at;    /* by place */
@@ -53,6 +91,7 @@ typedef struct {
     Job *first_jobs, *last_jobs; /* the two projections of each expert at work */
     uint32_t *rows_at_work;      /* those experts' part of `row_at` */
     float *expert_outputs;       /* by place */
+    float *routed;               /* their weighted sum, unless that goes straight into `out` */
     float *out;
 } Mixing;
 
@@ -74,27 +113,59 @@ static bool reserve_routing(Mixing *job) {
     return true;
 }
 
-/* Of equal scores, the earlier expert is chosen. */
+INLINE float merit_of(const Mixture *mixture, const float *scores, size_t expert) {
+    return mixture->choice_bias ? scores[expert] + mixture->choice_bias[expert] : scores[expert];
+}
+
+/* Keep the best `count` of all that are offered, best first. Of equals, the earlier is better. */
+INLINE void offer(Choice *best, size_t count, size_t offered, uint32_t number, float merit) {
+    size_t rank = min_size(offered, count);
+    for (; rank && merit > best[rank - 1].weight; rank--)
+        if (rank < count) best[rank] = best[rank - 1];
+    if (rank < count) best[rank] = (Choice){number, 0, merit};
+}
+
+/* A group is as good as its two best experts together. */
+static void choose_groups(const Mixture *mixture, const float *scores, bool *is_open) {
+    size_t size = mixture->experts / mixture->groups;
+    Choice best[MAX_EXPERT_GROUPS];
+    for (uint32_t group = 0; group < mixture->groups; group++) {
+        Choice two[2] = {{0}};
+        for (size_t i = 0; i < size; i++) offer(two, 2, i, 0, merit_of(mixture, scores, group * size + i));
+        offer(best, mixture->groups_used, group, group, two[0].weight + two[1].weight);
+        is_open[group] = false;
+    }
+    for (size_t rank = 0; rank < mixture->groups_used; rank++) is_open[best[rank].expert] = true;
+}
+
 static void choose_experts(void *context, size_t row) {
     const Mixing *job = context;
     const Mixture *mixture = job->mixture;
-    const float *scores = job->scores + row * mixture->router.outputs;
-    Choice *best = job->choices + row * mixture->experts_used;
-    for (uint32_t expert = 0; expert < mixture->experts; expert++) {
-        size_t rank = min_size(expert, mixture->experts_used);
-        for (; rank && scores[expert] > best[rank - 1].weight; rank--)
-            if (rank < mixture->experts_used) best[rank] = best[rank - 1];
-        if (rank < mixture->experts_used) best[rank] = (Choice){expert, 0, scores[expert]};
+    size_t experts = mixture->experts, used = mixture->experts_used, size = experts / mixture->groups;
+    float *scores = job->scores + row * mixture->router.outputs;
+    for (size_t i = 0; i < experts; i++) scores[i] *= mixture->score_scale;
+    for (size_t i = 0; mixture->sigmoid && i < experts; i++) scores[i] = times_sigmoid(1, scores[i]);
+    bool is_open[MAX_EXPERT_GROUPS];
+    is_open[0] = true;
+    if (mixture->groups > 1) choose_groups(mixture, scores, is_open);
+    Choice *best = job->choices + row * used;
+    for (size_t group = 0, offered = 0; group < mixture->groups; group++)
+        for (size_t i = group * size; is_open[group] && i < (group + 1) * size; i++)
+            offer(best, used, offered++, (uint32_t)i, merit_of(mixture, scores, i));
+
+    float peak = scores[best->expert], total = 0;
+    for (size_t rank = 0; rank < used; rank++) {
+        float score = scores[best[rank].expert];
+        total += best[rank].weight = mixture->sigmoid ? score : portable_exp(score - peak);
     }
-    float peak = best->weight, total = 0;
-    for (size_t rank = 0; rank < mixture->experts_used; rank++)
-        total += best[rank].weight = portable_exp(best[rank].weight - peak);
     if (!mixture->renormalize) {
-        total = 0;
-        for (size_t expert = 0; expert < mixture->experts; expert++)
-            total += portable_exp(scores[expert] - peak);
+        total = mixture->sigmoid;
+        for (size_t i = 0; !mixture->sigmoid && i < experts; i++) total += portable_exp(scores[i] - peak);
     }
-    for (size_t rank = 0; rank < mixture->experts_used; rank++) best[rank].weight /= total;
+    for (Choice *choice = best; choice < best + used; choice++) {
+        choice->weight = choice->weight / total * mixture->weight_scale;
+        if (mixture->expert_scales) choice->weight *= mixture->expert_scales[choice->expert];
+    }
 }
 
 /* A counting sort. Return the number of experts wanted. */
@@ -117,7 +188,7 @@ static size_t sort_choices(const Mixing *job) {
 
 static const float *chosen_row(void *context, size_t row) {
     const Mixing *job = context;
-    return job->inputs + job->rows_at_work[row] * job->width;
+    return job->inputs + job->rows_at_work[row] * job->input_stride;
 }
 
 /* List the last projections of the experts that were found, and leave the others wanted. */
@@ -133,7 +204,8 @@ static size_t take_found(Mixing *job) {
         memcpy(job->rows_at_work + first, job->row_at + place, rows * sizeof *job->row_at);
         job->found[count] = job->found[i];
         job->last_jobs[count++] = (Job){&job->found[i]->out, first, rows, job->row_at + place,
-                                        job->expert_outputs + place * job->width, job->width};
+                                        job->expert_outputs + place * job->expert_width,
+                                        job->expert_width};
         first += rows;
     }
     job->wanted_count = left;
@@ -160,52 +232,101 @@ static bool run_experts(Mixing *job) {
            project(step, job->last_jobs, count, activated_row, &source);
 }
 
-/* Sum in the order of the choices, however the experts were fetched. */
-static void combine(void *context, size_t row) {
-    const Mixing *job = context;
+static void finish_shared(const Mixing *job, size_t row) {
     const Mixture *mixture = job->mixture;
     float *out = job->out + row * job->width;
-    if (!mixture->has_shared) {
-        memset(out, 0, job->width * sizeof(float));
-    } else if (mixture->router.outputs > mixture->experts) {
+    if (!mixture->has_shared) memset(out, 0, job->width * sizeof(float));
+    if (mixture->shared_output_norm.weight)
+        job->step->arithmetic->normalize(&mixture->shared_output_norm, out, out);
+    if (mixture->has_shared_gate) {
         float gate = times_sigmoid(1, job->scores[(row + 1) * mixture->router.outputs - 1]);
         for (size_t i = 0; i < job->width; i++) out[i] *= gate;
     }
-    for (size_t rank = 0; rank < mixture->experts_used; rank++) {
-        const Choice *choice = &job->choices[row * mixture->experts_used + rank];
-        job->step->arithmetic->add_scaled(out, job->expert_outputs + choice->place * job->width,
-                                          job->width, choice->weight);
+}
+
+/* Sum in the order of the choices, however the experts were fetched. */
+static void combine(void *context, size_t row) {
+    const Mixing *job = context;
+    size_t used = job->mixture->experts_used, width = job->expert_width;
+    float *sums = (job->routed ? job->routed : job->out) + row * width;
+    finish_shared(job, row);
+    if (job->routed) memset(sums, 0, width * sizeof(float));
+    for (const Choice *choice = job->choices + row * used; used--; choice++)
+        job->step->arithmetic->add_scaled(sums, job->expert_outputs + choice->place * width, width,
+                                          choice->weight);
+}
+
+static void add_routed(void *context, size_t row) {
+    const Mixing *job = context;
+    const Arithmetic *arithmetic = job->step->arithmetic;
+    const Norm *norm = &job->mixture->expert_output_norm;
+    float *routed = job->routed + row * job->width;
+    if (norm->weight) arithmetic->normalize(norm, routed, routed);
+    arithmetic->add_scaled(job->out + row * job->width, routed, job->width, 1);
+}
+
+static void normalize_row(void *normalizing, size_t row) { normalized_row(normalizing, row); }
+
+/* Project rows that lie one after another into a buffer. */
+static float *project_rows(Step *step, const Projection *projection, const float *x, size_t stride,
+                           Buffer buffer) {
+    const Norm none = {0};
+    Normalizing source = {step->arithmetic, &none, x, NULL, projection->inputs, stride};
+    float *out = reserve(step, buffer, step->rows, projection->outputs * sizeof(float));
+    Job job = {projection, 0, step->rows, NULL, out, projection->outputs};
+    return out && project(step, &job, 1, normalized_row, &source) ? out : NULL;
+}
+
+/* Score and choose the experts, and make their inputs. */
+static bool route(Mixing *job, const Norm *norm) {
+    Step *step = job->step;
+    const Mixture *mixture = job->mixture;
+    float *normalized = reserve(step, MIXTURE_INPUTS, step->rows, job->width * sizeof(float));
+    if (!normalized || !reserve_routing(job)) return false;
+    Normalizing source = {step->arithmetic, mixture->router_norm.weight ? &mixture->router_norm : norm,
+                          step->hidden, normalized, job->width, step->row_width};
+    Job routing = {&mixture->router, 0, step->rows, NULL, job->scores, mixture->router.outputs};
+    if (!project(step, &routing, 1, normalized_row, &source)) return false;
+    for_each_row(step, choose_experts, job, step->rows, mixture->experts_used * mixture->experts);
+    if (mixture->expert_norm.weight) {
+        source.norm = &mixture->expert_norm;
+        for_each_row(step, normalize_row, &source, step->rows, job->width);
     }
+    job->inputs = source.norm->weight ? normalized : step->hidden;
+    job->input_stride = source.norm->weight ? job->width : step->row_width;
+    if (mixture->latent_in.count) {
+        job->inputs = project_rows(step, &mixture->latent_in, job->inputs, job->input_stride, SECOND);
+        job->input_stride = job->expert_width;
+    }
+    return job->inputs;
 }
 
 static float *run_mixture(Step *step, const Block *block) {
     const Mixture *mixture = block->op;
-    const Norm *norm = &block->input_norm;
-    size_t width = block->width, rows = step->rows, row_bytes = width * sizeof(float);
-    Mixing job = {.step = step, .mixture = mixture, .width = width};
-    if (rows >= MAX_CHOICES / mixture->experts_used) {
+    size_t width = block->width, rows = step->rows, used = mixture->experts_used;
+    size_t narrow = mixture->latent_in.count ? mixture->latent_in.outputs : width;
+    Mixing job = {.step = step, .mixture = mixture, .width = width, .expert_width = narrow};
+    if (rows >= MAX_CHOICES / used) {
         fail(step, OUT_OF_MEMORY);
         return NULL;
     }
-    job.out = mixture->has_shared ? run_feed_forward(step, norm, &mixture->shared)
-                                  : reserve(step, OUTPUTS, rows, row_bytes);
-    if (!job.out) return NULL;
-    float *normalized = reserve(step, MIXTURE_INPUTS, rows, row_bytes);
-    job.expert_outputs = reserve(step, EXPERT_OUTPUTS, rows * mixture->experts_used, row_bytes);
-    if (!normalized || !job.expert_outputs || !reserve_routing(&job)) return NULL;
-    job.inputs = norm->weight ? normalized : step->hidden;
-
-    Normalizing source = {step->arithmetic, norm, step->hidden, normalized, width};
-    Job routing = {&mixture->router, 0, rows, NULL, job.scores, mixture->router.outputs};
-    if (!project(step, &routing, 1, normalized_row, &source)) return NULL;
-    for_each_row(step, choose_experts, &job, rows, mixture->experts_used * mixture->experts);
+    job.out = mixture->has_shared ? run_feed_forward(step, &block->input_norm, &mixture->shared)
+                                  : reserve(step, OUTPUTS, rows, width * sizeof(float));
+    job.expert_outputs = reserve(step, EXPERT_OUTPUTS, rows * used, narrow * sizeof(float));
+    if (!job.out || !job.expert_outputs || !route(&job, &block->input_norm)) return NULL;
 
     for (job.wanted_count = sort_choices(&job); job.wanted_count;) {
         Host *host = step->host;
-        bool found = host->fetch_experts(host, block, job.wanted, job.wanted_count, job.found);
+        bool found = host->fetch_experts(host, block->layer, narrow, job.wanted, job.wanted_count, job.found);
         if (!(found ? run_experts(&job) : fail(step, HOST_FAILED))) return NULL;
     }
-    for_each_row(step, combine, &job, rows, mixture->experts_used * width);
+    bool is_apart = mixture->latent_out.count || mixture->expert_output_norm.weight;
+    if (is_apart && !(job.routed = reserve(step, THIRD, rows, narrow * sizeof(float)))) return NULL;
+    for_each_row(step, combine, &job, rows, used * narrow);
+    if (mixture->latent_out.count &&
+        !(job.routed = project_rows(step, &mixture->latent_out, job.routed, narrow, SECOND)))
+        return NULL;
+    if (is_apart) for_each_row(step, add_routed, &job, rows, width);
     return job.out;
 }
 

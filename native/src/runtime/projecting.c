@@ -115,6 +115,18 @@ static size_t share_out(Plan *plan, size_t threads) {
     return items;
 }
 
+/* Only a few checkpoints interleave a matrix's parts, and GGUF none, so this takes one thread. */
+static bool reorder(Step *step, const Job *job) {
+    const Projection *projection = job->projection;
+    float *products = reserve(step, REORDERED, projection->outputs, sizeof(float));
+    for (size_t row = 0; products && row < job->rows; row++) {
+        float *out = job->out + row * job->out_stride;
+        memcpy(products, out, projection->outputs * sizeof(float));
+        for (size_t i = 0; i < projection->outputs; i++) out[i] = products[projection->order[i]];
+    }
+    return products;
+}
+
 bool project(Step *step, const Job *jobs, size_t count, RowSource source, void *context) {
     size_t rows = jobs[count - 1].first_row + jobs[count - 1].rows;
     Plan plan = {
@@ -131,9 +143,12 @@ bool project(Step *step, const Job *jobs, size_t count, RowSource source, void *
 
     Host *host = step->host;
     for (const Job *job = jobs; host->hook && job < jobs + count; job++)
-        if (!host->hook(host, job->projection, plan.inputs + job->first_row, job->rows, job->picks))
+        if (job->projection->tag &&
+            !host->hook(host, job->projection, plan.inputs + job->first_row, job->rows, job->picks))
             return fail(step, HOST_FAILED);
 
     run_parallel(multiply, &plan, share_out(&plan, step->threads), step->threads);
+    for (const Job *job = jobs; job < jobs + count; job++)
+        if (job->projection->order && !reorder(step, job)) return false;
     return !atomic_get(&plan.out_of_memory) || fail(step, OUT_OF_MEMORY);
 }

@@ -2,8 +2,10 @@
 
 #define MAX_COUNT (1 << 30) /* of anything that a record counts */
 
-static const OpKind *const op_kinds[] = {&attention_op, &feed_forward_op, &mixture_op,
-                                         &short_convolution_op};
+static const OpKind *const op_kinds[] = {
+    &attention_op,         &latent_attention_op, &feed_forward_op, &mixture_op,
+    &short_convolution_op, &gated_delta_op,      &mamba2_op,       &layer_input_op,
+};
 
 bool check(bool condition, const char *message) {
     if (!condition) PyErr_SetString(PyExc_ValueError, message);
@@ -62,12 +64,15 @@ static bool read_linear(PyObject *record, Linear *linear) {
 int read_projection(PyObject *record, void *result) {
     Projection *projection = memset(result, 0, sizeof(Projection));
     PyObject *parts, *tag;
-    if (!is_record(record) || !PyArg_ParseTuple(record, "O!O", &PyTuple_Type, &parts, &tag))
+    Vector order; /* of uint32 */
+    if (!is_record(record) ||
+        !PyArg_ParseTuple(record, "O!OO&", &PyTuple_Type, &parts, &tag, read_vector, &order))
         return 0;
-    projection->tag = tag;
+    projection->tag = tag == Py_None ? NULL : tag;
+    projection->order = (const uint32_t *)order.values;
     projection->count = (size_t)PyTuple_Size(parts);
     if (!check(projection->count && projection->count <= MAX_PARTS,
-               "a projection has one to three matrices"))
+               "a projection has one to four matrices"))
         return 0;
     for (size_t i = 0; i < projection->count; i++) {
         if (!read_linear(PyTuple_GetItem(parts, (Py_ssize_t)i), &projection->parts[i])) return 0;
@@ -78,7 +83,9 @@ int read_projection(PyObject *record, void *result) {
         projection->inputs = matrix->inputs;
         projection->outputs += matrix->outputs;
     }
-    return 1;
+    bool is_sound = absent_or_of(order, projection->outputs);
+    for (size_t i = 0; i < order.count; i++) is_sound &= projection->order[i] < order.count;
+    return check(is_sound, "the order does not fit the outputs");
 }
 
 struct Record {
@@ -126,6 +133,38 @@ DEFINE_TAKE(take_flag, bool, read_flag, true)
 DEFINE_TAKE(take_vector, Vector, read_vector, false)
 DEFINE_TAKE(take_norm, Norm, read_norm, false)
 DEFINE_TAKE(take_projection, Projection, read_projection, false)
+
+bool take_is_given(Record *record, const char *name) {
+    PyObject *field = take(record, name, true);
+    return field && field != Py_None;
+}
+
+const float *take_floats(Record *record, const char *name, size_t count) {
+    Vector vector = take_vector(record, name);
+    if (!record->failed && (!vector.values || vector.count != count)) {
+        PyErr_Format(PyExc_ValueError, "the record's '%s' does not have %zu values", name, count);
+        record->failed = true;
+    }
+    return vector.values;
+}
+
+const Projection *take_projections(Record *record, const char *name, size_t count) {
+    PyObject *tuple = take(record, name, true);
+    if (record->failed ||
+        !expect(record, PyTuple_Check(tuple) && (size_t)PyTuple_Size(tuple) == count,
+                "expected a projection for each head"))
+        return NULL;
+    /* The dict owns the memory, in the place of the tuple, which that memory points into. */
+    PyObject *memory = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(count * sizeof(Projection)));
+    PyObject *both = memory ? PyTuple_Pack(2, tuple, memory) : NULL;
+    record->failed = !both || PyDict_SetItemString(record->whole, name, both) < 0;
+    Projection *projections = record->failed ? NULL : (Projection *)PyBytes_AsString(memory);
+    for (size_t i = 0; !record->failed && i < count; i++)
+        record->failed = !read_projection(PyTuple_GetItem(tuple, (Py_ssize_t)i), projections + i);
+    Py_XDECREF(memory);
+    Py_XDECREF(both);
+    return record->failed ? NULL : projections;
+}
 
 static bool is_text(PyObject *object, const char *text) {
     return object && PyUnicode_Check(object) && PyUnicode_CompareWithASCIIString(object, text) == 0;
@@ -175,6 +214,7 @@ void *read_block(PyObject *dict) {
     block->output_norm = take_norm(record, "output_norm");
     block->sum_norm = take_norm(record, "sum_norm");
     block->residual_scale = take_float(record, "residual_scale");
+    block->sum_scale = take_float(record, "sum_scale");
     expect(record,
            norm_fits(&block->input_norm, block->width) &&
                norm_fits(&block->output_norm, block->width) &&
@@ -182,7 +222,9 @@ void *read_block(PyObject *dict) {
            "a norm does not fit the block");
     kind->read(record, block, block + 1);
     if (block->state.kind != STATELESS) block->state.offset = take_count(record, "offset");
-    if (block->state.kind == PAGED) block->state.pool = take_count(record, "pool");
+    if (block->state.kind == PAGED || block->state.kind == BORROWED)
+        block->state.pool = take_count(record, "pool");
+    if (block->carried) block->carried_at = block->width + take_count(record, "carried_at");
     expect(record, block->state.pool < MAX_POOLS, "there are too many pools");
     return close_record(record, block);
 }

@@ -1,4 +1,5 @@
-/* Norms, activations and RoPE, in plain C that compilers vectorise. Each ISA includes this once. */
+/* Norms, activations, recurrences and RoPE, in plain C that compilers vectorise.
+ * Each ISA includes this once. */
 
 INLINE float add_lanes(float lanes[PARTIAL_SUMS]) {
     UNROLL for (size_t half = PARTIAL_SUMS / 2; half; half /= 2)
@@ -30,7 +31,17 @@ static void normalize(const Norm *norm, const float *x, float *out) {
 
 static void activate(Activation activation, bool gated, const float *restrict x, size_t width,
                      float *restrict out) {
-    if (activation == SILU)
+    if (activation == CLAMPED_SWIGLU) { /* gpt-oss's, which is always gated */
+        const float limit = 7, slope = 1.702f;
+        for (size_t i = 0; i < width; i++) {
+            float gate = at_most(x[i], limit), up = at_most(at_least(x[width + i], -limit), limit);
+            out[i] = times_sigmoid(gate, slope * gate) * (up + 1);
+        }
+        return;
+    }
+    if (activation == RELU2)
+        for (size_t i = 0; i < width; i++) out[i] = at_least(x[i], 0) * at_least(x[i], 0);
+    else if (activation == SILU)
         for (size_t i = 0; i < width; i++) out[i] = times_sigmoid(x[i], x[i]);
     else if (activation == GELU_TANH)
         for (size_t i = 0; i < width; i++) out[i] = gelu_tanh(x[i]);
@@ -51,6 +62,45 @@ static void add_products(float *restrict sums, const float *x, const float *y, s
 static void soft_cap(float *x, size_t count, float cap) {
     float inverse = 1 / cap;
     for (size_t i = 0; i < count; i++) x[i] = cap * portable_tanh(x[i] * inverse);
+}
+
+static void gate_by_sigmoid(float *restrict x, const float *restrict gates, size_t count) {
+    for (size_t i = 0; i < count; i++) x[i] = times_sigmoid(x[i], gates[i]);
+}
+
+/* Each column has sums of its own, added in the order of the state's rows. The pass that updates
+ * the state also works out the next token's S'key, with the bits that a pass of its own gives. */
+INLINE void recur_by(const StateTile *tile, bool delta_rule) {
+    float recalled[RECURRENCE_TILE] = {0};
+    for (size_t i = 0; delta_rule && i < tile->depth; i++)
+        for (size_t c = 0; c < RECURRENCE_TILE; c++)
+            recalled[c] += tile->state[i * RECURRENCE_TILE + c] * tile->keys[i];
+    for (size_t row = 0, at = 0; row < tile->rows; row++, at += tile->stride) {
+        const float *key = tile->keys + at, *query = tile->queries + at;
+        const float *next_key = row + 1 < tile->rows ? key + tile->stride : key;
+        float decay = tile->decays[at], gain = tile->gains[at];
+        float change[RECURRENCE_TILE] = {0}, out[RECURRENCE_TILE] = {0};
+        memcpy(change, tile->values + at, tile->columns * sizeof(float));
+        for (size_t c = 0; c < RECURRENCE_TILE; c++) {
+            change[c] = (change[c] - recalled[c] * decay) * gain;
+            recalled[c] = 0;
+        }
+        for (size_t i = 0; i < tile->depth; i++) {
+            float *restrict state = tile->state + i * RECURRENCE_TILE;
+            float k = key[i], q = query[i], next = next_key[i];
+            for (size_t c = 0; c < RECURRENCE_TILE; c++) {
+                float s = state[c] = state[c] * decay + k * change[c];
+                out[c] += s * q;
+                if (delta_rule) recalled[c] += s * next;
+            }
+        }
+        memcpy(tile->out + row * tile->out_stride, out, tile->columns * sizeof(float));
+    }
+}
+
+static void recur(const StateTile *tile) {
+    if (tile->delta_rule) recur_by(tile, true);
+    else recur_by(tile, false);
 }
 
 /* Compilers may fuse a product into "subtract one, add the other" even when told not to fuse, as

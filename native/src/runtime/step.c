@@ -55,7 +55,7 @@ void for_each_row(Step *step, Task task, void *context, size_t rows, size_t floa
 
 const float *normalized_row(void *normalizing, size_t row) {
     const Normalizing *job = normalizing;
-    const float *x = job->x + row * job->width;
+    const float *x = job->x + row * job->x_stride;
     if (!job->norm->weight) return x;
     job->arithmetic->normalize(job->norm, x, job->out + row * job->width);
     return job->out + row * job->width;
@@ -65,7 +65,7 @@ float *project_hidden(Step *step, const Norm *norm, const Projection *projection
     size_t width = projection->inputs;
     float *inputs = reserve(step, INPUTS, step->rows, width * sizeof(float));
     if (!out) out = reserve(step, INNER, step->rows, projection->outputs * sizeof(float));
-    Normalizing source = {step->arithmetic, norm, step->hidden, inputs, width};
+    Normalizing source = {step->arithmetic, norm, step->hidden, inputs, width, step->row_width};
     Job job = {projection, 0, step->rows, NULL, out, projection->outputs};
     return inputs && out && project(step, &job, 1, normalized_row, &source) ? out : NULL;
 }
@@ -96,11 +96,11 @@ static float *move_kept_rows(const Step *step, float *rows, size_t width) {
     return to;
 }
 
-void drop_rows(Step *step, size_t width, float **along, size_t along_width) {
+void drop_rows(Step *step, float **along, size_t along_width) {
     if (!step->may_drop_rows) return;
     step->may_drop_rows = false;
     step->rotated_for = NULL;
-    step->hidden = move_kept_rows(step, step->hidden, width);
+    step->hidden = move_kept_rows(step, step->hidden, step->row_width);
     if (along) *along = move_kept_rows(step, *along, along_width);
     for (size_t i = 0; i < step->sequence_count; i++) {
         Sequence *sequence = &step->sequences[i];
@@ -121,10 +121,11 @@ static void add_to_hidden(void *context, size_t row) {
     const Arithmetic *arithmetic = job->step->arithmetic;
     const Block *block = job->block;
     float *output = job->outputs + row * block->width;
-    float *hidden = job->step->hidden + row * block->width;
+    float *hidden = job->step->hidden + row * job->step->row_width;
     if (block->output_norm.weight) arithmetic->normalize(&block->output_norm, output, output);
     arithmetic->add_scaled(hidden, output, block->width, block->residual_scale);
     if (block->sum_norm.weight) arithmetic->normalize(&block->sum_norm, hidden, hidden);
+    for (size_t i = 0; block->sum_scale != 1 && i < block->width; i++) hidden[i] *= block->sum_scale;
 }
 
 bool run_blocks(Step *step, const Block *const *blocks, size_t count) {
@@ -133,14 +134,15 @@ bool run_blocks(Step *step, const Block *const *blocks, size_t count) {
     number_rows(step);
     size_t last_stateful = 0;
     for (size_t i = 0; i < count; i++)
-        if (blocks[i]->state.kind != STATELESS) last_stateful = i;
+        if (blocks[i]->state.kind == PAGED || blocks[i]->state.kind == RECURRENT)
+            last_stateful = i;
     for (size_t i = 0; i < count && step->rows; i++) {
         if (!step->host->check_interrupt(step->host)) return fail(step, HOST_FAILED);
         step->may_drop_rows = i == last_stateful;
         Residual residual = {step, blocks[i], blocks[i]->kind->run(step, blocks[i])};
         if (!residual.outputs) return false;
         for_each_row(step, add_to_hidden, &residual, step->rows, blocks[i]->width);
-        drop_rows(step, blocks[i]->width, NULL, 0); /* unless the op did so sooner */
+        drop_rows(step, NULL, 0); /* unless the op did so sooner */
     }
     return true;
 }

@@ -9,7 +9,7 @@
 #include "../threads.h"
 #include "arithmetic.h"
 
-#define MAX_PARTS 3 /* query, key and value */
+#define MAX_PARTS 4 /* query, key, value and gate */
 
 typedef struct {
     const Matrix *matrix;
@@ -20,7 +20,8 @@ typedef struct {
 typedef struct {
     Linear parts[MAX_PARTS];
     size_t count, inputs, outputs;
-    void *tag; /* what the host calls it */
+    const uint32_t *order; /* the product's output that each output is, or NULL if they agree */
+    void *tag;             /* what the host calls it, or NULL if it is not to be shown */
 } Projection;
 
 typedef struct {
@@ -30,7 +31,7 @@ typedef struct {
 
 /* Where a block keeps what it has read of each sequence. */
 typedef struct {
-    enum { STATELESS, PAGED, RECURRENT } kind;
+    enum { STATELESS, PAGED, BORROWED, RECURRENT } kind; /* BORROWED pages are an earlier block's */
     size_t pool;         /* of pages */
     size_t offset, size; /* in f16s of each page, or in floats of the recurrent state */
     size_t window;       /* positions that a query sees, its own included; 0 for all */
@@ -55,8 +56,9 @@ struct Block {
     const void *op;
     size_t layer, width;
     Norm input_norm, output_norm, sum_norm;
-    float residual_scale;
+    float residual_scale, sum_scale;
     BlockState state;
+    size_t carried_at, carried; /* the floats that it uses in each row, beyond the stream */
 };
 
 #define MAX_POOLS 8
@@ -81,8 +83,8 @@ typedef struct Host {
     bool (*hook)(struct Host *, const Projection *, const float *const *inputs, size_t rows,
                 const uint32_t *picks);
     /* Find at least one wanted expert, valid until the next call, and give NULL for the rest. */
-    bool (*fetch_experts)(struct Host *, const Block *, const uint32_t *wanted, size_t count,
-                          const FeedForward **found);
+    bool (*fetch_experts)(struct Host *, size_t layer, size_t width, const uint32_t *wanted,
+                          size_t count, const FeedForward **found);
 } Host;
 
 /* Working memory, by what it holds. */
@@ -101,6 +103,10 @@ typedef enum {
     MIXTURE_INPUTS,
     ROUTING,
     EXPERT_OUTPUTS,
+    SECOND,     /* these two are for ops with more stages than two projections */
+    THIRD,
+    JOBS,
+    REORDERED,
     BUFFERS
 } Buffer;
 
@@ -115,7 +121,7 @@ struct Step {
     Host *host;
     size_t threads;
     float *hidden;
-    size_t rows;
+    size_t rows, row_width; /* a row has the stream, and then what it carries for some blocks */
     Sequence *sequences;
     size_t sequence_count;
     const Sequence **sequence_of; /* each row's */
@@ -143,7 +149,7 @@ typedef struct {
     const Norm *norm;
     const float *x;
     float *out;
-    size_t width;
+    size_t width, x_stride;
 } Normalizing;
 
 /* Those that give a pointer give NULL on failure, and those that give bool give false; the step's
@@ -162,7 +168,7 @@ float *project_hidden(Step *, const Norm *, const Projection *, float *out);
 float *project_to_outputs(Step *, const Projection *, RowSource, void *context);
 /* Go on with only the kept rows, if that is allowed now. They move to the end of the hidden rows,
  * and so do those of `*along`, unless that is NULL. */
-void drop_rows(Step *, size_t width, float **along, size_t along_width);
+void drop_rows(Step *, float **along, size_t along_width);
 bool run_blocks(Step *, const Block *const *blocks, size_t count);
 
 /* projecting.c; the jobs cover the source's rows in order. */
@@ -194,6 +200,28 @@ void convolve_row(const Step *, const Convolution *, const float *x, size_t stri
 /* Put each sequence's last inputs in its state, once all the rows have been convolved. */
 void remember_inputs(const Step *, const Convolution *, const float *x, size_t stride);
 
-extern const OpKind attention_op, feed_forward_op, mixture_op, short_convolution_op;
+/* gated_delta.c: a convolution, an activation, and then a recurrence for each head. */
+#define MAX_STATE_DEPTH 256
+
+typedef struct {
+    Convolution convolution;
+    size_t heads, key_heads, depth, width; /* a head's state is depth by width */
+    size_t keys_at, queries_at, values_at; /* in a convolved row */
+    bool tiled, delta_rule;                /* if `tiled`, head h has key head h % key_heads */
+    /* Finish a convolved row, and put each head's decay and then each head's gain after it. */
+    void (*prepare)(const Step *, const void *op, const float *projected, float *convolved);
+} Recurrence;
+
+/* Take the convolution's fields, check the sizes, and set the block's state. */
+void read_recurrence(Record *, Block *, Recurrence *, size_t channels);
+/* Return each row's heads, in INPUTS. The convolution's inputs are at `inputs_at` in each row. */
+float *run_recurrence(Step *, const Block *, const Recurrence *, const float *projected,
+                      size_t stride, size_t inputs_at, const float **convolved);
+INLINE size_t convolved_width(const Recurrence *r) { return r->convolution.channels + 2 * r->heads; }
+/* A decay that is this small would leave subnormal numbers, which are slow. */
+INLINE float decay_by(float exponent) { return exponent < -30 ? 0 : portable_exp(exponent); }
+
+extern const OpKind attention_op, latent_attention_op, feed_forward_op, mixture_op,
+    short_convolution_op, gated_delta_op, mamba2_op, layer_input_op;
 
 #endif

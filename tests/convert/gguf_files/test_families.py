@@ -13,7 +13,14 @@ from llama_convert.runtime import Decoder
 from support.gguf_llamas import AWKWARD_TEXT, read_gguf
 from support.oracle import llama_cpp_ids, llama_cpp_output, relative_error, transformers_output
 from support.round_trips import IDS, assert_same_model, edit_config, exported, imported
-from support.tiny_models import DECODERS, FAMILY_ROWS, PROSE, tiny_family
+from support.tiny_models import (
+    DECODERS,
+    FAMILY_ROWS,
+    GEMMA4_MIXTURE,
+    PROSE,
+    WRAPPED_ROWS,
+    tiny_family,
+)
 
 TEXT = PROSE[:90]  # about 40 tokens, which is past every window here
 ORIGINAL = {"original_max_position_embeddings": 64}
@@ -50,6 +57,24 @@ VARIANTS = {
     ),
     "no sliding layers in gemma 2": ("gemma2", {"layer_types": ["full_attention"] * 2}),
     "biases": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "gemma 4 as a mixture": ("gemma4_text", GEMMA4_MIXTURE),
+    "latent attention with yarn": (
+        "deepseek_v3",
+        {"rope_parameters": YARN | {"rope_theta": 1e4, "mscale": 0.7, "mscale_all_dim": 0.7}},
+    ),
+    "one matrix for queries": ("deepseek_v3", {"q_lora_rank": None}),
+    "yarn on global layers only": ("olmo3", {"rope_scaling": YARN}),
+    "a dense hybrid": ("granitemoehybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
+    "a hybrid without mamba": (
+        "granitemoehybrid",
+        {
+            "num_local_experts": 0,
+            "layer_types": ["full_attention"] * 3,
+            "position_embedding_type": "rope",
+        },
+    ),
+    "nemotron without experts": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
+    "latent experts": ("nemotron_h", {"moe_latent_size": 32}),
     "one expert": ("mixtral", {"num_local_experts": 1, "num_experts_per_tok": 1}),
 }
 
@@ -74,7 +99,7 @@ def family(tmp_path_factory):
 
 
 def test_every_family_has_a_row():
-    assert FAMILY_ROWS.keys() == FAMILIES.keys()
+    assert {*FAMILY_ROWS, *WRAPPED_ROWS} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("model_type", DECODERS)
@@ -93,8 +118,10 @@ def test_the_round_trip_is_the_same_model(family, model_type):
     assert_same_model(folder, back)
     old, new = (load_file(place / "model.safetensors") for place in (folder, back))
     assert new.keys() == {name for name in old if "pooler" not in name}
-    for name in new:  # Gemma's norms have been through + 1 and - 1
-        np.testing.assert_allclose(new[name], old[name], rtol=0, atol=2e-7 * ("norm" in name))
+    for name in new:  # some have been through + 1 and - 1, or exp and log
+        np.testing.assert_allclose(
+            new[name], old[name], rtol=0, atol=3e-7 * ("norm" in name or "A_log" in name)
+        )
     old, new = (Tokenizer.from_file(str(place / "tokenizer.json")) for place in (folder, back))
     assert new.encode(f"{AWKWARD_TEXT}</s>").ids == old.encode(f"{AWKWARD_TEXT}</s>").ids
 

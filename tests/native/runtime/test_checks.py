@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from llama_convert.loader.packed import kernel_matrix
+from llama_convert.models.ops.attention import Attention
+from llama_convert.models.ops.mixture import Mixture
 from llama_convert.native import runtime as kernels
 from llama_convert.native.runtime import SPAN, Linear, Norm, Projection
 
@@ -26,18 +28,21 @@ def linear(outputs, inputs=WIDTH, bias=None):
 
 
 def projection(outputs, inputs=WIDTH):
-    return Projection((linear(outputs, inputs),))
+    return Projection((linear(outputs, inputs),), "tag")
 
 
 def block(kind, fields, changes):
-    return {"kind": kind, "layer": 0, "width": WIDTH, "residual_scale": 1.0, **fields, **changes}
+    return (
+        {"kind": kind, "layer": 0, "width": WIDTH, "residual_scale": 1.0, "sum_scale": 1.0}
+        | fields
+        | changes
+    )
 
 
 def attention(**changes):
-    sizes = {"heads": HEADS, "kv_heads": HEADS, "head_width": HEAD_SIZE, "window": None}
-    flags = {"causal": True, "reordered": False, "normed_heads": False, "norms_span_heads": False}
-    fields = {"in": projection(3 * WIDTH), "out": projection(WIDTH), "scale": 0.25, "cap": None}
-    return block("attention", sizes | flags | fields | {"pool": 0, "offset": 0}, changes)
+    op = Attention(HEADS, HEADS, HEAD_SIZE, 0.25, None, None, None, True, False)
+    fields = {"in": projection(3 * WIDTH), "out": projection(WIDTH), "reordered": False}
+    return block("attention", vars(op) | fields | {"pool": 0, "offset": 0}, changes)
 
 
 def network(inner=8, width=WIDTH, kind="expert_"):
@@ -50,9 +55,8 @@ def feed_forward(**changes):
 
 
 def mixture(**changes):
-    sizes = {"experts": EXPERTS, "experts_used": 2, "expert_width": 8, "shared_width": 0}
-    fields = {"router": projection(EXPERTS), "renormalize": True, "activation": "silu"}
-    return block("mixture", sizes | fields, changes)
+    op = Mixture(EXPERTS, 2, True, 1.0, False, False, 1, 1, 8, 0, 0, False, True, "silu")
+    return block("mixture", vars(op) | {"router": projection(EXPERTS)}, changes)
 
 
 def convolution(**changes):
@@ -71,7 +75,9 @@ def page(size=PAGE_SIZE):
 def run(*blocks, hidden=None, sequences=None, fetch=None, hook=None):
     hidden = np.ones((ROWS, WIDTH), np.float32) if hidden is None else hidden
     checked = tuple(map(kernels.check_block, blocks))
-    kernels.run_blocks(checked, hidden, text() if sequences is None else sequences, 2, hook, fetch)
+    kernels.run_blocks(
+        checked, WIDTH, hidden, text() if sequences is None else sequences, 2, hook, fetch
+    )
     return hidden
 
 
@@ -96,6 +102,15 @@ BAD_BLOCKS = {
     "nothing reads the record's 'sinks'": [feed_forward(sinks=ones(2))],
     "kernel does not fit": [convolution(taps=2), convolution(short_convolution_bias=ones(1))],
     "do not fit the convolution": [convolution(out=projection(8))],
+    "order does not fit": [
+        feed_forward(out=projection(WIDTH, 8)._replace(order=np.uint32(order).tobytes()))
+        for order in (range(WIDTH - 1), range(1, WIDTH + 1))
+    ],
+    "'sinks' does not have 2": [
+        attention(has_sinks=True),
+        attention(has_sinks=True, sinks=ones(3)),
+    ],
+    "experts do not form": [mixture(groups=0), mixture(groups=3)],
     "too many pools": [attention(pool=8)],
     "does not fit the block": [
         feed_forward(**{field: norm(WIDTH + 1)})
@@ -104,14 +119,14 @@ BAD_BLOCKS = {
     "weight and bias differ": [feed_forward(input_norm=norm(WIDTH, ones(3)))],
     "whole floats": [attention(rope=b"12345"), attention(rope=b"")],
     "bias has the wrong length": [feed_forward(**{"in": Projection((linear(16, bias=ones(15)),))})],
-    "one to three": [feed_forward(**{"in": Projection((linear(4),) * count)}) for count in (0, 4)],
+    "one to four": [feed_forward(**{"in": Projection((linear(4),) * count)}) for count in (0, 5)],
     "differ in their inputs": [feed_forward(**{"in": Projection((linear(8), linear(8, 31)))})],
     "do not fit each other": [
         feed_forward(**{"in": projection(17)}),
         feed_forward(out=projection(WIDTH + 1, 8)),
     ],
     "no such activation": [feed_forward(activation="relu9")],
-    "heads are too large": [attention(head_width=0), attention(head_width=513)],
+    "heads are too large": [attention(head_width=0), attention(head_width=577)],
     "equal groups": [attention(kv_heads=0), attention(kv_heads=3)],
     "do not fit the heads": [
         attention(kv_heads=1),
@@ -159,6 +174,8 @@ def test_steps_whose_sizes_disagree(message, arguments):
 def test_blocks_that_do_not_go_together():
     with pytest.raises(ValueError, match="no blocks"):
         run()
+    with pytest.raises(ValueError, match="too narrow"):
+        run(attention(lends=True, carried_at=0))
     with pytest.raises(ValueError, match="differ in width"):
         run(feed_forward(), feed_forward(width=16, **network(width=16, kind="")))
     with pytest.raises(ValueError, match="too small"):
@@ -220,6 +237,7 @@ def test_a_router_that_is_not_finite_still_chooses_experts_that_exist(value, isa
 
 
 EXACT = {
+    "relu2": lambda x: max(x, 0) ** 2,
     "silu": lambda x: x / 2 * (1 + math.tanh(x / 2)),
     "gelu": lambda x: x / 2 * (1 + math.erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
