@@ -26,6 +26,7 @@ class Recipe(NamedTuple):
     # Each inner tuple's parts are joined along the outputs. Several tuples are stacked as experts.
     parts: tuple[tuple[Part, ...], ...]
     moves: Moves = ()  # last of all
+    is_matrix: bool = False  # or a stack of them
 
     @property
     def origins(self) -> list[str]:
@@ -47,7 +48,11 @@ def translate(binding: Binding, target: Naming) -> dict[str, Recipe]:
         if parts == ((only,),) and only.rows is None:
             moves = simplified((*only.before, *only.after, *moves))
             parts = ((Part(only.name, only.expert, axis=only.axis),),)
-        recipes[target.name(slot)] = Recipe(slot, stored_shape(spec, target, slot), parts, moves)
+        shape, is_matrix = (
+            stored_shape(spec, target, slot),
+            weight.kind == "matrix" and not slot.bias,
+        )
+        recipes[target.name(slot)] = Recipe(slot, shape, parts, moves, is_matrix)
     return recipes
 
 

@@ -175,6 +175,10 @@ def repack_weights(source: Source, choices: Choices, *, choose_type: bool) -> So
     for name, (rows, found, transposed) in weights.items():
         unasked = Choice(smallest, transposed) if choose_type and smallest else None
         choice = choices.changes.get(name, unasked)
+        # A model that was trained in MXFP4 gains nothing from more bits, and loses by other codes.
+        is_free = choice and choice.dtype.has_blocks and name not in choices.pinned
+        if is_free and holders[name] == [_MXFP4]:
+            choice = Choice(_MXFP4, transposed)
         if choice and choice.dtype in holders[name] and choice.transpose == transposed:
             blocks = _rebuilt(rows, partial(_Repacked, target=choice.dtype))
             tensors[name] = Tensor(choice.dtype, blocks, transposed)

@@ -89,8 +89,10 @@ class MappedExperts:
     def _by_recipe(self, recipes: Mapping[str, Recipe]) -> dict[str, list[str]]:
         """Return the roles that make each parameter, in the order of its rows."""
         matches: dict[str, list[str]] = defaultdict(list)
+        moved = {r.slot.layer for r in recipes.values() if r.slot.role in EXPERTS and r.moves}
         for target, recipe in recipes.items():
-            if recipe.slot.role in EXPERTS:
+            # Experts that must be rearranged, as gpt-oss's, are left to transformers.
+            if recipe.slot.role in EXPERTS and recipe.slot.layer not in moved:
                 for parts in zip(*recipe.parts, strict=True):
                     names, role = [part.name for part in parts], parts[0].name
                     is_stack = len(self._file[role].shape) == len(recipe.shape)

@@ -98,6 +98,20 @@ class SelectedRows(Source):
         return product if bias is None else product + bias
 
 
+class SelectedColumns(SelectedRows):
+    """`matrix[:, order]`, got by putting each input back in the matrix's own order."""
+
+    def __init__(self, name: str, matrix: Tensor, order: Tensor) -> None:
+        super().__init__(name, matrix, order)
+        self.shape = (len(matrix), len(order))
+
+    def dense(self) -> Tensor:
+        return dense(self._matrix)[:, self._order]
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return linear(x[..., self._order.argsort()], self._matrix.to(x.dtype), bias)
+
+
 class JoinedRows(Source):
     """`torch.cat(matrices)`, got by joining their products."""
 

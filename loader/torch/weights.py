@@ -14,7 +14,7 @@ from ...models.translation import Part, Recipe
 from ..model import Model
 from .lazy import LazyWeight, dense
 from .settings import foreign_quantization
-from .sources import HalfFloats, JoinedRows, SelectedRows
+from .sources import HalfFloats, JoinedRows, SelectedColumns, SelectedRows
 from .tensors import as_array
 
 # What other libraries call the factors of a quantised weight, after the name of its module.
@@ -58,10 +58,10 @@ def translated(
 def _follow(recipe: Recipe, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
     name, members = recipe.parts[0][0].name, []
     for parts in recipe.parts:
-        pieces = [_part(part, tensors[part.name], dtype) for part in parts]
+        pieces = [_part(part, tensors[part.name], dtype, recipe.is_matrix) for part in parts]
         if len(pieces) == 1:
             members += pieces
-        elif pieces[0].ndim == len(recipe.shape) == 2 and not recipe.slot.bias:
+        elif pieces[0].ndim == len(recipe.shape) == 2 and recipe.is_matrix:
             members.append(
                 LazyWeight(JoinedRows(name, [piece.to(dtype) for piece in pieces]), dtype)
             )
@@ -70,32 +70,33 @@ def _follow(recipe: Recipe, tensors: Mapping[str, Tensor], dtype: torch.dtype) -
     # Stacks are for experts in a module that only transformers can run.
     weight = torch.stack(list(map(dense, members))) if members[1:] else members[0]
     for move in recipe.moves:
-        weight = _moved(name, weight, move, dtype)
+        weight = _moved(name, weight, move, dtype, recipe.is_matrix)
     weight = dense(weight) if len(recipe.shape) == 3 else weight
     # GGUF stores a matrix of one row as a vector, and a mixture may have one expert.
     return weight[None] if weight.ndim < len(recipe.shape) else weight
 
 
-def _part(part: Part, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _part(part: Part, tensor: Tensor, dtype: torch.dtype, is_matrix: bool) -> Tensor:
     tensor = tensor if part.expert is None else dense(tensor)[part.expert]
     for move in part.before:
-        tensor = _moved(part.name, tensor, move, dtype)
+        tensor = _moved(part.name, tensor, move, dtype, is_matrix)
     if part.rows is not None and isinstance(tensor, LazyWeight) and tensor.ndim == 2:
         rows = torch.arange(part.rows.start, part.rows.stop)
         tensor = LazyWeight(SelectedRows(part.name, tensor.to(dtype), rows), dtype)
     elif part.rows is not None:
         tensor = dense(tensor).narrow(part.axis, part.rows.start, len(part.rows))
     for move in part.after:
-        tensor = _moved(part.name, tensor, move, dtype)
+        tensor = _moved(part.name, tensor, move, dtype, is_matrix)
     return tensor
 
 
-def _moved(name: str, tensor: Tensor, move: Move, dtype: torch.dtype) -> Tensor:
+def _moved(name: str, tensor: Tensor, move: Move, dtype: torch.dtype, is_matrix: bool) -> Tensor:
     match move:
         case Interleave(axis=axis):
             order = torch.from_numpy(move.order(tensor.shape[axis]))
-            if (axis, tensor.ndim) == (-2, 2):
-                return LazyWeight(SelectedRows(name, tensor.to(dtype), order), dtype)
+            if tensor.ndim == 2 and is_matrix:
+                kind = SelectedRows if axis == -2 else SelectedColumns
+                return LazyWeight(kind(name, tensor.to(dtype), order), dtype)
             return dense(tensor).index_select(axis, order)
         case Transpose():
             return tensor.t() if tensor.ndim == 2 else dense(tensor).mT

@@ -22,6 +22,7 @@ from .meta import (
     experts,
     in_layers,
     mixture_layers,
+    mtp_caveat,
     parameters,
     shared_expert,
     sizes,
@@ -150,6 +151,7 @@ DEEPSEEK_V3 = Family(
         mend=_mend_latent,
         read=_read_latent,
         write=_write_latent,
+        caveats=mtp_caveat,
     ),
     without(_MIXTURE_NAMES, Role.KEY, Role.VALUE)
     | in_layers(

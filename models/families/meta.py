@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..family import Architecture, Config, Family, Json, Shapes
+from ..family import MTP_LAYERS, Architecture, Config, Family, Json, Shapes
 from ..ops import Layer
 from ..ops.attention import WINDOW_KEY, Attention
 from ..ops.feed_forward import FeedForward
@@ -66,6 +66,11 @@ def dense_layers(config: Config, **attention: Any) -> Iterator[Layer]:
 def mixture_layers(config: Config, **attention: Any) -> Iterator[Layer]:
     for layer in range(len(config.layer_types)):
         yield Attention.of(config, layer, **attention), Mixture.of(config)
+
+
+def mtp_caveat(config: Config) -> list[str]:
+    caveat = "the file keeps the model's MTP layer, so only llama.cpp 1.0 and later builds load it"
+    return [caveat] if config.get(MTP_LAYERS) else []
 
 
 def ignoring_window(keys: Values, shapes: Shapes) -> Json:

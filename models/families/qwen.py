@@ -33,6 +33,7 @@ from .meta import (
     experts,
     ignoring_window,
     in_layers,
+    mtp_caveat,
     parameters,
     shared_expert,
     sizes,
@@ -394,7 +395,7 @@ QWEN3_NEXT = replace(
         modules={**QWEN3_5.gguf.modules, Role.SSM_BETA_ALPHA: "ssm_ba", Role.QKV_GATE: "ssm_in"},
         fused=frozenset({Role.SSM_BETA_ALPHA}),
         moves=_BY_KEY_HEAD,
-        caveats=_dense_layer_caveat,
+        caveats=lambda config: _dense_layer_caveat(config) + mtp_caveat(config),
     ),
     names=_HYBRID_NAMES
     | _EXPERTS

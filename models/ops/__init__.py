@@ -51,6 +51,7 @@ class Borrowed(NamedTuple):
     """The keys and values that an earlier layer keeps."""
 
     layer: int
+    floats: int = 0  # of its own
 
 
 class Op:

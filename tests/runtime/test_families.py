@@ -8,6 +8,7 @@ from llama_convert.convert import convert
 from llama_convert.format import FormatError
 from llama_convert.loader import load
 from llama_convert.models.families import FAMILIES
+from llama_convert.models.ops.mixture import Mixture
 from llama_convert.runtime import Decoder
 from support import oracle
 from support.round_trips import edit_config
@@ -189,3 +190,36 @@ def test_a_gguf_file_runs_as_its_conversion_does(tmp_path, family, dtype):
         part.write(bytes(64))
     with pytest.raises(FormatError, match="another model"):
         Decoder(first).context(tmp_path / "state")
+
+
+def test_the_same_bits_however_it_is_run(family, tmp_path, isa):
+    """Each ISA is held to the first that ran, for every split, thread count and saved state."""
+    folder, ids, _ = family
+    path = folder.with_suffix(".q8")
+    if not path.exists():
+        convert(folder, path, dtype="q8_0")
+        np.save(
+            folder / "logits.npy", Decoder(path, threads=1).context().feed(ids, all_logits=True)
+        )
+    wanted, decoder = np.load(folder / "logits.npy"), Decoder(path, threads=3)
+    context = decoder.context()
+    assert (context.feed(ids[:9]) == wanted[8]).all()
+    assert (context.feed(ids[9:10]) == wanted[9]).all()
+    context.save(saved := bytearray(context.state_size()))
+    assert (decoder.context(saved).feed(ids[10:], all_logits=True) == wanted[10:]).all()
+    context.feed(ids[:5])
+    context.rewind(7)
+    assert (context.feed(ids[7:20]) == wanted[19]).all()
+
+
+def test_experts_are_paged(family, tmp_path):
+    folder, ids, _ = family
+    convert(folder, tmp_path / "a.gguf", dtype="q8_0")
+    for path in (converted(folder, dtype="q8_0"), tmp_path / "a.gguf"):
+        whole = Decoder(path)
+        if not whole._network.spec.ops(Mixture):
+            with pytest.raises(FormatError, match="no experts"):
+                Decoder(path, expert_budget="1M")
+            return
+        with Decoder(path, expert_budget="1M") as paged:
+            assert (paged.context().feed(ids) == whole.context().feed(ids)).all()

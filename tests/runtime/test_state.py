@@ -10,7 +10,7 @@ from llama_convert.runtime import Decoder
 from llama_convert.runtime.network import Feed
 from llama_convert.runtime.saving import digest
 from llama_convert.runtime.state import State
-from support.random_models import MIXTURE, random_model, random_tokens
+from support.random_models import MIXTURE, VOCABULARY, random_model, random_tokens
 from support.reference import assert_same_bits
 
 WINDOW = 40
@@ -24,6 +24,31 @@ MODELS = {
         "num_hidden_layers": 3,
     },
     "convolutions": {"model_type": "lfm2", "num_hidden_layers": 3, "full_attn_idxs": [1]},
+    "the delta rule": {
+        "model_type": "qwen3_5_text",
+        "head_dim": 16,
+        "full_attention_interval": 2,
+        "num_hidden_layers": 3,
+        **{f"linear_{part}_head_dim": 24 for part in ("key", "value")},
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "shared caches": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "sliding_window": WINDOW,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": VOCABULARY,
+    },
+    "latent attention": {
+        "model_type": "deepseek_v3",
+        **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim"), 32),
+        **dict.fromkeys(("qk_rope_head_dim", "v_head_dim"), 8),
+    },
     "dense layers among experts": MIXTURE | {"mlp_only_layers": [1]},
 }
 IDS = np.array(random_tokens(600))
@@ -135,6 +160,9 @@ DIGESTS = {
     "pages": "28040f8fd98bc2970771d399f620f2c7",
     "windows": "daa6ad90a283026848dad5d1ef6b1a0e",
     "convolutions": "d66d9c805cdb5b9cb4eeb43fb7bc237d",
+    "the delta rule": "bca8e9b51705b0881c0bafe8fa5fe416",
+    "shared caches": "d8bf61f955787499f3757cb7bc62012d",
+    "latent attention": "4d7889df19f30224590c651d3b288bcd",
     "dense layers among experts": "7cc3d064543c623327e9ad3d2ccbe791",
 }
 

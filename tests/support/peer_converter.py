@@ -20,6 +20,11 @@ def main():
 
     # It knows byte-level tokenizers only by their hashes, and so knows none of ours.
     conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    # These expect the tokens, or the files, of their own makers' tokenizers.
+    for name in ("Glm4", "Glm4Moe", "Glm4MoeLite", "Ernie4_5", "Gemma4", "Gemma4Unified"):
+        suffix = "ForConditionalGeneration" if "Gemma" in name else "ForCausalLM"
+        model = conversion.get_model_class(name + suffix)
+        model.set_vocab = conversion.base.TextModel._set_vocab_gpt2
     print("ready", file=answers, flush=True)
     for line in sys.stdin:
         sys.argv[1:], failure = json.loads(line), None

@@ -1,6 +1,7 @@
 """Seeded random transformers models, saved as a Hugging Face folder with a tokenizer."""
 
 import copy
+import json
 from pathlib import Path
 
 VOCABULARY = 320
@@ -277,6 +278,14 @@ WRAPPED_ROWS = {
         _QWEN3_TOWER,
     ),
 }
+WITH_MTP = [
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "qwen3_next",
+    "deepseek_v3",
+    "glm4_moe_lite",
+    "glm4_moe",
+]
 DECODERS = [model_type for model_type in FAMILY_ROWS if model_type != "bert"]
 
 
@@ -288,3 +297,40 @@ def tiny_family(folder, model_type, *, fused=False, dtype=None, seed=0, **settin
     architecture, row = FAMILY_ROWS[model_type]
     options = {"seed": seed, "dtype": dtype, "save_original_format": not fused}
     return save_tiny(folder, architecture, row | settings, **options)
+
+
+def tiny_multimodal(folder, model_type):
+    """Save one of WRAPPED_ROWS, whole."""
+    architecture, text, tower = WRAPPED_ROWS[model_type]
+    return save_tiny(folder, architecture, {"text_config": text, "vision_config": tower})
+
+
+def add_mtp_layer(folder):
+    """Add a copy of the last layer, with what an MTP layer has besides. transformers saves none."""
+    import numpy as np
+    from safetensors.numpy import load_file, save_file
+
+    config, tensors = (
+        json.loads((folder / "config.json").read_text()),
+        load_file(folder / "model.safetensors"),
+    )
+    layers, width, random = (
+        config["num_hidden_layers"],
+        config["hidden_size"],
+        np.random.default_rng(0),
+    )
+    if config["model_type"].startswith("qwen"):
+        place, own, count = "mtp.layers.0.", "mtp.", "mtp_num_hidden_layers"
+        names = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    else:
+        place, own, count = *[f"model.layers.{layers}."] * 2, "num_nextn_predict_layers"
+        names = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+    last = f"model.layers.{layers - 1}."
+    tensors |= {
+        name.replace(last, place): t[::-1].copy() for name, t in tensors.items() if last in name
+    }
+    for name, shape in zip(names, [(width, 2 * width), *[width] * 3], strict=True):
+        tensors[f"{own}{name}.weight"] = random.random(shape, np.float32)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config | {count: 1}))
+    return folder

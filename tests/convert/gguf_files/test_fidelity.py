@@ -193,7 +193,9 @@ def test_modules_that_llama_cpp_lacks_are_refused(tmp_path, pooling, after, mess
 def test_an_unknown_architecture_gets_the_known_ones(tmp_path):
     tensors = [plain("token_embd.weight", np.ones((2, 2), "f4"))]
     content = gguf_bytes(tensors, [("general.architecture", STRING, "mamba")])
-    with pytest.raises(FormatError, match=r"mamba.*llama, qwen2.*bert"):
+    with pytest.raises(
+        FormatError, match=r"mamba.*nearest is \w+.*llama, .*qwen2.*bert.*still converts"
+    ):
         imported(written(tmp_path / "m.gguf", content))
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from support.gguf_llamas import sentencepiece_model
-from support.round_trips import assert_same_model, imported
-from support.tiny_models import FAMILY_ROWS, VOCABULARY, tiny_family
+from support.round_trips import assert_same_model, edit_config, imported
+from support.tiny_models import FAMILY_ROWS, VOCABULARY, WITH_MTP, add_mtp_layer, tiny_family
 
 PADDED = VOCABULARY + 8  # transformers adds tokens to some families' tokenizers
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -19,6 +19,11 @@ SETTINGS = {
         "rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 8.0, "attention_factor": 1.5}
     },
     "gemma3_text": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "nemotron_h": {"mamba_head_dim": 32},  # it takes the heads together for a multiple of 64
+    "hunyuan_v1_dense": {"rope_parameters": None},  # it takes only the published sizes with alpha
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
+    "gemma4_text": dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), VOCABULARY + 2),
+    "gemma4_unified_text": {"vocab_size": VOCABULARY + 2},
     "gpt2": {"n_ctx": 256},  # the converter reads this old key
     "phi3": ORIGINAL | {"rope_scaling": LONG_ROPE, "partial_rotary_factor": 0.75},
 }
@@ -28,7 +33,13 @@ SENTENCEPIECE = {"gemma2", "gemma3_text", "phi3"}  # the converter expects a tok
 @pytest.mark.parametrize("model_type", FAMILY_ROWS)
 def test_the_folder_is_the_original_model(llama_cpp_convert, tmp_path, model_type):
     settings = SETTINGS.get(model_type, {})
-    folder = tiny_family(tmp_path / "m", model_type, vocab_size=PADDED, **settings)
+    folder = tiny_family(tmp_path / "m", model_type, **{"vocab_size": PADDED} | settings)
     if model_type in SENTENCEPIECE:
         (folder / "tokenizer.model").write_bytes(sentencepiece_model(vocab_size=VOCABULARY))
+    if model_type in WITH_MTP and "qwen" in model_type:  # it fails on those without one
+        add_mtp_layer(folder)
+    if model_type == "gemma4_unified_text":  # it knows no class of the text model
+        edit_config(folder, architectures=["Gemma4UnifiedForConditionalGeneration"])
+    if model_type == "granitemoehybrid":  # it knows only the names that IBM publishes
+        edit_config(folder, layer_types=["mamba", "attention", "mamba"])
     assert_same_model(folder, imported(llama_cpp_convert(folder)))
