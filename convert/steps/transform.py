@@ -13,7 +13,8 @@ from .adapters.reading import Adapter, is_adapter, note_adapter_alone
 from .completeness import what_is_lacking
 from .editing import edit, set_chat_template
 from .prequantized.expanding import expand_weights
-from .translating import apply_gguf_scales, stack_gguf_experts, text_model
+from .towers import with_tower, without_unknown_tower
+from .translating import apply_gguf_scales, stack_gguf_experts
 
 
 def transform(
@@ -31,16 +32,20 @@ def transform(
         source = expand_weights(source)
     if retyping or adapters or target in ("hf", "safetensors", "npz"):
         source = apply_gguf_scales(source)
+    adapted = [change.name for adapter in adapters for change in adapter.changes]
+    source = with_tower(source, target, adapted)
     source = reduce(merge_adapter, adapters, source)
     if is_adapter(source):
         source = text_adapter(source) if target == "gguf" else note_adapter_alone(source)
     if chat_template is not None:
         source = set_chat_template(source, Path(chat_template))
     source, others = edit(source, edits, target)
+    if target == "gguf" and not is_adapter(source):
+        source = without_unknown_tower(source)
     if lacks := what_is_lacking(source):
         if not partial:
             raise FormatError(f"{lacks[0]}. To convert only what is there, add --partial")
         source.notices.warn(*lacks)
     if target == "gguf":
-        source = stack_gguf_experts(text_model(source))
+        source = stack_gguf_experts(source)
     return source, others

@@ -1,17 +1,24 @@
 """Giving a model's tensors the names and the arrangement of another format, lazily."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...format.dtypes import BF16, F32, Array
-from ...format.errors import FormatError, counted, with_count
+from ...format.errors import A_FEW, FormatError, counted, listed, with_count
+from ...format.gguf import TYPES_ASSET
 from ...format.inputs import Region
 from ...format.pieces import Box
 from ...models.binding import has_gguf_names, other_part, stated_family
+from ...models.config import CONFIG
+from ...models.differences import config_for_gguf, generation_config_for_gguf
 from ...models.moves import Interleave, Move, Reshape, Transpose
-from ...models.naming import Naming
+from ...models.naming import Naming, hugging_face_naming
+from ...models.sentence import sentence_files
+from ...models.tokenizers.files import has_vocabulary
+from ...models.tokenizers.from_gguf import has_gguf_tokenizer, tokenizer_assets
 from ...models.translation import Part, Recipe, translate
 from ..arrays.lazy import Concatenated, Derived, LazyArray, Transposed
 from ..arrays.reader import Reader
@@ -53,7 +60,7 @@ def follow(recipe: Recipe, tensors: dict[str, Tensor]) -> Tensor:
     )
     tensor = computed(tensor.array, pieces[0].dtype) if in_f32 and is_alike else tensor
     for move in recipe.moves:
-        tensor = _moved(tensor, move)
+        tensor = moved(tensor, move)
     # A mixture may have one expert, and GGUF stores a matrix of one row as a vector.
     if len(tensor.shape) < len(recipe.shape):
         return replace(tensor, array=Stacked(tensor.array, (tensor.array,)))
@@ -66,19 +73,19 @@ def _part(part: Part, tensor: Tensor) -> Tensor:
     if part.expert is not None:
         tensor = replace(tensor, array=Member(tensor.array, part.expert))
     for move in part.before:
-        tensor = _moved(tensor, move)
+        tensor = moved(tensor, move)
     if part.rows is not None:
         if tensor.transposed or part.axis == -1:  # its blocks run across the outputs
             tensor = as_floats(tensor)
         tensor = replace(tensor, array=Rows(tensor.array, part.rows, len(tensor.shape) + part.axis))
     for move in part.after:
-        tensor = _moved(tensor, move)
+        tensor = moved(tensor, move)
     return tensor
 
 
-def _moved(tensor: Tensor, move: Move) -> Tensor:
+def moved(tensor: Tensor, move: Move) -> Tensor:
     if is_computed(tensor):
-        return computed(_moved(as_floats(tensor), move).array, tensor.dtype)
+        return computed(moved(as_floats(tensor), move).array, tensor.dtype)
     array, block = tensor.array, tensor.dtype.block_elements
     match move:
         case Transpose() if tensor.dtype.is_quantized:
@@ -103,7 +110,36 @@ def _moved(tensor: Tensor, move: Move) -> Tensor:
                 return replace(tensor, array=Reshaped(array, (*new[:-1], new[-1] // block)))
         case _:
             return computed(Mapped(cast(tensor, F32).array, move), tensor.dtype)
-    return _moved(as_floats(tensor), move)  # its blocks cannot stay whole
+    return moved(as_floats(tensor), move)  # its blocks cannot stay whole
+
+
+def from_gguf(source: Source) -> Source:
+    """Return a model from GGUF as a folder has it. Files that came from `--config` are kept."""
+    binding, tell = source.binding, source.notices.tell
+    spec = binding.spec
+    arranged = translated(source, hugging_face_naming(spec.family))
+    files = {CONFIG: config_for_gguf(spec, source.metadata, source.path)}
+    if spec.family.causal:
+        files["generation_config.json"] = generation_config_for_gguf(source.metadata, source.path)
+    assets = {name: json.dumps(content, indent=2).encode() for name, content in files.items()}
+    assets |= sentence_files(spec, source.metadata)
+    if not has_vocabulary(source.assets):
+        if has_gguf_tokenizer(source.metadata):
+            tokenizer, notices = tokenizer_assets(source.metadata, source.path)
+            assets |= tokenizer
+            tell(*notices)
+        else:
+            tell("the file has no tokenizer, so the folder has none")
+    if "pooler" in spec.family.other_parts:
+        tell("GGUF has no pooler, so do not use transformers' pooler_output")
+
+    assets |= {name: content for name, content in source.assets.items() if name != TYPES_ASSET}
+    if binding.left_out:
+        tell(f"left out its image encoder: {listed(binding.left_out, A_FEW)}")
+    result = replace(arranged, assets=assets, metadata={})
+    if CONFIG in source.assets:
+        result = replace(result, bound=replace(result, bound=None).binding)
+    return result
 
 
 def text_model(source: Source) -> Source:

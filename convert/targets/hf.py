@@ -7,16 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from ...format.atomic import stays_inside
-from ...format.errors import A_FEW, FormatError, listed, printable
-from ...format.gguf import TYPES_ASSET
+from ...format.errors import FormatError, printable
 from ...models.binding import has_gguf_names
 from ...models.config import CONFIG
-from ...models.differences import config_for_gguf, generation_config_for_gguf
 from ...models.meta import PARAMS, has_meta_names
 from ...models.naming import hugging_face_naming, plain_name
-from ...models.sentence import sentence_files
 from ...models.tokenizers.files import has_vocabulary
-from ...models.tokenizers.from_gguf import has_gguf_tokenizer, tokenizer_assets
 from ...models.tokenizers.from_meta import with_hugging_face_tokenizer
 from ...models.values import parse_json_object
 from ..marian_format import is_marian
@@ -30,7 +26,7 @@ from ..sources.folders.assets import (
 )
 from ..steps.editing import edit_files
 from ..steps.provenance import METADATA_KEY, encode_provenance
-from ..steps.translating import translated
+from ..steps.translating import from_gguf, translated
 from ..tensors import Tensor
 from . import safetensors
 from .output_plan import OutputPlan, Planner, Request, shard_name, shard_pattern
@@ -99,6 +95,11 @@ def _belongs_to_a_model(name: str) -> bool:
 
 
 def _check_openable(source: Source) -> None:
+    if source.metadata.get("general.architecture") == "clip":
+        raise FormatError(
+            f"{source.path}: it holds only a tower; name it mmproj-NAME.gguf, and give the "
+            "language model's NAME.gguf beside it"
+        )
     if _GGUF_EMBEDDING in source.tensors or is_marian(source):
         raise FormatError(
             f"{source.path}: transformers does not know its tensors' names, which are "
@@ -169,35 +170,6 @@ def unwrap(source: Source) -> Source:
     source.notices.tell(f"took the wrappers out of {len(changed)} names: '{old}' is now '{new}'")
     origins = {new: [old] for new, old in originals.items()}
     return replace(source, tensors=tensors, origins=origins)
-
-
-def from_gguf(source: Source) -> Source:
-    """Files that came from `--config` are kept."""
-    binding, tell = source.binding, source.notices.tell
-    spec = binding.spec
-    arranged = translated(source, hugging_face_naming(spec.family))
-    files = {CONFIG: config_for_gguf(spec, source.metadata, source.path)}
-    if spec.family.causal:
-        files["generation_config.json"] = generation_config_for_gguf(source.metadata, source.path)
-    assets = {name: json.dumps(content, indent=2).encode() for name, content in files.items()}
-    assets |= sentence_files(spec, source.metadata)
-    if not has_vocabulary(source.assets):
-        if has_gguf_tokenizer(source.metadata):
-            tokenizer, notices = tokenizer_assets(source.metadata, source.path)
-            assets |= tokenizer
-            tell(*notices)
-        else:
-            tell("the file has no tokenizer, so the folder has none")
-    if "pooler" in spec.family.other_parts:
-        tell("GGUF has no pooler, so do not use transformers' pooler_output")
-
-    assets |= {name: content for name, content in source.assets.items() if name != TYPES_ASSET}
-    if binding.left_out:
-        tell(f"left out its image encoder: {listed(binding.left_out, A_FEW)}")
-    result = replace(arranged, assets=assets, metadata={})
-    if CONFIG in source.assets:
-        result = replace(result, bound=replace(result, bound=None).binding)
-    return result
 
 
 def from_meta(source: Source) -> Source:

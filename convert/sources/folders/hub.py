@@ -28,7 +28,15 @@ from .assets import (
     is_asset_name,
 )
 from .huggingface import has_standard_name, read_index
-from .names import INDEX, META_SHARD, SHARD, WEIGHTS_SUFFIXES, choose_weights, sibling_shards
+from .names import (
+    INDEX,
+    META_SHARD,
+    SHARD,
+    WEIGHTS_SUFFIXES,
+    choose_weights,
+    sibling_shards,
+    tower_file_name,
+)
 
 PREFIX = "hf:/"  # pathlib drops the second slash
 _LISTINGS = "llama-convert-listings"  # in a repository's cache: each commit's file names, as JSON
@@ -164,6 +172,8 @@ class Repository:
         if announce:
             self._announce(shards)
         paths = {name: self.fetch(name) for name in dict.fromkeys([main, *shards])}
+        if self.has(tower := tower_file_name(main)):
+            self.fetch(tower)
         if self.takes_assets:
             self.download_assets(main)
         return paths[main]

@@ -47,6 +47,7 @@ _TRAINING_FILE = re.compile(
 )
 # llama.cpp's calibration statistics. A name that also states a type is a model made with them.
 _IMATRIX = re.compile(r"(?!(.*[._-])?i?q[0-9])(.*[._-])?imatrix.*", re.IGNORECASE)
+_TOWER_FILE = re.compile(r"(.*[._-])?mmproj([._-].*)?\.gguf", re.IGNORECASE)
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".gguf", ".npz", ".npy")
 
 # What version control, download tools and file managers keep for themselves.
@@ -72,6 +73,24 @@ def _model_of(name: str, names: Collection[str]) -> str:
     return META_SHARD.sub("consolidated", name)
 
 
+def is_tower_file(name: str) -> bool:
+    return bool(_TOWER_FILE.fullmatch(name))
+
+
+def tower_file_name(name: str) -> str:
+    """Name the file that holds the tower of the GGUF model in a file, or in its parts."""
+    part = GGUF_PART.fullmatch(name)
+    return f"mmproj-{part[1].removesuffix('-')}.gguf" if part else f"mmproj-{name}"
+
+
+def tower_file_for(name: str, names: Collection[str]) -> str | None:
+    """Choose among the files of a folder that has one model: by its name, or else the only one."""
+    towers = list(filter(is_tower_file, names))
+    if tower_file_name(name) in towers:
+        return tower_file_name(name)
+    return towers[0] if len(towers) == 1 and towers != [name] else None
+
+
 def has_preferred_weights(names: Collection[str]) -> bool:
     return any(re.fullmatch(pattern, name) for pattern in _PREFERRED for name in names)
 
@@ -91,6 +110,7 @@ def choose_weights(
         or [name for name in names if not _TRAINING_FILE.fullmatch(name) and is_model(name)]
         or first_match(_ADAPTERS)
     )
+    found = [name for name in found if not is_tower_file(name)] or found
     if slices := list(filter(_RANK_SLICES.fullmatch, found)):
         raise FormatError(
             f"{where}: it holds ranks' slices ({listed(sorted(slices), A_FEW)}), and nothing that "
@@ -113,6 +133,10 @@ def note_unused_files(source: Source, folder: Path, remote: Collection[str] = ()
     `remote` lists the repository's files, where the folder has only those that were downloaded.
     """
     used = {os.path.relpath(file.path, folder).replace(os.sep, "/") for file in source.files}
+    if source.format == "GGUF" and (first := source.files[0].path).parent == folder:
+        # A conversion says what becomes of the tower's file.
+        tower = None if remote else tower_file_for(first.name, os.listdir(folder))
+        used.add(tower or tower_file_name(first.name))
     entered = {parent.as_posix() for name in used for parent in Path(name).parents} | {"."}
     names = remote or _entries(folder, entered)
     unused = sorted(filter(None, {_shortened(name, entered) for name in set(names) - used}))

@@ -1,27 +1,37 @@
 """Writing GGUF: a model that came from it as it was, or one of a known family, for llama.cpp."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from ....format.dtypes import BF16, F16, F32
 from ....format.errors import FormatError
 from ....format.gguf import ALIGNMENT_KEY, TYPES_ASSET
 from ....format.lazy import needs_extra
+from ....models.gguf_metadata import ARCHITECTURE_KEY
 from ....models.tokenizers.gguf_keys import is_phi3
 from ...quantizing.mixes import FILE_TYPE_KEY, FILE_TYPES
 from ...source import Source
+from ...sources import open_source
+from ...sources.folders.names import tower_file_name
 from ...steps.adapters.reading import is_adapter
 from ...steps.gguf_values import check_gguf_edits, gguf_value
 from ...steps.provenance import CHANGES, METADATA_KEY, encode_provenance
+from ...steps.towers import tower_file, tower_of, with_files_of, without_tower
+from ...steps.translating import text_model
 from ...tensors import as_floats, cast
 from ..output_plan import OutputPlan, Planner, Request
 from .adapter import export_adapter
 from .export import export
 from .file import Fields, RefusalError, json_asset, plan_file, type_fields, well_formed
+from .tower import ARCHITECTURE, export_tower, tower_tensors, with_fixed_types
 
 _ALIGNMENTS = [1 << power for power in range(17)]  # llama.cpp takes powers of two only
+
+_File = tuple[Source, Fields]
 
 _NAME = "general.name"
 _LICENCE_KEYS = {
@@ -36,16 +46,62 @@ def arrange(source: Source, request: Request) -> tuple[Source, Planner]:
         import gguf  # noqa: F401 (the modules below import it where they use it)
     is_copy = TYPES_ASSET in source.assets
     with _refusing(source):
-        exporter = reexport if is_copy else export_adapter if is_adapter(source) else export
-        arranged, fields = exporter(source)
+        arranged, fields, tower = _exported(source)
         fields = labelled(fields, arranged, request, is_copy=is_copy)
         first = first_types(source) if is_copy else {}
+        if tower and not is_copy:
+            unedited = replace(request, metadata={})
+            tower = tower[0], labelled(tower[1], tower[0], unedited, is_copy=False)
+    if not tower and os.path.lexists(stale := _tower_path(request)):
+        source.notices.caution(f"{stale} is not this model's, but will be taken for its tower")
+    if request.dtype and source.metadata.get(ARCHITECTURE_KEY) == ARCHITECTURE:
+        arranged = with_fixed_types(arranged)
     tensors = dict(arranged.tensors)
     for name, tensor in tensors.items():
         is_odd_float = not is_copy and tensor.dtype.is_plain and tensor.dtype not in (F16, BF16)
         if name in arranged.fixed or is_odd_float:
             tensors[name] = cast(tensor, F32)
-    return replace(arranged, tensors=tensors), partial(_plan, fields, first)
+    return replace(arranged, tensors=tensors), partial(_plan_both, fields, first, tower)
+
+
+def _exported(source: Source) -> tuple[Source, Fields, _File | None]:
+    """Return the main file's tensors and keys, and those of the tower's file if there is one."""
+    if TYPES_ASSET in source.assets:
+        if not (path := tower_file(source)):
+            return *reexport(source), None
+        projector = open_source(path)
+        if projector.metadata.get(ARCHITECTURE_KEY) != ARCHITECTURE:
+            raise RefusalError(f"{path} is named as its tower but is none; rename that file")
+        copy, fields = reexport(projector)
+        return *reexport(with_files_of(source, projector)), (with_fixed_types(copy), fields)
+    if is_adapter(source):
+        return *export_adapter(source), None
+    tower = tower_of(source)
+    text, fields = export(text_model(without_tower(source)))
+    return text, fields, tower and export_tower(tower, source, text, fields)
+
+
+def _tower_path(request: Request) -> Path:
+    path = Path(request.label)
+    return path.with_name(tower_file_name(path.name))
+
+
+def _plan_both(
+    fields: Fields, first: dict[str, str], tower: _File | None, source: Source, request: Request
+) -> OutputPlan:
+    """The tower's file is published with the main one, and before it."""
+    plan = _plan(fields, first, source, request)
+    if not tower:
+        return plan
+    tensors, whole = tower_tensors(tower[0], request.dtype), replace(request, max_shard_size=None)
+    is_as_it_was = tensors == tower[0].tensors and FILE_TYPE_KEY in tower[1]
+    announced = {} if is_as_it_was else type_fields(tensors.values())
+    with _refusing(source):
+        (second,) = plan_file(tower[1] | announced, tensors, whole, source.notices).files
+    second.name = _tower_path(request).name
+    plan.files[0].name = plan.files[0].name or Path(request.label).name
+    source.notices.tell(f"the tower goes to {second.name}; give llama.cpp that with --mmproj")
+    return replace(plan, tensors=plan.tensors | tensors, files=[*plan.files, second])
 
 
 def _plan(fields: Fields, first: dict[str, str], source: Source, request: Request) -> OutputPlan:

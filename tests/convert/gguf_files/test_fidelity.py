@@ -12,8 +12,8 @@ from llama_convert.format import FormatError
 from support.gguf_bytes import STRING, gguf_bytes, plain, written
 from support.gguf_llamas import read_gguf, write_files
 from support.oracle import llama_cpp_output, relative_error, transformers_output
-from support.round_trips import assert_same_model, edit_config, edit_weights, exported, imported
-from support.tiny_models import FAMILY_ROWS, PROSE, save_tiny, tiny_family
+from support.round_trips import edit_config, edit_weights, exported, imported
+from support.tiny_models import PROSE, tiny_family
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -121,25 +121,6 @@ def test_gemmas_norms_gain_one_in_f32_whatever_the_type(tmp_path):
     np.testing.assert_array_equal(stored, original + 1)
     narrow = load_file(imported(folder.with_suffix(".gguf"), dtype="f16") / "model.safetensors")
     np.testing.assert_array_equal(narrow["model.norm.weight"], (stored - 1).astype("f2"))
-
-
-@pytest.mark.parametrize("fused", [False, True], ids=["released names", "transformers 5"])
-def test_a_multimodal_gemma_3_gives_its_text_model(tmp_path, fused):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    vision |= {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
-    settings = {"text_config": FAMILY_ROWS["gemma3_text"][1], "vision_config": vision}
-    folder = save_tiny(
-        tmp_path / "m",
-        "Gemma3ForConditionalGeneration",
-        settings | {"mm_tokens_per_image": 4},
-        save_original_format=not fused,
-    )
-    summary = convert(folder, tmp_path / "m.gguf")
-    assert {part.split()[0] for part in summary.left_out} == {
-        "vision_tower",
-        "multi_modal_projector",
-    }
-    assert_same_model(folder, imported(tmp_path / "m.gguf"))
 
 
 def sentence_model(folder, pooling="mean_tokens", after=("Normalize",)):

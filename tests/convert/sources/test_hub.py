@@ -13,6 +13,7 @@ from llama_convert.convert import convert
 from llama_convert.convert.sources import open_source
 from llama_convert.convert.sources.folders.hub import parse_address
 from support.source_files import assert_converts, assert_refused, converted
+from support.tiny_models import tiny_llama
 
 WEIGHTS = {"a": np.ones(2, "f4"), "b": np.zeros(3, "f2")}
 COMMIT = "c" * 40
@@ -60,6 +61,15 @@ def fake_hub(tmp_path, monkeypatch):
     for name in ("list_repo_files", "get_paths_info", "hf_hub_download"):
         monkeypatch.setattr(huggingface_hub, name, getattr(fake, name))
     return fake
+
+
+def test_a_gguf_file_comes_with_its_tower(fake_hub, tmp_path):
+    path = tiny_llama(tmp_path / "llama").with_suffix(".gguf")
+    convert(path.with_suffix(""), path)
+    names = ["a.gguf", "mmproj-a.gguf", "mmproj-b.gguf"]
+    fake_hub.files = dict.fromkeys(names, path.read_bytes())
+    assert open_source("hf://org/name").left_out == names[2:]
+    assert list(fake_hub.requests) == names[:2]
 
 
 def test_downloads_only_what_is_needed_from_one_commit(fake_hub):
