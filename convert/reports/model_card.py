@@ -15,7 +15,7 @@ import yaml
 
 from ...format.errors import FormatError, printable
 from ...models.generation import generation_from_gguf
-from ...models.ops import Pages
+from ...models.ops import Pages, Recurrent
 from ...models.spec import ModelSpec
 from ...models.tokenizers import gguf_keys
 from ...models.tokenizers.chat_template import ChatTemplate
@@ -185,7 +185,7 @@ def _memory(release: Release) -> list[str]:
         if isinstance(kept, Pages):  # in f16
             positions = min(tokens, kept.window or tokens)
             state += 2 * positions * kept.heads * (kept.key_width + kept.value_width)
-        elif kept:
+        elif isinstance(kept, Recurrent):
             state += 4 * kept.floats
     needs = {  # of files that need the same, the closest is the last
         f"{math.ceil((file.size + state + _WORKING_BYTES) / 1e8) / 10:.1f} GB": _link(file)

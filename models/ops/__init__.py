@@ -51,7 +51,6 @@ class Borrowed(NamedTuple):
     """The keys and values that an earlier layer keeps."""
 
     layer: int
-    floats: int = 0  # of its own
 
 
 class Op:

@@ -78,7 +78,7 @@ static void run_tile(void *context, size_t item) {
 
 float *run_recurrence(Step *step, const Block *block, const Recurrence *r, const float *projected,
                       size_t stride, size_t inputs_at, const float **convolved) {
-    Recurring job = {step, block, r, r->convolution, projected, stride, inputs_at};
+    Recurring job = {step, block, r, r->convolution, projected, stride, inputs_at, NULL, NULL};
     job.convolution.offset += block->state.offset;
     *convolved = job.convolved = reserve(step, SECOND, step->rows, convolved_width(r) * sizeof(float));
     job.out = reserve(step, INPUTS, step->rows, r->heads * r->width * sizeof(float));
@@ -170,7 +170,7 @@ static const float *gated_row(void *context, size_t row) {
 
 static float *run_op(Step *step, const Block *block) {
     const GatedDelta *d = block->op;
-    Gating job = {step, d, project_hidden(step, &block->input_norm, &d->in, NULL)};
+    Gating job = {step, d, project_hidden(step, &block->input_norm, &d->in, NULL), NULL};
     const float *convolved;
     job.heads = run_recurrence(step, block, &d->recurrence, job.projected, d->in.outputs, 0, &convolved);
     return job.heads ? project_to_outputs(step, &d->out, gated_row, &job) : NULL;

@@ -114,7 +114,8 @@ static void gather_row(void *attending, size_t row) { attended_row(attending, ro
 static float *run_op(Step *step, const Block *block) {
     const LatentAttention *a = block->op;
     size_t heads = a->heads.heads, width = a->out.inputs;
-    Attending job = {step, block, &a->heads, fold_queries(step, block)};
+    const float *projected = fold_queries(step, block);
+    Attending job = {.step = step, .block = block, .heads = &a->heads, .projected = projected};
     if (!attend_rows(&job)) return NULL;
     for_each_row(step, gather_row, &job, step->rows, heads * a->rank);
     float *values = reserve(step, SECOND, step->rows, width * sizeof(float));

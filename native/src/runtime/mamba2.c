@@ -73,7 +73,7 @@ static const float *gated_row(void *context, size_t row) {
 
 static float *run_op(Step *step, const Block *block) {
     const Mamba2 *m = block->op;
-    Gating job = {step, m, project_hidden(step, &block->input_norm, &m->in, NULL)};
+    Gating job = {step, m, project_hidden(step, &block->input_norm, &m->in, NULL), NULL, NULL};
     job.heads = run_recurrence(step, block, &m->recurrence, job.projected, m->in.outputs,
                                m->out.inputs, &job.convolved);
     return job.heads ? project_to_outputs(step, &m->out, gated_row, &job) : NULL;

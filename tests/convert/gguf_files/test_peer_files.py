@@ -21,6 +21,7 @@ SETTINGS = {
     "gemma3_text": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "nemotron_h": {"mamba_head_dim": 32},  # it takes the heads together for a multiple of 64
     "hunyuan_v1_dense": {"rope_parameters": None},  # it takes only the published sizes with alpha
+    "glm4_moe": {"num_nextn_predict_layers": 0},
     "glm4_moe_lite": {"first_k_dense_replace": 1},
     "gemma4_text": dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), VOCABULARY + 2),
     "gemma4_unified_text": {"vocab_size": VOCABULARY + 2},

@@ -62,8 +62,8 @@ def test_an_mtp_layer_is_kept_and_changes_no_logit(llama_cpp, tmp_path, model_ty
         np.testing.assert_allclose(new[name], old[name], atol=3e-7)
     if (
         needs_1_0
-        and b"9222"
-        in subprocess.run([llama_cpp("llama-debug"), "--version"], capture_output=True).stderr
+        and b"version: 1.0"
+        not in subprocess.run([llama_cpp("llama-debug"), "--version"], capture_output=True).stderr
     ):
         pytest.skip("this llama.cpp is older than 1.0, and cannot load the file")
     assert relative_error(llama_cpp_output(llama_cpp, path, PROSE[:60])[1], theirs) < 1e-6
