@@ -334,7 +334,7 @@ static void read_attention(Record *record, Block *block, void *op) {
 
 static float *run_attention(Step *step, const Block *block) {
     const Attention *a = block->op;
-    const float *projected = project_hidden(step, &block->input_norm, &a->in, NULL);
+    float *projected = project_hidden(step, &block->input_norm, &a->in, NULL);
     Attending job = {.step = step, .block = block, .heads = &a->heads, .projected = projected};
     return attend_rows(&job) ? project_to_outputs(step, &a->out, attended_row, &job) : NULL;
 }

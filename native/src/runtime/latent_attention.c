@@ -114,7 +114,7 @@ static void gather_row(void *attending, size_t row) { attended_row(attending, ro
 static float *run_op(Step *step, const Block *block) {
     const LatentAttention *a = block->op;
     size_t heads = a->heads.heads, width = a->out.inputs;
-    const float *projected = fold_queries(step, block);
+    float *projected = fold_queries(step, block);
     Attending job = {.step = step, .block = block, .heads = &a->heads, .projected = projected};
     if (!attend_rows(&job)) return NULL;
     for_each_row(step, gather_row, &job, step->rows, heads * a->rank);
