@@ -88,13 +88,13 @@ class Source:
             binding = self.binding if self.naming else None
         return TensorRoles(self.shapes, self.assets, self.path, self.naming, binding)
 
-    def _recognise(self) -> Binding:
-        def read(name: str) -> list[float]:
-            array = cast(self.tensors[name], F32).array
-            with Reader() as reader:
-                return list(map(float, array.read_flat(0, array.shape[0], reader)))
+    def read_vector(self, name: str) -> list[float]:
+        array = cast(self.tensors[name], F32).array
+        with Reader() as reader:
+            return list(map(float, array.read_flat(0, array.shape[0], reader)))
 
-        binding = recognise(self.shapes, self.assets, self.metadata, self.path, read)
+    def _recognise(self) -> Binding:
+        binding = recognise(self.shapes, self.assets, self.metadata, self.path, self.read_vector)
         for name in binding.names.values():
             dtype = self.tensors[name].dtype
             if dtype.is_plain and not dtype.is_float:

@@ -23,7 +23,6 @@ from .naming import (
 )
 from .ops.mixture import Mixture
 from .roles import EXPERTS, FUSED, Role, Slot
-from .rope import ROPE_TENSORS
 from .sentence import sentence_modules
 from .spec import ModelSpec
 from .values import IncompleteModelError, UnsupportedModelError, parse_json_object
@@ -232,7 +231,9 @@ def match(spec: ModelSpec, naming: Naming, shapes: Shapes) -> Match:
             found[slot] = name
         elif other_part(name, spec.family):
             left_out.append(name)
-        elif not is_computed(name) and not (naming.kind == "gguf" and name in ROPE_TENSORS):
+        elif not is_computed(name) and not (
+            naming.kind == "gguf" and spec.family.gguf.holds_settings(name)
+        ):
             extra.append(name)
     embedding, head = Slot(Role.EMBEDDING), Slot(Role.HEAD)
     if spec.tied_head and embedding not in found and head in found:

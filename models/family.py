@@ -1,12 +1,13 @@
 """The record of a family of models, and one model's config in terms that all families share."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from .roles import ATTENTION, FEED_FORWARD, QKV, Role, unfused
-from .rope import Rope
+from .rope import ROPE_TENSORS, Rope
 from .values import Values
 
 if TYPE_CHECKING:
@@ -51,9 +52,7 @@ class Architecture:
     name: str
     reorders: tuple[type, ...] = ()  # the ops whose weights it has in their `Weight.other_order`
     modules: Mapping[Role, str] = field(default_factory=dict)  # names other than the role's value
-    fused: frozenset[Role] = frozenset(
-        {Role.QKV}
-    )  # those that stay fused if the family has them so
+    fused: frozenset[Role] = frozenset({Role.QKV})  # they stay fused if the family has them so
     moves: OwnMoves = field(default_factory=dict)
     biases: frozenset[Role] = QKV  # those that llama.cpp can add
     rope_tensors: tuple[str, ...] = ()  # the kinds of RoPE whose divisors it reads from tensors
@@ -70,8 +69,13 @@ class Architecture:
     # These two return what the ops' tables of keys do not: config entries, and keys or None.
     read: Callable[[Values, Shapes], Json] = lambda keys, shapes: {}
     write: Callable[[Config], Json] = lambda config: {}
+    # Matches the vectors that hold settings and not weights. To those two, they are keys.
+    setting_vectors: str = "(?!)"
     # Says where llama.cpp will do otherwise than the model, though the file is right.
     caveats: Callable[[Config], list[str]] = lambda config: []
+
+    def holds_settings(self, tensor: str) -> bool:
+        return tensor in ROPE_TENSORS or bool(re.fullmatch(self.setting_vectors, tensor))
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,19 +95,16 @@ class Family:
     config_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # key: the values covered
     fits: Callable[[Json], bool] = lambda config: True  # among the families of one `model_type`
-    mend: Callable[[Values], Json] = (
-        lambda config: {}
-    )  # replaces entries of config.json as it is read
-    spell: Callable[[Config], Json] = lambda config: {}  # and as it is written
+    # These two replace entries of config.json, as it is read and as it is written.
+    mend: Callable[[Values], Json] = lambda config: {}
+    spell: Callable[[Config], Json] = lambda config: {}
     settle: Callable[[Values], Json] = lambda config: {}  # works out entries from the others
     layer_types: tuple[str, ...] = (FULL, SLIDING)  # those that it can have
     layer_type: Callable[[Values, int], str] = lambda config, layer: FULL  # unless they are listed
     local_rope: str | None = None  # the key of the base, if sliding layers have their own RoPE
     # The "rope_parameters" of a config that has none. With these, that key is the one written.
     usual_rope: Json | None = None
-    rope_keys: tuple[
-        str, ...
-    ] = ()  # keys of `defaults` that config.json has among those parameters
+    rope_keys: tuple[str, ...] = ()  # of `defaults`, which config.json has among those parameters
     mend_rope: Callable[[Values, int], Json] = lambda parameters, width: {}
     mtp_layer: Callable[[Config], "Layer"] | None = None  # if its checkpoints may have one
     biases: frozenset[Role] = frozenset()  # those that it has whatever the config says
@@ -112,14 +113,13 @@ class Family:
     )
 
     prefix: str = "model."  # of every name but the head's
-    stacked_names: Mapping[Role, str] = field(
-        default_factory=dict
-    )  # where transformers 5 has other names
+    stacked_names: Mapping[Role, str] = field(default_factory=dict)  # transformers 5's own
     transposed: frozenset[Role] = frozenset()  # Hugging Face stores these as (inputs, outputs)
     maybe_transposed: frozenset[Role] = frozenset()  # and these, if only that fits their shapes
     moves: OwnMoves = field(default_factory=dict)
     norms_add_one: bool = False  # Hugging Face stores each norm's weight less one
     plain_norms: frozenset[Role] = frozenset()  # but for these
+    unweighted_norms: frozenset[Role] = frozenset()  # it applies these, and stores nothing for them
     other_parts: tuple[str, ...] = ()  # modules that a checkpoint may hold besides this model
     multimodal_types: tuple[str, ...] = ()  # those whose config has this one as its "text_config"
     text_only: "Family | None" = None  # what it returns from GGUF as, without its image encoder
@@ -127,6 +127,7 @@ class Family:
     layer_norm: bool = False  # norms subtract the mean; otherwise they are RMS
     scales_embedding: bool = False  # by the square root of the width
     causal: bool = True
+    runs: bool = True  # False if it converts, but has an op that the runtime lacks
 
     @cached_property
     def roles(self) -> frozenset[Role]:

@@ -1,7 +1,7 @@
 """A model's config from a GGUF file's metadata, as llama.cpp understands it, and back."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ ARCHITECTURE_KEY = "general.architecture"
 TOKEN_TYPES_KEY = "tokenizer.ggml.token_type_count"
 POOLING_CODES = {"mean": 1, "cls": 2, "lasttoken": 3}
 
-ReadVector = Callable[[str], Sequence[float]]  # gives the values of one of ROPE_TENSORS
+ReadVector = Callable[[str], Sequence[float]]  # of a tensor that holds settings
 
 _DEFAULT_BASE = 10_000.0
 _MTP_KEY = "nextn_predict_layers"
@@ -85,7 +85,10 @@ def spec_from_gguf(
         raise unknown_family(metadata.get(ARCHITECTURE_KEY), known)
     architecture, table = family.gguf, _key_table(family)
     own = architecture.mend(_own_keys(metadata, architecture.name))
-    keys = Values(own, "the metadata", spellings={key: f"{architecture.name}.{key}" for key in own})
+    spellings = {key: f"{architecture.name}.{key}" for key in own}
+    vectors = _vectors(filter(architecture.holds_settings, shapes), shapes, read)
+    divisors = {name: vectors.pop(name) for name in ROPE_TENSORS if name in vectors}
+    keys = Values(own | vectors, "the metadata", spellings=spellings)
     implied = {
         "attention.causal": family.causal,
         "attention.value_length": keys.get("attention.key_length"),
@@ -120,7 +123,7 @@ def spec_from_gguf(
     poolings = {code: name for name, code in POOLING_CODES.items()}
     config = replace(
         config,
-        ropes=_ropes(keys, config, _divisors(shapes, read)),
+        ropes=_ropes(keys, config, Values(divisors, "the file")),
         biases=(family.biases | biased & architecture.biases) & family.roles,
         pooling=poolings.get(keys.count("pooling_type")) if keys.get("pooling_type") else None,
     )
@@ -155,15 +158,13 @@ def shortest(value: float) -> float:
         return float(str(np.float32(value)))
 
 
-def _divisors(shapes: Shapes, read: ReadVector) -> Values:
-    tensors = {
-        name: [shortest(value) for value in read(name)]
-        for name in ROPE_TENSORS
-        if name in shapes and len(shapes[name]) == 1 and shapes[name][0] <= MAX_HEAD_WIDTH
-    }
-    if misshapen := [name for name in ROPE_TENSORS if name in shapes and name not in tensors]:
-        raise FormatError(f"tensor '{misshapen[0]}' has shape {shapes[misshapen[0]]}")
-    return Values(tensors, "the file")
+def _vectors(names: Iterable[str], shapes: Shapes, read: ReadVector) -> dict[str, list[float]]:
+    vectors = {}
+    for name in names:
+        if len(shapes[name]) != 1 or shapes[name][0] > MAX_HEAD_WIDTH:
+            raise FormatError(f"tensor '{name}' has shape {shapes[name]}")
+        vectors[name] = [shortest(value) for value in read(name)]
+    return vectors
 
 
 def _ropes(keys: Values, config: Config, divisors: Values) -> dict[str, Rope]:
@@ -182,7 +183,7 @@ def _ropes(keys: Values, config: Config, divisors: Values) -> dict[str, Rope]:
 
 
 def gguf_metadata(spec: ModelSpec) -> tuple[dict[str, Any], dict[str, Sequence[float]]]:
-    """Return the metadata and RoPE's tensors, as far as llama.cpp has keys for the model."""
+    """Return the metadata and the vectors that hold settings, as far as llama.cpp reads any."""
     config, family = spec.config, spec.family
     keys: dict[str, Any] = {}
     for key, name in _key_table(family).items():
@@ -204,6 +205,7 @@ def gguf_metadata(spec: ModelSpec) -> tuple[dict[str, Any], dict[str, Sequence[f
     if family.local_rope and SLIDING in config.layer_types:
         keys["rope.freq_base_swa"] = config.ropes[SLIDING].base
     keys |= family.gguf.write(config)
+    tensors |= {name: keys.pop(name) for name in list(keys) if family.gguf.holds_settings(name)}
     metadata = {
         f"{family.gguf.name}.{key}": value for key, value in keys.items() if value is not None
     }

@@ -19,6 +19,9 @@ class Role(Enum):
     LAYER_INPUT_TABLE = "per_layer_token_embd"
     LAYER_INPUT_PROJECTION = "per_layer_model_proj"
     LAYER_INPUT_NORM = "per_layer_proj_norm"
+    FINAL_STREAMS_NORM = "output_hc_norm"  # these three join several residual streams at the end
+    FINAL_STREAMS_DOWN = "output_hc_down"
+    FINAL_STREAMS_UP = "output_hc_up"
 
     ATTENTION_NORM = "attn_norm"  # also before whatever takes the place of attention in a layer
     QUERY = "attn_q"
@@ -62,9 +65,7 @@ class Role(Enum):
     DOWN = "ffn_down"
     ROUTER = "ffn_gate_inp"
     ROUTER_NORM = "ffn_gate_inp.scale"
-    CHOICE_BIAS = (
-        "exp_probs_b.bias"  # counts when experts are chosen, but not when they are weighed
-    )
+    CHOICE_BIAS = "exp_probs_b.bias"  # counts when experts are chosen, not when they are weighed
     EXPERT_NORM = "pre_ffw_norm_2"
     EXPERT_LATENT_DOWN = "ffn_latent_down"
     EXPERT_GATE = "ffn_gate_exps"
@@ -88,6 +89,28 @@ class Role(Enum):
     POST_LAYER_INPUT_NORM = "post_norm"
     LAYER_SCALE = "layer_output_scale"
 
+    ATTENTION_STREAMS_NORM = "hc_attn_norm"
+    ATTENTION_STREAMS_DOWN = "hc_attn_down"
+    ATTENTION_STREAMS_INJECT = "hc_attn_inject"
+    ATTENTION_STREAMS_DOWN_INJECT = "hc_attn_down_inject"
+    ATTENTION_STREAMS_UP = "hc_attn_up"
+    FEED_FORWARD_STREAMS_NORM = "hc_ffn_norm"
+    FEED_FORWARD_STREAMS_DOWN = "hc_ffn_down"
+    FEED_FORWARD_STREAMS_INJECT = "hc_ffn_inject"
+    FEED_FORWARD_STREAMS_DOWN_INJECT = "hc_ffn_down_inject"
+    FEED_FORWARD_STREAMS_UP = "hc_ffn_up"
+    INDEXER_QUERY = "indexer.q_proj"
+    INDEXER_KEY = "indexer.k_proj"
+    INDEXER_QUERY_KEY = "indexer.qk_proj"
+    INDEXER_QUERY_NORM = "indexer.q_norm"
+    INDEXER_KEY_NORM = "indexer.k_norm"
+    NGRAM_KEY = "ple_key"
+    NGRAM_VALUE = "ple_value"
+    NGRAM_KEY_NORM = "ple_norm_key"
+    NGRAM_QUERY_NORM = "ple_norm_query"
+    NGRAM_CONVOLUTION_NORM = "ple_norm_conv"
+    NGRAM_CONVOLUTION = "ple_conv1d"
+
     # Those of a layer for multi-token prediction (MTP), besides its blocks'.
     MTP_EMBEDDING = "nextn.embed_tokens"
     MTP_EMBEDDING_NORM = "nextn.enorm"
@@ -95,6 +118,9 @@ class Role(Enum):
     MTP_PROJECTION = "nextn.eh_proj"
     MTP_FINAL_NORM = "nextn.shared_head_norm"
     MTP_HEAD = "nextn.shared_head_head"
+    MTP_STREAMS_NORM = "nextn.hc_head_norm"
+    MTP_STREAMS_DOWN = "nextn.hc_head_down"
+    MTP_STREAMS_UP = "nextn.hc_head_up"
 
     FINAL_NORM = "output_norm"
     HEAD = "output"
@@ -123,6 +149,15 @@ FUSED = {
     Role.QKV_GATE: (Role.QKV, Role.ATTENTION_GATE),
     Role.SSM_BETA_ALPHA: (Role.SSM_BETA, Role.SSM_ALPHA),
     Role.KEY_VALUE_UP: (Role.KEY_UP, Role.VALUE_UP),
+    Role.INDEXER_QUERY_KEY: (Role.INDEXER_QUERY, Role.INDEXER_KEY),
+    Role.ATTENTION_STREAMS_DOWN_INJECT: (
+        Role.ATTENTION_STREAMS_DOWN,
+        Role.ATTENTION_STREAMS_INJECT,
+    ),
+    Role.FEED_FORWARD_STREAMS_DOWN_INJECT: (
+        Role.FEED_FORWARD_STREAMS_DOWN,
+        Role.FEED_FORWARD_STREAMS_INJECT,
+    ),
 }
 _IN_ORDER = list(Role)
 OUTSIDE_LAYERS = frozenset(

@@ -141,7 +141,10 @@ class ModelSpec:
             Role.MTP_HEAD: Weight(table, "matrix", is_optional=True),
         }
         mtp = {role: weight for role, weight in mtp.items() if role in self.family.roles}
-        return [distinct[layer] for layer in self.layers] + [of(n) | mtp for n in self.mtp_layers]
+        return [distinct[layer] for layer in self.layers] + [
+            of(layer) | mtp | of(layer)  # an op may give one of those another shape
+            for layer in self.mtp_layers
+        ]
 
     @cached_property
     def _owners(self) -> list[dict[Role, Op]]:

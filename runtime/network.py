@@ -21,7 +21,8 @@ from ..loader.model import Model
 from ..loader.opening import Options, open_model
 from ..loader.packed import Floats
 from ..loader.variants.copies import as_container
-from ..models.binding import Binding, recognise
+from ..models.binding import Binding, recognise, stated_family
+from ..models.family import Family
 from ..models.ops import Pages
 from ..models.ops.mixture import Mixture
 from ..models.roles import Role, Slot
@@ -77,6 +78,7 @@ def bind_tensors(
 ) -> Binding:
     """Recognise a model and check its tensors."""
     shapes = {name: original_shape(tensor) for name, tensor in tensors.items()}
+    _check_family_runs(stated_family(assets), label)
     binding = recognise(
         shapes, assets, metadata, label, lambda name: as_floats(tensors[name]).tolist()
     )
@@ -86,6 +88,7 @@ def bind_tensors(
 def runnable(binding: Binding, label: str) -> Binding:
     """Raise UnsupportedModelError for a model that converts, but that the runtime does not run."""
     spec = binding.spec
+    _check_family_runs(spec.family, label)
     for op in {block.op for layer in spec.layers for block in layer}:
         state = op.state(spec.width)
         widest = kernels.MAX_HEAD_WIDTH if isinstance(state, Pages) else kernels.MAX_STATE_DEPTH
@@ -96,11 +99,14 @@ def runnable(binding: Binding, label: str) -> Binding:
             raise UnsupportedModelError(
                 f"{label}: its heads have width {width}, and the runtime takes at most {widest}"
             )
-        if not op.KIND:
-            raise UnsupportedModelError(
-                f"{label}: a {spec.family} converts, but the runtime does not run it; use llama.cpp"
-            )
     return binding
+
+
+def _check_family_runs(family: Family | None, label: str) -> None:
+    if family and not family.runs:
+        raise UnsupportedModelError(
+            f"{label}: a {family} converts, but the runtime does not run it; use llama.cpp"
+        )
 
 
 class Network:

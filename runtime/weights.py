@@ -91,6 +91,8 @@ class Weights:
         )
         for place in ("input_norm", "output_norm", "sum_norm"):
             record[place] = getattr(block, place) and self.norm(getattr(block, place), layer)
+        if block.output_epsilon:
+            record["output_norm"] = record["output_norm"]._replace(epsilon=block.output_epsilon)
         for field in fields(op):  # type: ignore[arg-type]
             value = record[field.name] = getattr(op, field.name)
             if isinstance(value, Rope):
@@ -128,9 +130,13 @@ class Weights:
 
     def norm(self, role: Role, layer: int | None = None) -> Norm | None:
         slot, spec = Slot(role, layer), self.binding.spec
-        if slot not in self.binding.names:
+        if slot in self.binding.names:
+            weight = self._floats(slot).tobytes()
+        elif role in spec.family.unweighted_norms:
+            shape = spec.width if layer is None else spec.weight(slot).shape
+            weight = np.ones(shape, np.float32).tobytes()
+        else:
             return None
-        weight = self._floats(slot).tobytes()
         return Norm(weight, self._bias(slot), spec.epsilon, spec.family.layer_norm)
 
     def projection(

@@ -5,8 +5,11 @@ hold the same values, which is how tied weights are found.
 """
 
 from abc import ABC, abstractmethod
+from bisect import bisect, bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -121,11 +124,14 @@ class Concatenated(LazyArray):
     parts: tuple[LazyArray, ...]
     axis: int
 
+    @cached_property
+    def _edges(self) -> list[int]:
+        return [0, *accumulate(part.shape[self.axis] for part in self.parts)]
+
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = list(self.parts[0].shape)
-        shape[self.axis] = sum(part.shape[self.axis] for part in self.parts)
-        return tuple(shape)
+        shape = self.parts[0].shape
+        return (*shape[: self.axis], self._edges[-1], *shape[self.axis + 1 :])
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -141,15 +147,15 @@ class Concatenated(LazyArray):
             yield from part.regions()
 
     def read_into(self, box: Box, out: Array, reader: Reader) -> None:
-        wanted, edge = box[self.axis], 0
-        for part in self.parts:
+        wanted, edges = box[self.axis], self._edges
+        for number in range(bisect(edges, wanted.start) - 1, bisect_left(edges, wanted.stop)):
+            part, edge = self.parts[number], edges[number]
             start, stop = max(wanted.start, edge), min(wanted.stop, edge + part.shape[self.axis])
             if start < stop:
                 part_box = list(box)
                 part_box[self.axis] = slice(start - edge, stop - edge)
                 target = out.swapaxes(0, self.axis)[start - wanted.start : stop - wanted.start]
                 part.read_into(tuple(part_box), target.swapaxes(0, self.axis), reader)
-            edge += part.shape[self.axis]
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ _PARTS: dict[Part, re.Pattern[str]] = {
 }
 _KEPT = {
     "table of positions or token types": re.compile(r"^(position_embd|token_types)$"),
-    "llama-quantize keeps it": re.compile(r"per_layer_model_proj|altup|laurel"),
+    "llama-quantize keeps it": re.compile(r"per_layer_model_proj|altup|laurel|indexer\.[qk]_proj"),
 }
 _GGUF_NAME = re.compile(r"(?:blk\.([0-9]{1,9})\.|(?=\w+\.weight$))(.+)\.weight")
 

@@ -16,12 +16,12 @@ from ...format.inputs import Region
 from ...format.pieces import Sink
 from ...models.binding import has_gguf_names
 from ...models.naming import gguf_naming
-from ...models.rope import ROPE_TENSORS
 from ..arrays.lazy import LazyArray
 from ..arrays.reader import Reader
 from ..running.pipeline import Pipeline
 from ..running.tasks import Task
 from ..source import Source
+from ..steps.ngram_tables import gathered
 from ..steps.translating import translated
 from ..tensors import Tensor, as_floats, cast
 
@@ -101,6 +101,7 @@ def named_alike(a: Source, b: Source) -> tuple[Source, Source]:
 def _as_in_gguf(source: Source, gguf: Source) -> tuple[Source, Source]:
     """Arrange `source` as GGUF would, so that f32 norms, a tied head and RoPE compare equal."""
     try:
+        source = gathered(source)
         binding = source.binding
     except FormatError:  # a model of no known family is compared by the names that it has
         return source, gguf
@@ -108,7 +109,8 @@ def _as_in_gguf(source: Source, gguf: Source) -> tuple[Source, Source]:
     needs_f32 = arranged.roles.needs_f32_in_gguf
     ours = {name: cast(t, F32) if needs_f32(name) else t for name, t in arranged.tensors.items()}
     ours |= {name: source.tensors[name] for name in binding.left_out}
-    theirs = {name: t for name, t in gguf.tensors.items() if name not in ROPE_TENSORS}
+    holds_settings = binding.spec.family.gguf.holds_settings
+    theirs = {name: t for name, t in gguf.tensors.items() if not holds_settings(name)}
     for tensors, other in ((ours, theirs), (theirs, ours)):
         if "output.weight" in other:
             tensors.setdefault("output.weight", tensors["token_embd.weight"])

@@ -55,7 +55,7 @@ def _against_settings(source: Source) -> tuple[str | None, bool]:
         config = json_asset(source, CONFIG)
         if naming.kind == "gguf":
             weights = {name: shape for name, shape in shapes.items() if name not in ROPE_TENSORS}
-            settings = spec_from_gguf(source.metadata, weights, lambda name: [])
+            settings = spec_from_gguf(source.metadata, weights, source.read_vector)
         else:
             if naming.kind == "meta" and not stated_family(source.assets):
                 plain = {plain_name(name): shape for name, shape in shapes.items()}

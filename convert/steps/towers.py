@@ -28,6 +28,7 @@ from ..sources import gguf, open_source
 from ..sources.folders.names import is_tower_file, tower_file_for, tower_file_name
 from ..tensors import Tensor, cast
 from .editing import json_asset, with_json_asset
+from .ngram_tables import scattered
 from .translating import from_gguf, moved
 
 _SECTIONS = ("vision_config", "audio_config")
@@ -227,4 +228,4 @@ def _joined(source: Source, projector: Source) -> Source:
     given = {name: text.assets[name] for name in files.keys() - {CONFIG} if name in source.assets}
     source.notices.tell(f"took the tower from {projector.path.name}")
     assets = text.assets | written | given
-    return replace(text, tensors=tensors, assets=assets, origins=origins, bound=None)
+    return scattered(replace(text, tensors=tensors, assets=assets, origins=origins, bound=None))

@@ -130,6 +130,8 @@ def from_gguf(source: Source) -> Source:
             tell(*notices)
         else:
             tell("the file has no tokenizer, so the folder has none")
+    if "text_config" in files[CONFIG]:
+        tell("transformers will report that the folder has no tower, which text does not need")
     if "pooler" in spec.family.other_parts:
         tell("GGUF has no pooler, so do not use transformers' pooler_output")
 

@@ -25,6 +25,7 @@ from ..sources.folders.assets import (
     parsed_json,
 )
 from ..steps.editing import edit_files
+from ..steps.ngram_tables import scattered
 from ..steps.provenance import METADATA_KEY, encode_provenance
 from ..steps.translating import from_gguf, translated
 from ..tensors import Tensor
@@ -43,7 +44,7 @@ _TORCH_FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "
 
 def arrange(source: Source, request: Request) -> tuple[Source, Planner]:
     if has_gguf_names(source.tensors, source.metadata):
-        arranged = from_gguf(source)
+        arranged = scattered(from_gguf(source))
     else:
         is_metas = has_meta_names(set(map(plain_name, source.tensors)))
         arranged = from_meta(source) if is_metas else unwrap(source)

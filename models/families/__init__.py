@@ -15,16 +15,20 @@ from . import (
     meta,
     microsoft,
     mistral,
+    muse,
     nvidia,
     openai,
     others,
     qwen,
+    qwen4,
 )
 
 _MAKERS = (
     meta,
+    muse,
     mistral,
     qwen,
+    qwen4,
     google,
     microsoft,
     allenai,

@@ -56,7 +56,7 @@ class Borrowed(NamedTuple):
 class Op:
     """What a block does between its norms."""
 
-    KIND: ClassVar[str]  # its name in the C, or "" if it converts but does not run
+    KIND: ClassVar[str]  # its name in the C, if it runs
     # The roles of the norms around it, where a family has them: of the input, the output, the sum.
     NORMS: ClassVar[tuple[Role, Role, Role]] = (
         Role.ATTENTION_NORM,
@@ -96,6 +96,7 @@ class Block:
     sum_norm: Role | None = None
     residual_scale: float = 1.0
     sum_scale: Role | None = None
+    output_epsilon: float | None = None  # if that norm's is not the model's
 
     def tensors(self, width: int) -> dict[Role, Weight]:
         norms = filter(None, (self.input_norm, self.output_norm, self.sum_norm))

@@ -164,6 +164,8 @@ _KNOWN = (
     replace(_QWEN3, model_type="qwen3_vl_moe", name="Qwen3VLMoe", architectures=("qwen3vlmoe",)),
     replace(_QWEN3_5, model_type="qwen3_5", name="Qwen3_5", architectures=("qwen35",)),
     replace(_QWEN3_5, model_type="qwen3_5_moe", name="Qwen3_5Moe", architectures=("qwen35moe",)),
+    replace(_QWEN3_5, model_type="qwen4_exp", name="Qwen4Exp", architectures=("qwen4exp",)),
+    replace(_QWEN3_5, model_type="qwen4_moe", name="Qwen4Moe", architectures=("qwen4exp",)),
     Multimodal(
         "mistral3",
         "Mistral3",

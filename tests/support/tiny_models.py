@@ -278,6 +278,40 @@ WRAPPED_ROWS = {
         _QWEN3_TOWER,
     ),
 }
+WRAPPED_ROWS["muse_glimmer_text"] = (
+    "MuseGlimmerForConditionalGeneration",
+    SHAPE | {"num_hidden_layers": 5, "head_dim": 32, "sliding_window": 8, "post_norm_eps": 1e-8},
+    {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
+    {"out_hidden_size": 128, "projector_hidden_size": 32},
+)
+_QWEN4 = (
+    _DELTA
+    | _SHARING_MIXTURE
+    | {
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.5,
+            "mrope_section": [3, 3, 2],
+        },
+        "hc_lowrank": 32,
+        "output_gate_type": "sigmoid",
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [2],
+        "heads_per_ngram": 1,
+        "ngram_vocab_size_base": 500,
+        "split_ngram_parts": 12,
+    }
+)
+# Those that convert, and that the runtime does not run.
+UNRUN_ROWS = {
+    "qwen4_exp_text": ("Qwen4ExpForCausalLM", _QWEN4),
+    "qwen4_moe_text": ("Qwen4MoeForCausalLM", _QWEN4 | {"ple_layer_ids": []}),
+}
 WITH_MTP = [
     "qwen3_5_text",
     "qwen3_5_moe_text",
@@ -294,15 +328,15 @@ def tiny_family(folder, model_type, *, fused=False, dtype=None, seed=0, **settin
 
     Gemma 2 applies its attention cap only with `attn_implementation="eager"`.
     """
-    architecture, row = FAMILY_ROWS[model_type]
+    architecture, row = (FAMILY_ROWS | UNRUN_ROWS)[model_type]
     options = {"seed": seed, "dtype": dtype, "save_original_format": not fused}
     return save_tiny(folder, architecture, row | settings, **options)
 
 
 def tiny_multimodal(folder, model_type):
     """Save one of WRAPPED_ROWS, whole."""
-    architecture, text, tower = WRAPPED_ROWS[model_type]
-    return save_tiny(folder, architecture, {"text_config": text, "vision_config": tower})
+    architecture, text, tower, *outer = WRAPPED_ROWS[model_type]
+    return save_tiny(folder, architecture, dict(*outer, text_config=text, vision_config=tower))
 
 
 def add_mtp_layer(folder):

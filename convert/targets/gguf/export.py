@@ -30,6 +30,7 @@ from .file import Fields, RefusalError, type_fields
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _VALUE_TYPES = {bool: "bool", int: "u32", float: "f32", str: "string"}
 _ITEM_TYPES = _VALUE_TYPES | {int: "i32"}  # in lists
+_U64_LISTS = (".ple.layer_multipliers", ".ple.head_offsets", ".ple.head_vocab_sizes")
 
 _REMEDY = "export to another format"
 _GELUS = {"gelu", "gelu_tanh"}
@@ -40,10 +41,10 @@ def export(source: Source) -> tuple[Source, Fields]:
     spec = within_window(binding.spec, source.notices)
     caution(*binding.notices)
     arranged = _with_llamas_head(translated(source, gguf_naming(spec.family)))
-    metadata, divisors = gguf_metadata(spec)
-    tensors = {name: Tensor(F32, Constant.of(np.array(divisors[name], "f4"))) for name in divisors}
+    metadata, vectors = gguf_metadata(spec)
+    tensors = {name: Tensor(F32, Constant.of(np.array(vectors[name], "f4"))) for name in vectors}
     model = replace(arranged, tensors=tensors | arranged.tensors)
-    caution(*check_config(spec, metadata, model.shapes, divisors))
+    caution(*check_config(spec, metadata, model.shapes, vectors))
     tokenizer = tokenizer_fields(
         source.assets, source.metadata, _tokenizer_config(binding), spec.vocabulary, source.path
     )
@@ -101,7 +102,10 @@ def _typed(metadata: Mapping[str, Any]) -> Fields:
         is_list = isinstance(value, list)
         return f"{_ITEM_TYPES[type(value[0])]}[]" if is_list else _VALUE_TYPES[type(value)]
 
-    return {key: (value, kind(value)) for key, value in metadata.items()}
+    return {
+        key: (value, "u64[]" if key.endswith(_U64_LISTS) else kind(value))
+        for key, value in metadata.items()
+    }
 
 
 def _windows(spec: ModelSpec) -> list[int | None]:
@@ -123,7 +127,7 @@ def within_window(spec: ModelSpec, notices: Notices) -> ModelSpec:
 
 
 def check_config(
-    given: ModelSpec, metadata: Json, shapes: Shapes, divisors: Mapping[str, Sequence[float]]
+    given: ModelSpec, metadata: Json, shapes: Shapes, vectors: Mapping[str, Sequence[float]]
 ) -> list[str]:
     """Read the file's metadata as llama.cpp will. Return the differences that are bounded."""
     family, config = given.family, given.config
@@ -133,7 +137,7 @@ def check_config(
             f"llama.cpp needs the heads of a {family} to be as wide together as the model, "
             f"and 'head_dim' is {head_width}; {_REMEDY}"
         )
-    run = spec_from_gguf(metadata, shapes, divisors.__getitem__, family)
+    run = spec_from_gguf(metadata, shapes, vectors.__getitem__, family)
     caveats = family.gguf.caveats(config) + _long_rope_caveats(given)
     pairs = zip(_windows(given), _windows(run), strict=False)
     unequal = [window for pair in pairs if pair[0] != pair[1] for window in pair if window]

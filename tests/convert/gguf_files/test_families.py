@@ -18,6 +18,7 @@ from support.tiny_models import (
     FAMILY_ROWS,
     GEMMA4_MIXTURE,
     PROSE,
+    UNRUN_ROWS,
     WRAPPED_ROWS,
     tiny_family,
 )
@@ -99,7 +100,7 @@ def family(tmp_path_factory):
 
 
 def test_every_family_has_a_row():
-    assert {*FAMILY_ROWS, *WRAPPED_ROWS} == FAMILIES.keys()
+    assert {*FAMILY_ROWS, *WRAPPED_ROWS, *UNRUN_ROWS} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("model_type", DECODERS)

@@ -10,11 +10,12 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from llama_convert.convert import convert
+from llama_convert.format import FormatError
 from llama_convert.loader import load
 from llama_convert.runtime import Decoder
 from support.gguf_llamas import read_gguf
 from support.oracle import llama_cpp_output, relative_error, transformers_output
-from support.round_trips import edit_config, exported, imported
+from support.round_trips import edit_config, exported, imported, rewrite_gguf
 from support.tiny_models import (
     PROSE,
     WITH_MTP,
@@ -70,7 +71,7 @@ def test_an_mtp_layer_is_kept_and_changes_no_logit(llama_cpp, tmp_path, model_ty
 
 
 @pytest.mark.parametrize("model_type", WRAPPED_ROWS)
-def test_the_text_of_a_multimodal_qwen(llama_cpp, tmp_path, model_type):
+def test_the_text_of_a_multimodal_model(llama_cpp, tmp_path, model_type):
     folder = tiny_multimodal(tmp_path / "m", model_type)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
 
@@ -80,13 +81,30 @@ def test_the_text_of_a_multimodal_qwen(llama_cpp, tmp_path, model_type):
 
     convert(folder, tmp_path / "m.bin")
     path = exported(folder, partial=True)
-    ids, logits = llama_cpp_output(llama_cpp, path, PROSE[:60])
-    assert relative_error(logits, expected(ids)[-1]) < 0.01
     for found in (our_logits(tmp_path / "m.bin"), our_logits(path)):
         assert relative_error(found, expected(IDS)) < 0.005
     for projector in tmp_path.glob("mmproj*"):
         projector.unlink()
-    assert relative_error(transformers_output(imported(path), IDS), expected(IDS)) < 1e-4
+    back = imported(path)
+    if model_type == "muse_glimmer_text":  # it has no class without a tower
+        found = type(model).from_pretrained(back, config=model.config)(torch.tensor([IDS]))
+        assert relative_error(found.logits[0].detach().numpy(), expected(IDS)) < 1e-4
+        assert gguf_tensors(exported(back)).keys() == gguf_tensors(path).keys()
+        assert relative_error(our_logits(back.with_suffix(".gguf")), expected(IDS)) < 0.005
+    else:
+        assert relative_error(transformers_output(back, IDS), expected(IDS)) < 1e-4
+    ids, logits = llama_cpp_output(llama_cpp, path, PROSE[:60])
+    assert relative_error(logits, expected(ids)[-1]) < 0.01
+
+
+def test_muse_glimmer_from_llama_cpps_converter(llama_cpp_convert, tmp_path):
+    folder = tiny_multimodal(tmp_path / "m", "muse_glimmer_text")
+    theirs, ours = llama_cpp_convert(folder), exported(folder, partial=True)
+    assert gguf_tensors(theirs) == gguf_tensors(ours)
+    assert (our_logits(theirs) == our_logits(ours)).all()
+    name = "blk.3.attn_k_norm.weight"
+    with pytest.raises(FormatError, match=name):
+        our_logits(rewrite_gguf(ours, tensors=lambda old: old | {name: old[name] * 2}))
 
 
 def test_qwen3_vls_experts_either_way_round(tmp_path):

@@ -15,13 +15,12 @@ from transformers import AutoTokenizer
 
 from llama_convert.convert import convert
 from llama_convert.format import FormatError
-from llama_convert.models.config import family_of
 from llama_convert.models.towers import FILES_KEY, MULTIMODAL
 from support.adapters import edit_json, save_adapter
 from support.gguf_llamas import read_gguf
 from support.oracle import relative_error
 from support.running import TOKENS, outputs, pretrained
-from support.tiny_models import FAMILY_ROWS, VOCABULARY, save_tiny
+from support.tiny_models import FAMILY_ROWS, UNRUN_ROWS, VOCABULARY, WRAPPED_ROWS, save_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*llama.cpp")
 
@@ -52,6 +51,8 @@ ROWS = {
     "qwen3_vl_moe": ("qwen3_vl_moe_text", QWEN3 | {"deepstack_visual_indexes": [0]}, {}),
     "qwen3_5": ("qwen3_5_text", QWEN3, {}),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3, {}),
+    "qwen4_exp": ("qwen4_exp_text", QWEN3, {}),
+    "qwen4_moe": ("qwen4_moe_text", QWEN3, {}),
     "mistral3": ("mistral", VIT | {"hidden_act": "silu"}, {"multimodal_projector_bias": True}),
 }
 MARKERS = ["[IMG_BREAK]", "[IMG_END]", "<fake_token_around_image>", "<global-img>"]
@@ -62,7 +63,9 @@ def tiny_multimodal(folder, model_type, *, vision=None, **options):
     model = MULTIMODAL[model_type]
     markers = [*model.tokens.values(), *MARKERS]
     ids = {key: VOCABULARY + markers.index(text) for key, text in model.tokens.items()}
-    text = FAMILY_ROWS[family][1] | {"vocab_size": VOCABULARY + len(markers)}
+    text = (FAMILY_ROWS | WRAPPED_ROWS | UNRUN_ROWS)[family][1] | {
+        "vocab_size": VOCABULARY + len(markers)
+    }
     if "vocab_size_per_layer_input" in text:
         text["vocab_size_per_layer_input"] = text["vocab_size"]
     settings = {"text_config": text, "vision_config": usual | (vision or {})} | outer | ids
@@ -90,8 +93,6 @@ def pair(tmp_path_factory):
     made = {}
 
     def make(model_type):
-        if not family_of({"model_type": model_type}):
-            pytest.skip(f"the language model of {model_type} is not a known family")
         if model_type not in made:
             folder = tmp_path_factory.mktemp(model_type)
             convert(tiny_multimodal(folder / "model", model_type), folder / "m.gguf")
