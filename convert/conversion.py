@@ -89,6 +89,7 @@ class Conversion:
     engine: str = RUNTIME
     device: str | None = None
     work_dir: StrPath | None = None
+    refine: bool = False
 
 
 def convert(
@@ -119,6 +120,7 @@ def convert(
     engine: str = RUNTIME,
     device: str | None = None,
     work_dir: StrPath | None = None,
+    refine: bool = False,
 ) -> Summary:
     """Convert a file, a folder or `hf://org/name` into `dst`, in constant memory.
 
@@ -126,6 +128,7 @@ def convert(
     an `executor`, whose workers must see both paths, `threads` is the number of its workers.
     `alphas` is a .json of weights' names and multipliers, or a model with `_QuantMultA` tensors.
     `calibrate` is "builtin", "self" or a text file. It and `size` hold one layer in memory.
+    `refine` takes several times as long for a closer file, and needs torch.
     A piece of a model is refused unless `partial` or `key` asks for it.
 
     Raises FormatError for bad input and OSError for trouble with the disk. Either way `dst` is
@@ -205,9 +208,11 @@ class _Output:
             asked.dtype, asked.tensor_types or {}, _bytes(asked.size, "size")
         )
         self.options = CalibrationOptions(
-            asked.calibrate, asked.imatrix, asked.engine, asked.device, asked.work_dir
+            asked.calibrate, asked.imatrix, asked.engine, asked.device, asked.work_dir, asked.refine
         )
-        is_implied = self.options.kind is None and (types.size or types.needing_importance)
+        is_implied = self.options.kind is None and (
+            types.size or types.needing_importance or asked.refine
+        )
         if asked.calibrate is None and not (types.size or is_implied):
             self.options.check_unused()
         request = Request(
@@ -259,7 +264,7 @@ class _Output:
             from .calibration import implied_text
 
             self.calibration_kind = implied_text(source)
-            if not types.size:
+            if types.needing_importance and not types.size:
                 source.notices.tell(
                     f"{types.needing_importance} is too coarse to round without calibration, so "
                     f"--calibrate {self.calibration_kind} is implied"
@@ -298,10 +303,11 @@ class _Output:
         if not types.size:
             choose_type = self._target == "gguf" and not types.dtype
             source = repack_weights(source, choices, choose_type=choose_type)
-            if self.options.kind and not any(c.dtype.has_blocks for c in choices.changes.values()):
+            is_asked = self.options.kind or self.options.refine
+            if is_asked and not any(c.dtype.has_blocks for c in choices.changes.values()):
                 raise ValueError(
-                    "--calibrate and --imatrix improve rounding, but no tensor is being rounded to "
-                    "blocks; add --size, or a --dtype such as q4_k_m"
+                    "--calibrate, --refine and --imatrix improve rounding, but no tensor is being "
+                    "rounded to blocks; add --size, or a --dtype such as q4_k_m"
                 )
         return source, choices
 
@@ -346,7 +352,8 @@ class _Output:
             largest = measure(source, changes, pipeline)
             rounded = calibration.rounded(changes, source.notices) if calibration else {}
             typed = apply_types(source, changes, largest, self._multipliers, rounded)
-            quality = calibration.assess(typed) if calibration else None
+            if calibration:
+                typed, quality = calibration.finish(typed, changes)
             planned = self._plan(typed, is_final=True)
         if not self.asked.dry_run:
             write_output(self.path, planned, pipeline)

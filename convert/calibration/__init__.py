@@ -5,15 +5,18 @@ choose   finds the types for a size, from each matrix's effect and each type's e
 round    makes blocks from the statistics, and keeps them by tensor and type
 
 Statistics take far more room than blocks, so a stage is rounded as soon as it is collected, to
-every type that any file wants.
+every type that any file wants. --refine rounds again by the output's gradients, and then distils
+each file.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -33,14 +36,17 @@ from ..source import Notices, Source
 from ..tensors import Tensor, quantize, quantize_by_importance
 from . import texts
 from .collection import Input, Scarcity, collect, hessian_bytes, matrix_shape
-from .gptq import round_turn
+from .gptq import Gradients, round_turn
 from .hessians import Algebra, InputStatistics, importance_of
 from .imatrix import match_imatrix, read_imatrix
-from .layerwise import Layerwise, OnRuntime, Windows, closeness
+from .layerwise import USE_IMATRIX, Layerwise, OnRuntime, Windows, closeness
 from .sensitivity import Group, measure_sensitivities
 from .size_search import SAMPLE_EXPERTS, Candidates, Changes, Trials
 from .texts import Texts
 from .work import Work, digest_of
+
+if TYPE_CHECKING:
+    from .refining import Refiner
 
 Wanted = dict[str, list[Choice]]  # the types that each tensor is to be rounded to
 
@@ -69,7 +75,7 @@ class Calibration:
         self._importance: dict[str, Array] | None = None
         self._text_name = options.calibrate or implied_text(source)
         if options.imatrix is None:
-            _ = self._given_text
+            _ = self._given_text, self._refiner
         else:
             path = Path(options.imatrix)
             shapes = {n: matrix_shape(source, n) for n, t in source.tensors.items() if t.shape[1:]}
@@ -83,6 +89,21 @@ class Calibration:
         with needs_extra("torch"):
             from .on_torch import OnTorch
         return OnTorch(self._source, self._pipeline, self._options.device or "cpu")
+
+    @cached_property
+    def _refiner(self) -> "Refiner | None":
+        if not self._options.refine:
+            return None
+        with needs_extra("torch"):
+            from .on_torch import OnTorch
+            from .refining import Refiner
+        if isinstance(self._model, OnTorch):
+            return Refiner(self._model)
+        try:
+            return Refiner(OnTorch(self._source, self._pipeline, "cpu"))
+        except UnsupportedModelError as error:
+            problem = str(error).removesuffix(f"; {USE_IMATRIX}")
+            raise UnsupportedModelError(f"with --refine, {problem}; leave that flag out") from None
 
     @cached_property
     def _writer(self) -> OnRuntime:
@@ -162,8 +183,21 @@ class Calibration:
         model.check_memory(weights, rows + max(sum(each) + max(each, default=0) for each in sizes))
 
         # With a size to reach, the types start out larger than they will end.
-        blocks = min(output, sum(t.nbytes for t in self._missing(self._wanted(files)).values()))
+        wanted = self._wanted(files)
+        blocks = min(output, sum(t.nbytes for t in self._missing(wanted, self._work).values()))
         needed = blocks + self._expert_bytes(tokens) + 2 * rows * self._work.is_kept
+        if refiner := self._refiner:
+            counts = [
+                sum(
+                    math.prod(self._plain(*pair).array.shape)
+                    for pair in _to_blocks(changes).items()
+                )
+                for changes in files
+            ]
+            refiner.check_memory(tokens, min(texts.WINDOW, model.longest_window), max(counts))
+            kept = 2 * refiner.gradient_bytes(tokens) + refiner.state_bytes(sum(counts))
+            needed += blocks + kept * self._work.is_kept
+            output *= 2  # the distilled blocks wait beside it
         inside = self._work.folder / "blocks"
         is_beside = self._work.folder.stat().st_dev == self._pipeline.near.parent.stat().st_dev
         check_space(
@@ -280,9 +314,9 @@ class Calibration:
     def _plain(self, name: str, choice: Choice) -> Tensor:
         return quantize(self._source.tensors[name], choice.dtype, transpose=choice.transpose)
 
-    def _missing(self, wanted: Wanted) -> dict[tuple[str, Choice], Tensor]:
+    def _missing(self, wanted: Wanted, work: Work) -> dict[tuple[str, Choice], Tensor]:
         pairs = ((name, choice) for name, choices in wanted.items() for choice in choices)
-        return {p: self._plain(*p) for p in pairs if not self._work.has(self._file_name(*p))}
+        return {p: self._plain(*p) for p in pairs if not work.has(self._file_name(*p))}
 
     def round(self, files: Sequence[Changes]) -> None:
         """In one pass, make the blocks that any of the files needs and the work folder lacks."""
@@ -291,24 +325,17 @@ class Calibration:
         self.check(files)
         model, work, notices = self._model, self._work, self._source.notices
         wanted = self._wanted(files)
-        missing, scarcity = self._missing(wanted), Scarcity(model)
+        missing, scarcity = self._missing(wanted, work), Scarcity(model)
         for saved in work.load("scarcity"):
             scarcity.methods[...] = saved
-        stages: dict[int, Wanted] = defaultdict(lambda: defaultdict(list))
-        for name, choice in missing:
-            stages[self._stage_of.get(name, -1)][name].append(choice)
         with model.working():
             _ = self._expected
-            if table := stages.pop(-1, None):  # an embedding that is only looked up
-                self._round_stage(table, iter([list(self._known_inputs(table))]))
-            if stages:
-                stream = model.embed(model.quick_tensors, self._texts.calibration)
-                count, latest = max(stages) + 1, min(stages) * model.can_resume(stream)
-                state = [stream.rows]
-                for stage in work.stages(_ROUNDING, count, state, self._pipeline, latest=latest):
-                    turns = collect(model, stage, stream, stages[stage], work.folder)
-                    self._round_stage(stages[stage], turns, scarcity)
-        work.remove(_ROUNDING)
+        self._round_pass(missing, work, {}, scarcity)
+        if refiner := self._refiner:
+            with refiner.model.working():
+                gradients, self._original_rows = refiner.measure(self._texts.calibration, work)
+            dense = {name: choices for name, choices in wanted.items() if name in gradients}
+            self._round_pass(self._missing(dense, self._second), self._second, gradients)
         tokens = counted(sum(map(len, self._texts.calibration)), "token")
         origins: dict[object, str] = {SELF: "that the model wrote", BUILTIN: "of the built-in text"}
         notices.tell(f"calibrated on {tokens} {origins.get(self._text_name, 'of the text')}")
@@ -316,10 +343,37 @@ class Calibration:
             notices.tell(f"took {counted(kept, 'rounded tensor')} from the work folder")
         notices.tell(*scarcity.notices())
 
-    def _round_stage(
-        self, wanted: Wanted, turns: Iterator[list[Input]], scarcity: Scarcity | None = None
+    def _round_pass(
+        self,
+        missing: Iterable[tuple[str, Choice]],
+        work: Work,
+        gradients: Mapping[str, Gradients],
+        scarcity: Scarcity | None = None,
     ) -> None:
-        work = self._work
+        model, effects = self._model, {name: own.tokens for name, own in gradients.items()}
+        stages: dict[int, Wanted] = defaultdict(lambda: defaultdict(list))
+        for name, choice in missing:
+            stages[self._stage_of.get(name, -1)][name].append(choice)
+        with model.working():
+            if table := stages.pop(-1, None):  # an embedding that is only looked up
+                self._round_stage(table, iter([list(self._known_inputs(table))]), work, {})
+            if stages:
+                stream = model.embed(model.quick_tensors, self._texts.calibration)
+                count, latest = max(stages) + 1, min(stages) * model.can_resume(stream)
+                state = [stream.rows]
+                for stage in work.stages(_ROUNDING, count, state, self._pipeline, latest=latest):
+                    turns = collect(model, stage, stream, stages[stage], work.folder, None, effects)
+                    self._round_stage(stages[stage], turns, work, gradients, scarcity)
+        work.remove(_ROUNDING)
+
+    def _round_stage(
+        self,
+        wanted: Wanted,
+        turns: Iterator[list[Input]],
+        work: Work,
+        gradients: Mapping[str, Gradients],
+        scarcity: Scarcity | None = None,
+    ) -> None:
         with ExitStack() as stack:
             files = {
                 (name, choice.dtype.name): stack.enter_context(
@@ -329,7 +383,7 @@ class Calibration:
                 for choice in choices
             }
             for turn in turns:
-                round_turn(self._model, turn, wanted, files, work.folder)
+                round_turn(self._model, turn, wanted, files, work.folder, gradients)
                 if scarcity:
                     scarcity.count(turn)
             if scarcity:
@@ -339,11 +393,14 @@ class Calibration:
         """Return a file's tensors that are rounded better than plainly. Tied ones stay tied."""
         if self._importance is not None:
             return self._by_importance(_to_blocks(changes), self._importance, notices)
+        return self._stored(changes, self._owners(changes), self._work)
+
+    def _stored(self, changes: Changes, owners: dict[str, str], work: Work) -> dict[str, Tensor]:
         return {
-            name: self._work.tensor(
+            name: work.tensor(
                 self._file_name(owner, changes[name]), self._plain(owner, changes[name])
             )
-            for name, owner in self._owners(changes).items()
+            for name, owner in owners.items()
         }
 
     def _by_importance(
@@ -390,6 +447,44 @@ class Calibration:
             found = model.run(converted.tensors, self._texts.held_out, "comparing")
             original, ours = model.head(self._source.tensors), model.head(converted.tensors)
             return closeness(original, self._expected, [(ours, found)])[0]
+
+    # Refine.
+
+    @cached_property
+    def _second(self) -> Work:
+        """Holds the blocks that were rounded by the gradients."""
+        return self._work.part("refined")
+
+    def finish(self, converted: Source, changes: Changes) -> tuple[Source, Closeness | None]:
+        """Assess a file. With --refine, take each further step only if it gives a closer one."""
+        first, refiner = self.assess(converted), self._refiner
+        if not (first and refiner):
+            return converted, first
+        best, quality, taken = converted, first, list[str]()
+
+        def attempt(step: str, tensors: dict[str, Tensor]) -> None:
+            nonlocal best, quality
+            tried = replace(best, tensors=best.tensors | tensors)
+            found = self.assess(tried) if tensors else None
+            if found and found.kl_divergence < quality.kl_divergence:
+                best, quality = tried, found
+                taken.append(f"{found.kl_divergence:.4g} by {step}")
+
+        owners = self._owners(changes)
+        dense = {name: owner for name, owner in owners.items() if owner in refiner.dense}
+        attempt("rounding again", self._stored(changes, dense, self._second))
+        key = [(name, tensor.dtype.name, name in owners) for name, tensor in best.tensors.items()]
+        with refiner.model.working():
+            text = self._texts.calibration, self._original_rows
+            distilled = refiner.distil(best.tensors, owners, *text, self._work, (key, bool(taken)))
+        attempt("distilling", distilled)
+        converted.notices.tell(
+            f"--refine took the held-out KL divergence from {first.kl_divergence:.4g} to "
+            + ", and to ".join(taken)
+            if taken
+            else "--refine came no closer on the held-out text, so the file is as without it"
+        )
+        return best, quality
 
 
 def _to_blocks(changes: Changes) -> dict[str, Choice]:

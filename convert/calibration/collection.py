@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from ...models.roles import Role
 from ...native import system
 from ..source import Source
 from ..tensors import for_kernels
-from .hessians import Hessian, InputStatistics, has_enough_tokens, sections_of
+from .hessians import Hessian, InputStatistics, has_enough_tokens, sections_of, token_weights
 from .layerwise import Layerwise, Product, Stream
 
 _READ_INNER_ACTIVATIONS = {Role.DOWN, Role.EXPERT_DOWN, Role.SHARED_DOWN}
@@ -59,14 +59,16 @@ def collect(
     wanted: Collection[str],
     folder: Path,
     most_experts: int | None = None,
+    effects: Mapping[str, Array] | None = None,
 ) -> Iterator[list[Input]]:
     """Take the stream through a stage, and yield the wanted matrices' inputs in turns.
 
     A turn is one input, or those of a few experts, and is emptied when the next is asked for.
-    Matrices that nothing was seen to multiply come last, without statistics.
+    Matrices that nothing was seen to multiply come last, without statistics. A dense matrix's
+    `effects` say how much each token matters to it; without them, all count alike.
     """
     with ExitStack() as stack:
-        collector = _Collector(model, wanted, folder, stack)
+        collector = _Collector(model, wanted, folder, stack, effects or {})
         model.run_stage(stage, model.quick_tensors, stream, collector.add if wanted else None)
         model.release()
         for turn in collector.turns(most_experts):
@@ -114,9 +116,14 @@ class _Experts:
 
 class _Collector:
     def __init__(
-        self, model: Layerwise, wanted: Collection[str], folder: Path, stack: ExitStack
+        self,
+        model: Layerwise,
+        wanted: Collection[str],
+        folder: Path,
+        stack: ExitStack,
+        effects: Mapping[str, Array],
     ) -> None:
-        self._model, self._folder, self._stack = model, folder, stack
+        self._model, self._folder, self._stack, self._effects = model, folder, stack, effects
         self._shapes = {name: matrix_shape(model.source, name) for name in wanted}
         self._threads = model.pipeline.local_threads
         # By role, which is a name less any expert's number: the name that holds each matrix.
@@ -137,8 +144,14 @@ class _Collector:
             elif roles:
                 if roles not in self._dense:
                     is_inner = _is_inner(self._model, self._holders[roles[0]][None])
+                    effects = [self._effects[n] for n in product.names if n in self._effects]
+                    weights = token_weights(effects) if effects else None
                     self._dense[roles] = Hessian(
-                        rows.shape[1], self._model.algebra, self._threads, is_inner=is_inner
+                        rows.shape[1],
+                        self._model.algebra,
+                        self._threads,
+                        is_inner=is_inner,
+                        weights=weights,
                     )
                 own = sinks if len(sinks) == len(rows) else np.zeros(len(rows), bool)
                 with self._finite(roles):

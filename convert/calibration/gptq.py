@@ -1,5 +1,6 @@
 """Rounding matrices to the blocks whose products change least: GPTQ, given a Hessian."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
@@ -13,6 +14,8 @@ from ...format.atomic import scratch_folder
 from ...format.dtypes import Array, DType
 from ...format.parallel import JOB_BYTES, run_jobs
 from ...format.pieces import Sink
+from ...format.specs import round_up
+from ...loader.packed import dequantize_blocks
 from ...native.rounding import group_size, round_with_feedback, run_length
 from ..arrays.reader import Reader
 from ..quantizing.policy import Choice
@@ -24,7 +27,13 @@ from .layerwise import Layerwise
 
 _PADDING = 16  # floats after each row; rows that are a power of two apart evict each other
 _SINK_DAMPING = 1e-3  # of their own diagonal, which keeps the sum positive definite in f32
-_STEP_ROWS = 512  # fixed, so that the bytes don't depend on the number of workers
+STEP_ROWS = 512  # fixed, so that the bytes don't depend on the number of workers
+_TURNS, _TURN_ROWS = (
+    8,
+    16,
+)  # a step's rows go in so many turns, each a multiple of the kernels' lanes
+# Shares of a row's own moment and of the median one, which gave the least error on other text.
+_OWN_DAMPING, _MEDIAN_DAMPING, _MEAN_DAMPING = 0.2, 0.1, 1e-4
 
 # The lengths of the spans of columns that stay together, each within the one before.
 Nesting = tuple[int, ...]
@@ -39,6 +48,13 @@ class Factor(NamedTuple):
     # (blocks, n, n): the inverses along L's diagonal, for the largest blocks that it can round.
     # Those for smaller blocks lie along their diagonals in turn.
     inverses: Array
+
+
+class Gradients(NamedTuple):
+    """How the model's output depends on one matrix's products."""
+
+    tokens: Array  # for each: the length of its input, times that of its outputs' gradient
+    moments: Array  # (outputs, STEP_ROWS): of the outputs' gradients, a square for each step's rows
 
 
 # How to round rows: with error feedback in each section, by each column's importance, or plainly.
@@ -141,6 +157,25 @@ def round_rows(weights: Array, method: Method, dtype: DType) -> Array:
     return blocks
 
 
+def round_rows_in_turns(weights: Array, method: Method, dtype: DType, moments: Array) -> Array:
+    """Feed errors from row to row too, by the `moments` of the rows' gradients, as YAQA does."""
+    diagonal = moments.diagonal().astype(np.float64)
+    if not diagonal.any():
+        return round_rows(weights, method, dtype)
+    floor = max(_MEDIAN_DAMPING * np.median(diagonal), _MEAN_DAMPING * diagonal.mean())
+    order = np.argsort(-diagonal, kind="stable")
+    damped = (moments + np.diag(_OWN_DAMPING * diagonal + floor))[np.ix_(order, order)]
+    root = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1].T  # lower, with rootᵀ·root = damped
+    errors, blocks = weights[order].astype(np.float32), []  # the weights, until rounded
+    size = round_up(math.ceil(len(order) / _TURNS), _TURN_ROWS)
+    for start in range(0, len(order), size):
+        rows = slice(start, start + size)
+        feedback = np.linalg.solve(root[rows, rows], root[rows, :start]).astype(np.float32)
+        blocks.append(round_rows(errors[rows] + feedback @ errors[:start], method, dtype))
+        errors[rows] -= dequantize_blocks(dtype, blocks[-1])
+    return np.concatenate(blocks)[np.argsort(order)]
+
+
 class _StoredFactors:
     """Factors are too large to send with every job, so remote workers map them from a file."""
 
@@ -171,6 +206,7 @@ class _Round(Task):
     matrix: int  # its place in a stack
     dtype: DType
     method: Method | _StoredFactors
+    moments: Array | None  # as in Gradients
 
     @property
     def nbytes(self) -> int:
@@ -182,13 +218,18 @@ class _Round(Task):
     def steps(self) -> Iterator[range]:
         height = self.array.shape[-2]
         rows = range(self.matrix * height, (self.matrix + 1) * height)
-        return (rows[start : start + _STEP_ROWS] for start in range(0, height, _STEP_ROWS))
+        return (rows[start : start + STEP_ROWS] for start in range(0, height, STEP_ROWS))
 
     def run(self, step: range, reader: Reader, sink: Sink) -> tuple[str, int, Array]:
         width = self.array.shape[-1]
         weights = self.array.read_flat(step.start * width, step.stop * width, reader)
         method = self.method.mapped() if isinstance(self.method, _StoredFactors) else self.method
-        blocks = round_rows(weights.reshape(-1, width), method, self.dtype)
+        weights = weights.reshape(-1, width)
+        if self.moments is None:
+            blocks = round_rows(weights, method, self.dtype)
+        else:
+            moments = self.moments[step.start : step.stop, : len(step)]
+            blocks = round_rows_in_turns(weights, method, self.dtype, moments)
         return self.dtype.name, step.start * blocks.shape[1], blocks
 
 
@@ -198,6 +239,7 @@ def round_turn(
     wanted: Mapping[str, Collection[Choice]],
     files: Mapping[tuple[str, str], Path],
     folder: Path,
+    gradients: Mapping[str, Gradients],
 ) -> None:
     """Round the turn's matrices to each wanted type, into the file for that tensor and type.
 
@@ -222,7 +264,8 @@ def round_turn(
             for number, name, (dtype, transpose) in jobs:
                 floats = for_kernels(model.source.tensors[name], transpose=transpose).array
                 matrix = (turn[number].expert or 0) if floats.shape[2:] else 0
-                tasks.append(_Round(name, floats, matrix, dtype, methods[number]))
+                moments = gradients[name].moments if name in gradients else None
+                tasks.append(_Round(name, floats, matrix, dtype, methods[number], moments))
             model.pipeline.run("", tasks, write)
             del methods, tasks
 

@@ -1,7 +1,7 @@
 """The Hessian of a product: the sum of its inputs' outer products, and how far to trust it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ _CUT_DAMPING = 0.4  # more again for an input in sections; from 0.4 to 1 gave ab
 _SINKS_WEIGHT = 8  # of all sinks together, over all tokens; from 2 to 20 gave about the same KL
 _INPUTS_PER_SINK = 16  # where sinks differ, each one that is kept takes a dimension from the rest
 _LEAST_IMPORTANCE = 1e-6  # of the mean; it keeps sums in f32 meaningful
+_HEAVIEST_TOKEN = 20  # times the median weight
 _TIMES_THE_MEDIAN = 5  # SmolLM2's first token is up to 200 times as long, and few others 3 times
 
 # With fewer tokens than these, the statistics are more noise than help.
@@ -174,8 +175,16 @@ class Hessian:
     """
 
     def __init__(
-        self, width: int, algebra: Algebra, threads: int, *, is_inner: bool = False
+        self,
+        width: int,
+        algebra: Algebra,
+        threads: int,
+        *,
+        is_inner: bool = False,
+        weights: Array | None = None,
     ) -> None:
+        """`weights` has a length for each token that will be added, as from `token_weights`."""
+        self._weights = weights
         self.width, self._algebra, self._threads = width, algebra, threads
         self._sections = sections_of(width, is_inner=is_inner)
         self.tokens = 0
@@ -194,9 +203,11 @@ class Hessian:
         if not np.isfinite(lengths).all():
             raise FloatingPointError
         rows /= (np.where(lengths > 0, lengths, 1) / _LENGTH)[:, None]
-        self.tokens += len(rows)
         room = len(self._sections[0]) // _INPUTS_PER_SINK - len(self._sinks)
         self._sinks = np.concatenate([self._sinks, rows[np.flatnonzero(are_sinks)[:room]]])
+        if self._weights is not None and self.tokens + len(rows) <= len(self._weights):
+            rows *= self._weights[self.tokens :][: len(rows), None]
+        self.tokens += len(rows)
         self.diagonal += np.einsum("ij,ij->j", rows, rows)
         self._pending.append(rows)
         if sum(map(len, self._pending)) >= _FOLDED_ROWS:
@@ -225,7 +236,9 @@ class Hessian:
             return InputStatistics(tokens=self.tokens)
         found = InputStatistics(importance_of(diagonal), tokens=self.tokens)
         if has_enough_tokens(tokens, self.width):
-            added = damping(diagonal, tokens, is_cut=len(self._sections) > 1)
+            # Tokens of unequal weight are as noisy as fewer equal ones.
+            spread = 1 if self._weights is None else float(np.mean(self._weights**4))
+            added = damping(diagonal, tokens / spread, is_cut=len(self._sections) > 1)
             mean = np.float32(np.mean(diagonal + added))
             found.moments, self._matrices = self.matrices(), []
             for number, columns in enumerate(spans_of(found.moments)):
@@ -245,6 +258,18 @@ class Hessian:
             parts = [rows[:, columns] for rows in pending]
             total = self._algebra.add_products(self._totals[number], parts, self._threads)
             self._totals[number] = total
+
+
+def token_weights(effects: Sequence[Array]) -> Array | None:
+    """Return a length for each token, from its effect through each matrix that shares the input.
+
+    Its square is the effect itself. The effect's square would be exact, but is too noisy.
+    """
+    squares = np.sqrt(np.square(effects, dtype=np.float64).sum(0))
+    if not (limit := _HEAVIEST_TOKEN * np.median(squares)):
+        return None
+    squares = np.minimum(squares, limit)
+    return np.asarray(np.sqrt(squares / squares.mean()), np.float32)
 
 
 def damping(diagonal: Array, tokens: float = math.inf, *, is_cut: bool = False) -> Array:

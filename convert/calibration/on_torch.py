@@ -5,7 +5,15 @@ The model is built without weights. Each call is lent those that it needs, in fl
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Container,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,14 +26,14 @@ from torch.overrides import TorchFunctionMode
 
 from ...format.dtypes import F32, Array
 from ...format.experts import number_in_name, role_name
+from ...format.lazy import cached_property
 from ...loader.packed import Floats
 from ...loader.torch import settings
-from ...loader.torch.lazy import dense
 from ...loader.torch.stacking import roles_by_parameter
 from ...loader.torch.weights import translated
 from ...models.binding import Binding
 from ...models.differences import config_for_gguf
-from ...models.moves import Interleave, Reshape, Transpose
+from ...models.moves import Add, Interleave, Reshape, Transpose
 from ...models.naming import hugging_face_naming, plain_name
 from ...models.roles import Role, Slot
 from ...models.translation import Part, Recipe, translate
@@ -33,6 +41,7 @@ from ...models.values import UnsupportedModelError
 from ...native import system
 from ..running.pipeline import Pipeline
 from ..source import Source
+from .collection import matrix_shape
 from .hessians import Algebra
 from .layerwise import (
     USE_IMATRIX,
@@ -111,6 +120,10 @@ class _StopError(Exception):
 
 def _stop(_: object, inputs: tuple[torch.Tensor, ...]) -> NoReturn:
     raise _StopError(inputs[0])
+
+
+def _is_not_table(module: torch.nn.Module) -> bool:
+    return not isinstance(module, torch.nn.Embedding)
 
 
 class OnTorch(Layerwise):
@@ -250,39 +263,106 @@ class OnTorch(Layerwise):
         )
 
     def _origins(self, module: torch.nn.Module) -> list[str]:
-        makings = (self._making[f"{self._paths[module]}.{name}"] for name in module.state_dict())
-        recipes = (recipe for making in makings for member in making for recipe in member)
+        return self._origins_of(self._parameters(module).values())
+
+    def _origins_of(self, parameters: Iterable[str]) -> list[str]:
+        recipes = (recipe for p in parameters for member in self._making[p] for recipe in member)
         return list(dict.fromkeys(name for recipe in recipes for name in recipe.origins))
 
-    def _load(self, parameter: str, tensors: Tensors) -> torch.Tensor:
-        making, read = self._making[parameter], {}
-        for name in (name for member in making for recipe in member for name in recipe.origins):
-            if name not in read:
-                tensor = tensors[name]
-                if tensor.dtype.is_plain and not tensor.dtype.is_float:
-                    values = self.pipeline.read(name, tensor.array)
-                else:
-                    values = self.read_floats(name, tensor).astype(np.float32, copy=False)
-                read[name] = torch.from_numpy(values)
+    def _read(self, parameters: Iterable[str], tensors: Tensors) -> Weights:
+        """Return what these parameters are made of, under the source's names."""
+        read = {}
+        for name in self._origins_of(parameters):
+            tensor = tensors[name]
+            if tensor.dtype.is_plain and not tensor.dtype.is_float:
+                values = self.pipeline.read(name, tensor.array)
+            else:
+                values = self.read_floats(name, tensor).astype(np.float32, copy=False)
+            read[name] = torch.from_numpy(values)
+        return read
+
+    def _make(self, parameter: str, read: Weights) -> torch.Tensor:
         members = []
-        for member in making:
-            made = (translated(read, {"": recipe}, torch.float32)[""] for recipe in member)
-            pieces = [dense(piece).to(self.device) for piece in made]
+        for member in self._making[parameter]:
+            pieces = [self._follow(recipe, read) for recipe in member]
             members.append(torch.cat(pieces) if pieces[1:] else pieces[0])
         shape = self.model.get_parameter_or_buffer(parameter).shape
         return (torch.stack(members) if members[1:] else members[0]).reshape(shape).contiguous()
 
+    def _follow(self, recipe: Recipe, read: Weights) -> torch.Tensor:
+        """Autograd can see through this, which it cannot through lazy matrices or numpy."""
+        offset = sum(move.offset for move in recipe.moves if isinstance(move, Add))
+        moves = tuple(move for move in recipe.moves if not isinstance(move, Add))
+        plain = recipe._replace(moves=moves, is_matrix=False)
+        made = translated(read, {"": plain}, torch.float32)[""].to(self.device)
+        return made + offset if offset else made
+
     def _outside(self, tensors: Tensors, is_needed: Callable[[torch.nn.Module], bool]) -> Weights:
-        """Return the weights around the layers. Those that are not needed are zeros of no size."""
-        inside, weights = tuple(f"{self._paths[layer]}." for layer in self._layers), {}
+        return self._make_outside(self._read(self._around(is_needed), tensors), is_needed)
+
+    def _around(self, is_needed: Callable[[torch.nn.Module], bool]) -> list[str]:
+        """Name the parameters outside the layers that run and are needed."""
+        modules = ((n, self.model.get_submodule(n.rpartition(".")[0])) for n in self._blanks)
+        return [name for name, module in modules if self._runs(module) and is_needed(module)]
+
+    @cached_property
+    def _blanks(self) -> Weights:
+        """Zeros of no size, for every weight outside the layers."""
+        inside, blanks = tuple(f"{self._paths[layer]}." for layer in self._layers), {}
         for name, blank in self.model.state_dict().items():
-            module = self.model.get_submodule(name.rpartition(".")[0])
-            if not name.startswith(inside) and self._runs(module) and is_needed(module):
-                weights[name] = self._load(name, tensors)
-            elif not name.startswith(inside):
+            if not name.startswith(inside):
                 dtype = torch.float32 if blank.is_floating_point() else blank.dtype
-                weights[name] = torch.zeros((), dtype=dtype, device=self.device).expand(blank.shape)
-        return weights
+                blanks[name] = torch.zeros((), dtype=dtype, device=self.device).expand(blank.shape)
+        return blanks
+
+    def _make_outside(self, read: Weights, is_needed: Callable[[torch.nn.Module], bool]) -> Weights:
+        return self._blanks | {name: self._make(name, read) for name in self._around(is_needed)}
+
+    def read_head(self, tensors: Tensors) -> Weights:
+        return self._read(self._around(_is_not_table), tensors)
+
+    def make_head(self, read: Weights) -> Weights:
+        return self._make_outside(read, _is_not_table)
+
+    def _parameters(self, module: torch.nn.Module) -> dict[str, str]:
+        """Return the model's name for each of the module's."""
+        return {name: f"{self._paths[module]}.{name}" for name in module.state_dict()}
+
+    def read_layer(self, number: int, tensors: Tensors) -> Weights:
+        return self._read(self._parameters(self._layers[number]).values(), tensors)
+
+    def make_layer(self, number: int, read: Weights) -> Weights:
+        parameters = self._parameters(self._layers[number])
+        return {name: self._make(parameter, read) for name, parameter in parameters.items()}
+
+    def row_origins(self, number: int, names: Container[str]) -> dict[tuple[str, int], Weights]:
+        """Say where the rows of these matrices lie among the outputs of a layer's products.
+
+        The keys are a parameter and the axis that is multiplied. To find out, each weight is
+        replaced by the number of its row, and the parameter is made of those.
+        """
+        found: dict[tuple[str, int], Weights] = defaultdict(dict)
+        for own, parameter in self._parameters(self._layers[number]).items():
+            origins = self._origins_of([parameter])
+            if not all(name in names for name in origins):
+                continue
+            numbers, read, start = {}, {}, 0
+            for name in origins:
+                rows, columns = matrix_shape(self.source, name)
+                numbers[name] = torch.arange(start, start := start + rows, dtype=torch.float32)
+                marks = numbers[name][:, None].expand(rows, columns)
+                is_turned = self.source.tensors[name].transposed or self.source.roles.is_transposed(
+                    name
+                )
+                read[name] = marks.T if is_turned else marks
+            made = self._make(parameter, read).cpu()
+            for axis, marks in ((-1, made), (-2, made.mT)) if made.ndim == 2 else ():
+                if (marks == marks[:, :1]).all():
+                    marks, places = marks[:, 0].sort()
+                    for name, wanted in numbers.items():
+                        if len(mine := places[torch.isin(marks, wanted)]) == len(wanted):
+                            found[own, axis][name] = mine.to(self.device)
+        return found
 
     @contextmanager
     def _stubs(self, call: Callable[[torch.Tensor, _Call], torch.Tensor | None]) -> Iterator[None]:
@@ -335,14 +415,12 @@ class OnTorch(Layerwise):
         return not any(isinstance(value, MutableMapping) for value in given)
 
     def layer_weights(self, number: int, tensors: Tensors) -> Weights:
-        module, weights = self._layers[number], {}
-        held = self.held(number, tensors)
-        for name in module.state_dict():
-            parameter = f"{self._paths[module]}.{name}"
-            origins = [n for member in self._making[parameter] for r in member for n in r.origins]
+        held, weights = self.held(number, tensors), {}
+        for name, parameter in self._parameters(self._layers[number]).items():
+            origins = self._origins_of([parameter])
             # It is held under each of its origins, so that a change to any of them shows.
             if not all(parameter in held.get(origin, (None, ()))[1] for origin in origins):
-                loaded = self._load(parameter, tensors)
+                loaded = self._make(parameter, self._read([parameter], tensors))
                 for origin in origins:
                     held.setdefault(origin, (tensors[origin], {}))[1][parameter] = loaded
             weights[name] = held[origins[0]][1][parameter]
@@ -364,7 +442,9 @@ class OnTorch(Layerwise):
         for name, weight in weights.items():
             if weight.ndim in (2, 3):
                 making = self._making[f"{path}.{name}"]
-                found[weight.untyped_storage().data_ptr()] = _Matrix(weight, making, self.source)
+                found[weight.untyped_storage().data_ptr()] = _Matrix(
+                    name, weight, making, self.source
+                )
         return found
 
     def layer(self, number: int, tensors: Tensors) -> Layer:
@@ -384,9 +464,7 @@ class OnTorch(Layerwise):
 
     def head(self, tensors: Tensors) -> "TorchHead":
         self.release()
-        return TorchHead(
-            self, self._outside(tensors, lambda m: not isinstance(m, torch.nn.Embedding))
-        )
+        return TorchHead(self, self._outside(tensors, _is_not_table))
 
     def call_head(self, weights: Weights, hidden: torch.Tensor) -> torch.Tensor:
         """Return the logits for the last layer's output."""
@@ -441,8 +519,8 @@ class TorchHead:
 class _Matrix:
     """A parameter, and the source's tensors that it is made of."""
 
-    def __init__(self, weight: torch.Tensor, making: Making, source: Source) -> None:
-        self.weight, self._making, self._source = weight, making, source
+    def __init__(self, name: str, weight: torch.Tensor, making: Making, source: Source) -> None:
+        self.name, self.weight, self._making, self._source = name, weight, making, source
 
     def parts(self, expert: int | None, axis: int) -> Iterator[tuple[str, Array | None]]:
         """Yield each tensor whose columns are the parameter's `axis`, with any change of order.
@@ -472,6 +550,7 @@ class _Seen(NamedTuple):
     axis: int  # of the parameter, along which it was multiplied
     inputs: torch.Tensor
     tokens: torch.Tensor | None
+    outputs: torch.Tensor
 
 
 # The products that a layer may use: the place of the rows among the arguments, and the axis of the
@@ -492,11 +571,12 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self._matrices, self._tokens = matrices, tokens
         self._picked: torch.Tensor | None = None  # the tokens that were last chosen for an expert
-        self._seen: list[_Seen] = []
+        self.seen: list[_Seen] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        result = func(*args, **kwargs or {})
         if func is torch.Tensor.__getitem__ and args[0].ndim == 2 and len(args[0]) == self._tokens:
             if (
                 isinstance(args[1], torch.Tensor)
@@ -516,13 +596,13 @@ class Watch(TorchFunctionMode):
                     is_picked = self._picked is not None and len(self._picked) == len(inputs)
                     tokens = self._picked if is_picked else None
                 own_axis = -1 if weight.stride(axis) == 1 else -2
-                self._seen.append(_Seen(matrix, expert, own_axis, inputs, tokens))
-        return func(*args, **kwargs or {})
+                self.seen.append(_Seen(matrix, expert, own_axis, inputs, tokens, result))
+        return result
 
     def products(self) -> list[Product]:
         """Matrices that were given the same tensor, and have the same columns, share a product."""
         found: dict[object, Product] = {}
-        for matrix, expert, axis, inputs, tokens in self._seen:
+        for matrix, expert, axis, inputs, tokens, _ in self.seen:
             for name, order in matrix.parts(expert, axis):
                 key = id(inputs), expert, None if order is None else order.tobytes()
                 if key not in found:

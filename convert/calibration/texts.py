@@ -38,7 +38,7 @@ from .layerwise import Layerwise, OnRuntime, Windows
 
 LEAST_TOKENS = 512
 MOST_TOKENS = 32_768  # more bring the model hardly any closer
-_WINDOW = 512  # tokens, as llama-imatrix reads them
+WINDOW = 512  # tokens, as llama-imatrix reads them
 _MAX_FILE_BYTES, _READ_BYTES = 1 << 30, 1 << 20
 _PASSAGES, _PASSAGE_CHARACTERS = 128, 4096  # all that is tokenised of a long file
 _HELD_OUT_TOKENS = 1024
@@ -77,7 +77,7 @@ def builtin_documents() -> list[dict[str, Any]]:
 
 def builtin_text(model: Layerwise) -> Texts:
     """Each document is one window. Cutting them bounds the share of scripts that tokenise badly."""
-    opening, length = _opening(model), min(_WINDOW, model.longest_window)
+    opening, length = _opening(model), min(WINDOW, model.longest_window)
     calibration, held_out, failures = list[Array](), list[Array](), 0
     template = _chat_template(model) if model.text.has_chat_template else None
     for document in builtin_documents():
@@ -162,7 +162,7 @@ def read_text(path: Path, model: Layerwise) -> Texts:
         )
     opening = _opening(model)
     _check_ids([*opening, ids.max()], model)
-    length = max(1, min(_WINDOW, model.longest_window) - len(opening))
+    length = max(1, min(WINDOW, model.longest_window) - len(opening))
 
     def windows(part: Array) -> list[Array]:
         pieces = np.array_split(part, math.ceil(len(part) / length))

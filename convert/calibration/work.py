@@ -89,7 +89,7 @@ class Work:
         if system.try_lock(fd) is False:
             problem = "another run is doing the same work there; wait for it, or use another folder"
             raise OSError(errno.EBUSY, problem, str(work_dir))
-        for debris in folder.glob(f"*{_UNFINISHED}"):
+        for debris in folder.rglob(f"*{_UNFINISHED}"):
             debris.unlink()
         if any(other.name != name for other in work_dir.glob(f"{_PREFIX}*")):
             source.notices.tell(
@@ -97,6 +97,10 @@ class Work:
                 f"this run's is in {name}"
             )
         return cls(folder, is_kept=True)
+
+    def part(self, name: str) -> "Work":
+        (self.folder / name).mkdir(exist_ok=True)
+        return Work(self.folder / name, is_kept=self.is_kept)
 
     def has(self, name: str) -> bool:
         """Whether the file is there and undamaged."""

@@ -84,6 +84,12 @@ def _parse_edits(_: click.Context, __: click.Parameter, edits: list[str]) -> dic
     "that it writes itself, or on a UTF-8 file.",
 )
 @_types(
+    "--refine",
+    is_flag=True,
+    help="Take several times as long for a closer file, by the model's gradients. It needs torch, "
+    "and implies --calibrate builtin unless another text is given.",
+)
+@_types(
     "--imatrix",
     type=click.Path(dir_okay=False),
     help="Weight the rounding by an importance matrix from llama-imatrix.",

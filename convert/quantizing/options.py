@@ -42,10 +42,13 @@ class CalibrationOptions:
     engine: str
     device: str | None
     work_dir: StrPath | None
+    refine: bool = False
 
     def __post_init__(self) -> None:
         if self.imatrix is not None and self.calibrate is not None:
             raise ValueError("--calibrate gathers all that --imatrix gives, and more; use only one")
+        if self.imatrix is not None and self.refine:
+            raise ValueError("--refine runs the model on a text; use --calibrate, not --imatrix")
         if self.engine not in ENGINES:
             raise ValueError(f"unknown engine {self.engine!r}; use {' or '.join(ENGINES)}")
         if self.device not in (None, "cpu") and self.engine == RUNTIME:
