@@ -2,7 +2,7 @@
 
 from .harness import WORK
 
-# The calibration benchmark leaves {series: [[label, bytes, KL], …]} here; ours start with "ours".
+# The codebooks benchmark leaves {series: [[label, bits, KL], …]} here; ours start with "ours".
 QUALITY_POINTS = WORK / "quality-points.json"
 _OURS, _OTHER = "#2a7ab0", "#d9822b"
 
@@ -27,18 +27,17 @@ def speed(results, path):
 def quality(series, path):
     axes = _axes(height=4.5)
     for number, (name, points) in enumerate(series.items()):
-        labels, sizes, divergences = zip(*sorted(points, key=lambda point: point[1]), strict=True)
-        megabytes = [size / 1e6 for size in sizes]
-        # The two sides' points often coincide, so the peer's are hollow and labelled on the left.
+        labels, bits, divergences = zip(*sorted(points, key=lambda point: point[1]), strict=True)
+        # The two sides' points often coincide, so the peer's are hollow and labelled on the right.
         is_ours = name.startswith("ours")
-        colour, fill, side = (_OURS, "full", "left") if is_ours else (_OTHER, "none", "right")
-        marker, shift = "os^Dv"[number % 5], (6 if is_ours else -6, -3)
-        axes.plot(megabytes, divergences, marker, color=colour, fillstyle=fill, label=name)
-        for label, *place in zip(labels, megabytes, divergences, strict=True):
+        colour, fill, side = (_OURS, "full", "right") if is_ours else (_OTHER, "none", "left")
+        marker, shift = "os^Dv"[number % 5], (-6, -9) if is_ours else (6, 3)
+        axes.plot(bits, divergences, f"{marker}-", color=colour, fillstyle=fill, label=name)
+        for label, *place in zip(labels, bits, divergences, strict=True):
             axes.annotate(
                 label, place, shift, textcoords="offset points", ha=side, size=8, color=colour
             )
-    axes.set(yscale="log", xlabel="file size, MB", ylabel="KL from the original (lower is closer)")
+    axes.set(yscale="log", xlabel="bits a weight", ylabel="KL from the original (lower is closer)")
     _plain_numbers(axes.yaxis)
     axes.margins(x=0.1)
     axes.legend(frameon=False)

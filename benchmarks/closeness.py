@@ -1,27 +1,45 @@
-"""How close SmolLM2's quantised files are to the original: ours, and llama.cpp's at their best.
+"""How close quantised files are to the original: ours, and llama.cpp's at their best.
 
-Both sides calibrate on the same paragraphs of Wikipedia, and are judged on news stories.
+Both sides calibrate on the same paragraphs of Wikipedia, and are judged on news stories, Python
+and Bulgarian. The peer's files take hours to make, so they are kept, each with what it cost. Ours
+are made again in every run, unless BENCH_KEEP is set.
 """
 
 import functools
+import json
+import os
 import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import psutil
 
+from llama_convert.convert.conversion import Conversion, convert_all
 from llama_convert.convert.divergence import divergence
 from llama_convert.convert.reports.runnable import as_our_file
 from llama_convert.runtime import Decoder
 
 from . import llama_cpp, prose
 from .harness import WORK, Result
+from .install import children_cpu_seconds
 from .processes import COMMAND
 
-PEER = "llama-quantize with an imatrix"
-TARGETS = {"q4_0": 0.72, "iq4_nl": 0.82, "q4_k_m": 0.80, "size": 0.65}  # of the peer's KL
+PEER, PEERS_STEPS = "llama-quantize with an imatrix", "llama.cpp's convert, imatrix and quantize"
+TEXTS = {"prose": prose.news, "code": prose.code, "Bulgarian": prose.bulgarian}
+WINDOW = 512
 _CALIBRATION_CHARACTERS = 75_500  # 32 windows
-_WINDOW, _JUDGED_WINDOWS = 512, 8
+_SAMPLING_SECONDS = 0.05
 # Left alone, llama-quantize gives some of a Q4_0 file's tensors other types than ours have.
 _SAME_TYPES = {"q4_0": ("--pure", "--token-embedding-type", "q8_0")}
+
+
+class Made(NamedTuple):
+    path: Path
+    cpu_seconds: float
+    peak: int  # bytes of private memory
 
 
 @functools.cache
@@ -33,77 +51,144 @@ def calibration_text():
 
 
 def imatrix_command(floats, output):
-    options = ("-c", str(_WINDOW), "-t", str(llama_cpp.THREADS), "--no-ppl")
+    options = ("-c", str(WINDOW), "-t", str(llama_cpp.THREADS), "--no-ppl")
     files = ("-m", floats, "-f", calibration_text(), "-o", output)
     return [llama_cpp.program("llama-imatrix"), *files, *options]
 
 
-def kept(size, name):
-    """Return the path at which one of llama.cpp's files is kept between runs."""
-    return WORK / f"SmolLM2-{size}-{name}.gguf"
+def cost_of(command):
+    """Return CPU seconds, and the peak. That leaves mapped files out, so it has to be sampled."""
+    before, peak = children_cpu_seconds(), 0
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            memory = psutil.Process(process.pid).memory_info()
+            peak = max(peak, memory.rss - memory.shared)
+        time.sleep(_SAMPLING_SECONDS)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return children_cpu_seconds() - before, peak
 
 
-def peer_file(size, mix):
-    """Return llama.cpp's file, made with an importance matrix."""
+class Model:
+    """A model of the hub, and the files that each side makes of it."""
 
-    def measure(path):
-        return imatrix_command(llama_cpp.peer_gguf(size), path)
+    def __init__(self, name, judged_windows):
+        """`judged_windows` are taken from each of TEXTS."""
+        WORK.mkdir(parents=True, exist_ok=True)
+        self.folder, self._judged_windows = llama_cpp.hub_folder(name), judged_windows
+        self.name = name.partition("/")[2].removesuffix("-Instruct").removesuffix("-instruct")
+        self._scores = {}
+        for stale in () if os.environ.get("BENCH_KEEP") else WORK.glob(f"{self.name}-ours-*"):
+            stale.unlink()
 
-    def quantize(path):
-        options = (*_SAME_TYPES.get(mix, ()), "--imatrix", _made(kept(size, "imatrix"), measure))
-        return llama_cpp.quantize_command(llama_cpp.peer_gguf(size), path, mix.upper(), *options)
+    def path(self, label):
+        return WORK / f"{self.name}-{label}.gguf"
 
-    return _made(kept(size, f"{mix}-imatrix"), quantize)
+    def made(self, label, command):
+        """Run `command(path)`, unless it has run to its end before."""
+        path = self.path(label)
+        record = path.with_suffix(".cost")
+        if not (record.exists() and path.exists()):
+            record.write_text(json.dumps(cost_of(command(path))))
+        return Made(path, *json.loads(record.read_text()))
 
+    def floats(self):
+        return self.made("bf16", functools.partial(llama_cpp.convert_command, self.folder))
 
-def _made(path, command):
-    if not path.exists():
-        partial = path.with_suffix(".partial.gguf")
-        subprocess.run(command(partial), check=True, capture_output=True)
-        partial.rename(path)
-    return path
+    def imatrix(self):
+        return self.made("imatrix", lambda path: imatrix_command(self.floats().path, path))
 
+    def theirs(self, mix, *, plain=False):
+        def command(path):
+            options = () if plain else (*_SAME_TYPES.get(mix, ()), "--imatrix", self.imatrix().path)
+            return llama_cpp.quantize_command(self.floats().path, path, mix.upper(), *options)
 
-def our_command(size, output, *options):
-    return [*COMMAND, llama_cpp.smollm2(size), output, "--force", "--quiet", *options]
+        return self.made(f"{mix}-{'plain' if plain else 'imatrix'}", command)
 
+    def ours(self, label, *options):
+        words = [*COMMAND, self.folder]
+        return self.made(f"ours-{label}", lambda path: [*words, path, "--force", *options])
 
-class Judge:
-    """Runs every file on our runtime, which like llama.cpp's rounds inputs to 8 bits."""
+    def calibrated(self, mix, *, by_size=False, refine=False):
+        """Make one file alone, on the peer's text, so that its cost is known."""
+        choice = ("--size", str(self._size_of(mix))) if by_size else ("--dtype", mix)
+        options = (*choice, "--calibrate", calibration_text(), *["--refine"] * refine)
+        return self.ours(_label(mix, by_size) + "-refined" * refine, *options)
 
-    def __init__(self, size):
-        self.size = size
-        with as_our_file(str(llama_cpp.smollm2(size))) as path, Decoder(path) as original:
-            ids = original.tokenize(prose.news(10 * _WINDOW * _JUDGED_WINDOWS))
-            self._windows = np.reshape(ids[: _WINDOW * _JUDGED_WINDOWS], (-1, _WINDOW)).tolist()
-            self._expected = list(self._logits(original))
-        self.peer = functools.cache(lambda mix: self.score(peer_file(size, mix)))
+    def together(self, mixes, sized=()):
+        """Make many files from one collection. Return their paths, by mix and `by_size`."""
+        wanted = [(mix, False) for mix in mixes] + [(mix, True) for mix in sized]
+        paths = {case: self.path(f"ours-{_label(*case)}") for case in wanted}
+        conversions = [
+            Conversion(
+                self.folder,
+                path,
+                calibrate=calibration_text(),
+                **{"size": self._size_of(mix)} if by_size else {"dtype": mix},
+            )
+            for (mix, by_size), path in paths.items()
+            if not path.exists()
+        ]
+        if conversions:
+            list(convert_all(conversions))
+        return paths
 
-    def _logits(self, decoder):
-        return (decoder.context().feed(window, all_logits=True) for window in self._windows)
+    def _size_of(self, mix):
+        return self.theirs(mix).path.stat().st_size
+
+    @functools.cached_property
+    def _original(self):
+        """The windows of all the texts, and the original's logits for them."""
+        tokens = WINDOW * self._judged_windows
+        with as_our_file(str(self.folder)) as path, Decoder(path) as decoder:
+            ids = [decoder.tokenize(text(10 * tokens))[:tokens] for text in TEXTS.values()]
+            windows = np.reshape(ids, (-1, WINDOW)).tolist()
+            return windows, list(_logits(decoder, windows))
 
     def score(self, file):
-        """Return the file's bytes, and its mean KL divergence from the original."""
-        with as_our_file(str(file)) as path, Decoder(path) as decoder:
-            pairs = zip(self._expected, self._logits(decoder), strict=True)
-            return file.stat().st_size, float(np.mean([divergence(*pair).kl for pair in pairs]))
+        """Return the mean KL divergence from the original on each of TEXTS.
 
-    def ours(self, *options):
-        output = WORK / "ours.gguf"
-        subprocess.run(our_command(self.size, output, *options), check=True)
-        found = self.score(output)
-        output.unlink()
-        return found
+        Every file runs on our runtime, which like llama.cpp's rounds inputs to 8 bits.
+        """
+        if file not in self._scores:
+            windows, expected = self._original
+            with as_our_file(str(file)) as path, Decoder(path) as decoder:
+                pairs = zip(expected, _logits(decoder, windows), strict=True)
+                each = np.reshape([divergence(*pair).kl for pair in pairs], (len(TEXTS), -1))
+            self._scores[file] = each.mean(1)
+            print(file.name, dict(zip(TEXTS, each.mean(1).round(4).tolist(), strict=True)))
+        return self._scores[file]
 
-    def compare(self, case, ours=None):
-        """Return the row for one of TARGETS, and our score, which is made here if not given."""
-        mix = "q4_k_m" if case == "size" else case
-        peer_bytes, peer_kl = self.peer(mix)
-        choice = ("--size", str(peer_bytes)) if case == "size" else ("--dtype", mix)
-        size, kl = ours or self.ours(*choice, "--calibrate", calibration_text())
-        if size > peer_bytes * 1.005:
-            raise RuntimeError(f"our {case} has {size} bytes, and the peer's only {peer_bytes}")
-        what = "`--size` of Q4_K_M" if case == "size" else f"calibrated {mix.upper()}"
-        work = f"SmolLM2-{self.size}, {what}: KL"
-        row = Result(work, PEER, kl, peer_kl, "nats", at_most=TARGETS[case], headline=True)
-        return row, (size, kl)
+    def compare(self, work, ours, peer_name, theirs, at_most):
+        """Return the row for two files. Each text counts alike, whatever its level of KL."""
+        if ours.stat().st_size > theirs.stat().st_size * 1.005:
+            raise RuntimeError(f"{ours} is larger than {theirs}")
+        pair = map(self.mean_score, (ours, theirs))
+        work = f"{self.name}, {work}: KL"
+        return Result(work, peer_name, *pair, "nats", at_most=at_most, headline=True)
+
+    def mean_score(self, file):
+        return float(np.exp(np.log(self.score(file)).mean()))
+
+    def beside_peer(self, mix, at_most, *, by_size=False, refine=False):
+        how = "`--size` of" if by_size else "`--refine`," if refine else "calibrated"
+        ours = self.calibrated(mix, by_size=by_size, refine=refine).path
+        return self.compare(f"{how} {mix.upper()}", ours, PEER, self.theirs(mix).path, at_most)
+
+    def time_beside_peer(self, mix, at_most, *, by_size=False):
+        """Each side runs once, as it takes minutes."""
+        peer = sum(step.cpu_seconds for step in (self.floats(), self.imatrix(), self.theirs(mix)))
+        ours = self.calibrated(mix, by_size=by_size).cpu_seconds
+        work = (
+            f"{self.name} to {'`--size` of' if by_size else 'calibrated'} {mix.upper()}: CPU time"
+        )
+        return Result(work, PEERS_STEPS, ours, peer, "s", at_most=at_most, headline=True)
+
+
+def _label(mix, by_size):
+    return mix + "-by-size" * by_size
+
+
+def _logits(decoder, windows):
+    return (decoder.context().feed(window, all_logits=True) for window in windows)

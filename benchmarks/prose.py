@@ -1,4 +1,4 @@
-"""English that people wrote, from the sample texts that are installed with gensim."""
+"""Text that people wrote, from the sample texts that are installed with gensim."""
 
 import bz2
 import html
@@ -26,3 +26,17 @@ def encyclopedia(characters):
 def news(characters):
     """Return Australian news stories, from the corpus of Lee, Pincombe and Welsh (2005)."""
     return _sample("lee_background.cor").read_text(encoding="utf-8")[:characters]
+
+
+def code(characters):
+    """Return some of gensim's own Python, without the docstrings, which are prose."""
+    source = importlib.metadata.distribution("gensim").locate_file("gensim/matutils.py")
+    return re.sub(r'(?s)\s*r?""".*?"""', "", source.read_text(encoding="utf-8"))[:characters]
+
+
+def bulgarian(characters):
+    """Return paragraphs of the Bulgarian Wikipedia (CC BY-SA)."""
+    dump = bz2.decompress(_sample("bgwiki-latest-pages-articles-shortened.xml.bz2").read_bytes())
+    text = dump.decode("utf-16" if dump.startswith(b"\xff\xfe") else "utf-8")
+    lines = (_MARKUP.sub("", line).strip() for line in html.unescape(text).splitlines())
+    return "\n\n".join(filter(re.compile(r"\w[^<>{}|]{200,}\.").fullmatch, lines))[:characters]

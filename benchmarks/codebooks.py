@@ -1,0 +1,87 @@
+"""SmolLM2-1.7B in the IQ2 and IQ3 types, beside llama.cpp: quality, time to convert, and speed.
+
+Smaller models have too few rows of whole blocks.
+"""
+
+import json
+
+import numpy as np
+
+from llama_convert.convert import convert
+from llama_convert.runtime import Decoder
+
+from . import charts, decoding, llama_cpp
+from .calibration_large import DENSE, JUDGED_WINDOWS
+from .closeness import PEER, Model
+from .harness import timed
+
+MIXES = ("iq2_xs", "iq2_m", "iq3_xxs", "iq3_m")
+TIMED_MIX = "iq2_m"
+SIZED_AND_RUN = ("iq2_m", "iq3_xxs")
+WIDER_MIXES = ("q4_k_m", "q5_k_m", "q6_K", "q8_0")  # for the chart only
+SAME_TYPES_TARGET, SAME_SIZE_TARGET = 0.7, 0.55  # of the peer's KL
+_PEERS_SERIES = "llama.cpp, imatrix"
+
+
+def bits_saved(our_points, their_points):
+    """Return how many fewer bits a weight each of our files has than the peer needs for its KL.
+
+    The peer's curve is taken as straight in log KL between its files, and is not extended.
+    """
+    _, bits, divergences = zip(*sorted(their_points, key=lambda point: point[2]), strict=True)
+    return {
+        label: round(float(np.interp(np.log(kl), np.log(divergences), bits)) - own, 2)
+        for label, own, kl in our_points
+        if divergences[0] <= kl <= divergences[-1]
+    }
+
+
+def speeds(model, mix):
+    """Both sides run llama-quantize's file."""
+    case = decoding.Case("1.7B", f"{mix}-imatrix", 1, None)
+    convert(model.theirs(mix).path, case.path, force=True)
+    reading, writing, peer, prompt = [], [], [], decoding.tokens(decoding.PROMPT)
+    with Decoder(case.path, threads=llama_cpp.THREADS) as decoder:
+        decoder.context().feed(prompt)  # llama-bench warms up too
+        for _ in range(decoding.ROUNDS):
+            reading.append(len(prompt) / timed(lambda: decoder.context().feed(prompt))())
+            writing.append(decoding.decoding_rate(decoder.context()))
+            peer.append(decoding.llama_bench(case, prompt=len(prompt)))
+    case.path.unlink()
+    name = f"{model.name} {mix.upper()}"
+    yield decoding.beside_best(f"Decode, {name}", writing, peer, "decode", at_least=1)
+    work = f"Prompt of {len(prompt)} tokens, {name}"
+    yield decoding.beside_best(work, reading, peer, "prompt", at_least=1)
+
+
+def quality(model, mixes, sized, wider):
+    """Yield the rows of KL, and leave the chart's points."""
+    ours = model.together((*mixes, *wider), sized)
+    weights = model.floats().path.stat().st_size / 2
+
+    def point(mix, path):
+        return mix, 8 * path.stat().st_size / weights, model.mean_score(path)
+
+    points = {}
+    for (mix, by_size), path in ours.items():
+        points.setdefault("ours, --size" if by_size else "ours, calibrated", []).append(
+            point(mix, path)
+        )
+        if mix not in wider:
+            work = f"{'`--size` of' if by_size else 'calibrated'} {mix.upper()}"
+            target = SAME_SIZE_TARGET if by_size else SAME_TYPES_TARGET
+            yield model.compare(work, path, PEER, model.theirs(mix).path, target)
+    theirs = [point(mix, model.theirs(mix).path) for mix in (*mixes, *wider)]
+    charts.QUALITY_POINTS.write_text(json.dumps(points | {_PEERS_SERIES: theirs}))
+    for name, own in points.items():
+        print(f"bits a weight saved at equal KL, {name}: {bits_saved(own, theirs)}")
+
+
+def run():
+    if not llama_cpp.is_available("the IQ2 and IQ3 types"):
+        return
+    model = Model(DENSE, JUDGED_WINDOWS)
+    yield model.time_beside_peer(TIMED_MIX, 1)
+    for mix in SIZED_AND_RUN:
+        yield from speeds(model, mix)
+    yield from quality(model, MIXES, SIZED_AND_RUN, WIDER_MIXES)
