@@ -30,7 +30,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/mypy
 	PYTHONPATH=build/view $(BIN)/lint-imports
 
-# ARGS="conversion matmul" runs only those; ARGS=--write rewrites docs/performance.md.
+# ARGS="conversion matmul" runs only those; ARGS=--write rewrites the manual's tables.
 # The peers have the bytecode that pip made, so the checkout gets its own first.
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m compileall -q $(PACKAGES)

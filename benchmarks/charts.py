@@ -1,27 +1,10 @@
-"""The two charts of docs/performance.md."""
+"""The manual's chart of KL against size."""
 
 from .harness import WORK
 
 # The codebooks benchmark leaves {series: [[label, bits, KL], …]} here; ours start with "ours".
 QUALITY_POINTS = WORK / "quality-points.json"
 _OURS, _OTHER = "#2a7ab0", "#d9822b"
-
-
-def speed(results, path):
-    axes = _axes(height=0.9 + 0.3 * len(results))
-    bars = axes.barh(
-        [result.chart for result in results],
-        [result.ratio - 1 for result in results],
-        left=1,
-        color=[_OTHER if result.missed else _OURS for result in results],
-    )
-    axes.bar_label(bars, [f"{result.ratio:.1f}" for result in results], padding=3)
-    axes.set(xscale="log", xlabel="times as fast as the peer (orange: short of its target)")
-    _plain_numbers(axes.xaxis)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(x=0.08, y=0.01)
-    axes.invert_yaxis()
-    _save(axes, path)
 
 
 def quality(series, path):

@@ -7,13 +7,9 @@ import json
 
 import numpy as np
 
-from llama_convert.convert import convert
-from llama_convert.runtime import Decoder
-
 from . import charts, decoding, llama_cpp
 from .calibration_large import DENSE, JUDGED_WINDOWS
 from .closeness import PEER, Model
-from .harness import timed
 
 MIXES = ("iq2_xs", "iq2_m", "iq3_xxs", "iq3_m")
 TIMED_MIX = "iq2_m"
@@ -34,24 +30,6 @@ def bits_saved(our_points, their_points):
         for label, own, kl in our_points
         if divergences[0] <= kl <= divergences[-1]
     }
-
-
-def speeds(model, mix):
-    """Both sides run llama-quantize's file."""
-    case = decoding.Case("1.7B", f"{mix}-imatrix", 1, None)
-    convert(model.theirs(mix).path, case.path, force=True)
-    reading, writing, peer, prompt = [], [], [], decoding.tokens(decoding.PROMPT)
-    with Decoder(case.path, threads=llama_cpp.THREADS) as decoder:
-        decoder.context().feed(prompt)  # llama-bench warms up too
-        for _ in range(decoding.ROUNDS):
-            reading.append(len(prompt) / timed(lambda: decoder.context().feed(prompt))())
-            writing.append(decoding.decoding_rate(decoder.context()))
-            peer.append(decoding.llama_bench(case, prompt=len(prompt)))
-    case.path.unlink()
-    name = f"{model.name} {mix.upper()}"
-    yield decoding.beside_best(f"Decode, {name}", writing, peer, "decode", at_least=1)
-    work = f"Prompt of {len(prompt)} tokens, {name}"
-    yield decoding.beside_best(work, reading, peer, "prompt", at_least=1)
 
 
 def quality(model, mixes, sized, wider):
@@ -83,5 +61,5 @@ def run():
     model = Model(DENSE, JUDGED_WINDOWS)
     yield model.time_beside_peer(TIMED_MIX, 1)
     for mix in SIZED_AND_RUN:
-        yield from speeds(model, mix)
+        yield from decoding.speeds(f"{model.name} {mix.upper()}", model.theirs(mix).path, 1, 1)
     yield from quality(model, MIXES, SIZED_AND_RUN, WIDER_MIXES)

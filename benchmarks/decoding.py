@@ -1,6 +1,6 @@
 """The runtime beside llama.cpp, on the weights that llama.cpp's own tools wrote. Linux only.
 
-llama-bench gets the same threads, and the better of flash attention on and off. Like it, we time
+llama-bench gets the same threads, and the best of its settings. Like it, we time
 the model alone, on random tokens. The rows for the first token and for memory run whole programs.
 """
 
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -27,33 +28,30 @@ from .processes import COMMAND
 
 
 class Case(NamedTuple):
-    size: str
+    model: str
     mix: str
-    prompt_target: float
-    first_token_target: float | None
+    first_token_target: float | None = None
 
     def __str__(self):
-        return f"SmolLM2-{self.size} {self.mix}"
+        return f"{self.model} {self.mix}"
 
     @property
     def gguf(self):
-        return llama_cpp.peer_gguf(self.size, self.mix)
+        return llama_cpp.peer_gguf(self.model.removeprefix("SmolLM2-"), self.mix)
 
     @property
     def path(self):
-        return WORK / f"SmolLM2-{self.size}-{self.mix}.bin"
+        return WORK / f"{self.model}-{self.mix}.bin"
 
 
-CASES = (
-    Case("135M", "Q8_0", 2, 0.8),
-    Case("360M", "Q4_0", 1.5, None),
-    Case("1.7B", "Q4_K_M", 1.5, 1),
-)
-PROMPT, DEPTH, NEW_TOKENS = 256, 2048, 32
+SMALL = Case("SmolLM2-135M", "Q8_0", first_token_target=0.8)
+LARGE = Case("SmolLM2-1.7B", "Q4_K_M", first_token_target=1)
+DENSE = (SMALL, Case("SmolLM2-135M", "Q4_K_M"), Case("SmolLM2-1.7B", "Q8_0"), LARGE)
+PROMPT, DEPTH, NEW_TOKENS = 512, 8192, 32
 ROUNDS, TEXTS = 3, 8
 WORKERS, WORKER_MB = 4, 60
 QUESTION = "What is the capital of France?"
-STORY = "The ferry left before dawn. " * 42  # about PROMPT tokens
+STORY = "The ferry left before dawn. " * 42  # about 256 tokens
 LIBRARIES = "click, jinja2.sandbox, ml_dtypes, numpy, tokenizers"  # that an answer needs
 MB = 1e6
 # Prints the size of its cache once it has read a prompt and answered, and then waits.
@@ -65,6 +63,18 @@ list(context.generate([{"role": "user", "content": sys.argv[2]}], max_tokens=8))
 print(context.state_size(), flush=True)
 sys.stdin.read()
 """
+# Each peer's variable, and the settings that it is tried with.
+PEERS = {
+    "llama.cpp": ("LLAMA_CPP_DIR", (["-fa", "on"], ["-fa", "off"])),
+    "ik_llama.cpp": ("IK_LLAMA_CPP_DIR", (["-fa", "1", "-rtr", "1"], ["-fa", "1"])),
+}
+
+
+class Rates(NamedTuple):
+    """Tokens a second."""
+
+    prompt: float
+    decode: float
 
 
 def tokens(count):
@@ -75,54 +85,92 @@ def decoding_rate(context):
     return 1 / timed(lambda: context.feed([1000]), NEW_TOKENS)()
 
 
-def llama_bench(case, *, prompt=0, depth=0, repetitions=1):
-    """Return each sample of tokens a second, by "prompt" or "decode", then by flash attention."""
-    options = {"-p": prompt, "-n": NEW_TOKENS, "-d": depth, "-r": repetitions, "-t": THREADS}
-    command = [llama_cpp.program("llama-bench"), "-m", case.gguf, "-fa", "on,off", "-o", "json"]
-    command += [str(word) for option in options.items() for word in option]
-    samples = {}
-    for test in json.loads(subprocess.run(command, check=True, capture_output=True).stdout):
-        work, flash = "prompt" if test["n_prompt"] else "decode", test["flash_attn"]
-        samples[work, "on" if flash else "off"] = test["samples_ts"]
-    return samples
+def llama_bench(variable, gguf, *options):
+    """Return each test's median rate, in order."""
+    program = Path(os.environ[variable], "build", "bin", "llama-bench")
+    command = [program, "-m", gguf, "-t", THREADS, "-o", "json", *options]
+    printed = subprocess.run([*map(str, command)], check=True, capture_output=True).stdout
+    tests = json.loads(printed[printed.index(b"[\n") :])
+    return [statistics.median(test["samples_ts"]) for test in tests]
 
 
-def beside_best(work, ours, rounds, kind, **options):
-    """Compare medians: of our samples, and of llama-bench's over `rounds` at its better setting."""
-    rates = {
-        flash: statistics.median(rate for samples in rounds for rate in samples[kind, flash])
-        for flash in ("on", "off")
+def speeds(name, gguf, decode_target, prompt_target, peers=("llama.cpp",), *, is_dense=False):
+    """After the first round, a peer runs only at those settings that were best at something."""
+    convert(gguf, path := WORK / "decoded.bin")
+    decoder, prompt = Decoder(path, threads=THREADS), tokens(PROMPT)
+    decoding_rate(decoder.context())  # llama-bench warms up too
+
+    def ours():
+        reading = PROMPT / timed(lambda: decoder.context().feed(prompt))()
+        return Rates(reading, decoding_rate(decoder.context()))
+
+    def theirs(variable, setting):
+        options = "-p", PROMPT, "-n", NEW_TOKENS, "-r", 1, *setting
+        return lambda: Rates(*llama_bench(variable, gguf, *options))
+
+    contenders = {
+        (peer, " ".join(setting)): theirs(PEERS[peer][0], setting)
+        for peer in peers
+        for setting in PEERS[peer][1]
     }
-    flash = max(rates, key=rates.get)
-    peer = f"llama.cpp, flash attention {flash}"
-    speed = statistics.median(ours)
-    return Result(work, peer, speed, rates[flash], "tokens/s", headline=True, **options)
+    samples = {key: [] for key in ("ours", *contenders)}
 
+    def median(key, kind):
+        return statistics.median(getattr(rates, kind) for rates in samples[key])
 
-def speeds(case):
-    decoder, prompt = Decoder(case.path, threads=THREADS), tokens(PROMPT)
-    decoder.context().feed(prompt)  # llama-bench warms up too
-    reading, decoding, read_speeds, peer = [], [], [], []
+    def best(peer, kind):
+        return max((key for key in contenders if key[0] == peer), key=lambda k: median(k, kind))
+
     for _ in range(ROUNDS):
-        reading.append(PROMPT / timed(lambda: decoder.context().feed(prompt))())
-        decoding.append(decoding_rate(decoder.context()))
-        read_speeds.append(memory.read_speed(THREADS))
-        peer.append(llama_bench(case, prompt=PROMPT))
-    work = f"Decode, {case}"
-    yield (decode := beside_best(work, decoding, peer, "decode", at_least=1.2, chart=work))
-    # The embedding is also the head, so each token reads every tensor.
-    weights = sum(tensor.nbytes for tensor in decoder._model.values())
-    rates = decode.ours * weights / 1e9, statistics.median(read_speeds) / 1e9
-    yield Result(f"{work}: weights read", "the memory's read speed", *rates, "GB/s", headline=True)
-    work = f"Prompt of {PROMPT} tokens, {case}"
-    yield beside_best(work, reading, peer, "prompt", at_least=case.prompt_target, chart=work)
+        for key, contender in ({"ours": ours} | contenders).items():
+            samples[key].append(contender())
+        kept = {best(peer, kind) for peer in peers for kind in Rates._fields}
+        contenders = {key: contenders[key] for key in contenders if key in kept}
+    works = ("decode", "Decode", decode_target), ("prompt", f"Prompt of {PROMPT}", prompt_target)
+    for kind, work, target in works:
+        for peer in peers:
+            key, least = best(peer, kind), target if peer == "llama.cpp" else 1
+            rates = median("ours", kind), median(key, kind)
+            yield Result(
+                f"{work}, {name}",
+                f"{peer} `{key[1]}`",
+                *rates,
+                "tokens/s",
+                at_least=least,
+                headline=True,
+            )
+    if is_dense:  # the embedding is also the head, so each token reads every tensor
+        weights = sum(tensor.nbytes for tensor in decoder._model.values())
+        rates = median("ours", "decode") * weights / 1e9, memory.read_speed(THREADS) / 1e9
+        yield Result(
+            f"Decode, {name}: weights read",
+            "the memory's read speed",
+            *rates,
+            "GB/s",
+            headline=True,
+        )
+    decoder.close()
 
-    deep = decoder.context()
-    deep.feed(tokens(DEPTH))
-    deep.save(state := bytearray(deep.state_size()))
-    decoding = [decoding_rate(decoder.context(state)) for _ in range(ROUNDS)]
-    peer = [llama_bench(case, depth=DEPTH, repetitions=ROUNDS)]
-    yield beside_best(f"Decode at depth {DEPTH:,}, {case}", decoding, peer, "decode", at_least=1.3)
+
+def at_depth(case):
+    """Each side reads the long prompt once, since that takes a minute."""
+    decoder, steps = Decoder(case.path, threads=THREADS), NEW_TOKENS * ROUNDS
+    decoding_rate(decoder.context())
+    context = decoder.context()
+    reading = (DEPTH - steps) / timed(lambda: context.feed(tokens(DEPTH - steps)))()
+    ours = Rates(reading, statistics.median(decoding_rate(context) for _ in range(ROUNDS)))
+    theirs = {}
+    for setting in PEERS["llama.cpp"][1]:
+        bench = functools.partial(llama_bench, "LLAMA_CPP_DIR", case.gguf, "--no-warmup", *setting)
+        (reading,) = bench("-p", DEPTH - steps, "-n", 0, "-r", 1)
+        (decoding,) = bench("-p", 0, "-n", NEW_TOKENS, "-d", DEPTH - steps, "-r", ROUNDS)
+        theirs[f"llama.cpp `{' '.join(setting)}`"] = Rates(reading, decoding)
+    for kind, work, target in (("decode", "Decode at depth", 2), ("prompt", "Prompt of", 1.5)):
+        peer = max(theirs, key=lambda name: getattr(theirs[name], kind))
+        rates = getattr(ours, kind), getattr(theirs[peer], kind)
+        yield Result(
+            f"{work} {DEPTH:,}, {case}", peer, *rates, "tokens/s", at_least=target, headline=True
+        )
 
 
 def batched_bench(case, prompt_tokens, flash):
@@ -132,7 +180,8 @@ def batched_bench(case, prompt_tokens, flash):
     command += [word for option in options.items() for word in option]
     command += ["--output-format", "jsonl"]
     done = subprocess.run([*map(str, command)], check=True, capture_output=True)
-    return TEXTS * NEW_TOKENS / json.loads(done.stdout.splitlines()[-1])["t"]
+    (record,) = (line for line in done.stdout.splitlines() if line.startswith(b"{"))
+    return TEXTS * NEW_TOKENS / json.loads(record)["t"]
 
 
 def together(case):
@@ -213,10 +262,11 @@ def first_token(case):
     times = interleave(contenders, 2 * ROUNDS + 1)
     work, ours = f"From start to first token, {case}", times["ours"]
     row = functools.partial(Result, work, ours=ours, unit="s", inverse=True, headline=True)
-    chart, target = f"First token, {case}", case.first_token_target
     yield row("llama-completion", peer=times["repacking"])
-    yield row("llama-completion --no-repack", peer=times["mapping"], at_least=target, chart=chart)
-    yield row("Python, only importing our libraries", peer=times["imports"], headline=False)
+    yield row(
+        "llama-completion --no-repack", peer=times["mapping"], at_least=case.first_token_target
+    )
+    yield row("Python, only importing our libraries", peer=times["imports"])
 
 
 def paused_workers(command):
@@ -233,7 +283,7 @@ def worker_memory(case):
     ours = paused_workers([sys.executable, "-c", WORKER, case.path, STORY])
     private = max(used.uss - int(cache) for used, cache in ours) / MB
     work = f"Private memory of a worker, less its KV cache, {case}"
-    is_largest = case is CASES[-1]
+    is_largest = case is LARGE
     yield Result(work, "the limit", private, WORKER_MB, "MB", at_most=1, headline=is_largest)
     if is_largest:
         peers = paused_workers(completion_command(case, STORY, "--ignore-eos"))
@@ -246,11 +296,15 @@ def run():
     if not llama_cpp.is_available("decoding"):
         return
     os.environ["LLAMA_CONVERT_CACHE"] = str(WORK / "cache")
-    for case in CASES:
+    for case in SMALL, LARGE:
         convert(case.gguf, case.path)
         Decoder(case.path).close()  # builds this CPU's variant
         yield from worker_memory(case)  # before this process maps the file and takes a share of it
-        if case.first_token_target:
-            yield from first_token(case)
-            yield from together(case)
-        yield from speeds(case)
+        yield from first_token(case)
+        yield from together(case)
+    yield from at_depth(SMALL)
+    peers = [peer for peer, (variable, _) in PEERS.items() if variable in os.environ]
+    if "ik_llama.cpp" not in peers:
+        print("skipped ik_llama.cpp: set IK_LLAMA_CPP_DIR to a native build", file=sys.stderr)
+    for case in DENSE:
+        yield from speeds(case, case.gguf, 1.4, 2, peers, is_dense=True)

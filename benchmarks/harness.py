@@ -28,7 +28,6 @@ class Result:
     inverse: bool = False  # set it to turn two times into "how many times as fast"
     at_least: float | None = None
     at_most: float | None = None
-    chart: str | None = None  # a short label puts a "times as fast" ratio in the chart
     headline: bool = False  # a job that users do, so the row is in the manual
 
     @property

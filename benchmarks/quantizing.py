@@ -41,7 +41,6 @@ def run():
             "s",
             inverse=True,
             at_least=speed,
-            chart=f"convert 1.7B to {dtype.upper()} vs llama.cpp",
             headline=True,
         )
         work, peak = f"{work}: peak memory", ours.peak / MEGABYTE

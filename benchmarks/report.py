@@ -1,4 +1,4 @@
-"""Results as table rows, and as the table and the charts of docs/performance.md."""
+"""Results as table rows, and as the tables and the chart of the manual."""
 
 import dataclasses
 import importlib
@@ -37,13 +37,13 @@ def collect(name):
     results_file(name).write_text(json.dumps(results, default=float))
 
 
-def write(names):
-    """Put the latest headline rows between the manual's markers, and draw the charts."""
-    stored = (json.loads(results_file(name).read_text()) for name in names)
-    results = [Result(**fields) for rows in stored for fields in rows]
+def write(name):
+    """Put a benchmark's latest headline rows between its markers in the manual."""
+    results = [Result(**fields) for fields in json.loads(results_file(name).read_text())]
     table = "\n".join([HEADING, *(row(result) for result in results if result.headline)])
-    page = DOCS / "performance.md"
-    before, _, after = re.split("<!-- (?:results|end) -->", page.read_text(encoding="utf-8"))
-    page.write_text(f"{before}<!-- results -->\n{table}\n<!-- end -->{after}", encoding="utf-8")
-    charts.speed([result for result in results if result.chart], DOCS / "speed.svg")
-    charts.quality(json.loads(charts.QUALITY_POINTS.read_text()), DOCS / "quality.svg")
+    marked = re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    for page in DOCS.glob("*.md"):
+        text = page.read_text(encoding="utf-8")
+        page.write_text(marked.sub(lambda _: f"{table}\n", text), encoding="utf-8")
+    if name == "codebooks":
+        charts.quality(json.loads(charts.QUALITY_POINTS.read_text()), DOCS / "quality.svg")
