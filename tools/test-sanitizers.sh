@@ -21,8 +21,9 @@ gcc -shared -pthread "${sanitize[@]}" "${objects[@]}" -lm \
 [ $# -gt 0 ] || set -- tests/native/{kernels,runtime,system/test_files.py} \
     tests/runtime/test_{context,paged_experts}.py
 # Python does not free everything at exit, so leak reports would all be about it. A report ends the
-# process, so pytest must not be holding on to stderr.
-LD_PRELOAD=$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
+# process, so pytest must not be holding on to stderr. Recording the stack of every allocation would
+# take much of the time; a report still has the stack of the fault.
+LD_PRELOAD=$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
     PYTHONPATH=$site PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -c '
 import sys, pytest
 from llama_convert.native import _core

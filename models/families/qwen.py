@@ -351,6 +351,7 @@ QWEN3_5 = Family(
         "attention_bias": (False,),
         "hidden_act": ("silu", "swish"),
         "attn_output_gate": (True,),
+        "output_gate_type": ("silu", "swish"),
     },
     spell=lambda config: {"mtp_num_hidden_layers": config.get(MTP_LAYERS, 0)},
     layer_types=(FULL, RECURRENT),

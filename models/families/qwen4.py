@@ -280,7 +280,7 @@ QWEN4 = replace(
         "ple_conv_kernel_size": 4,
     },
     layers=_layers,
-    fixed={**QWEN3_5_MOE.fixed, "indexer_kv_heads": (1,)},
+    fixed={**without(QWEN3_5_MOE.fixed, _GATE), "indexer_kv_heads": (1,)},
     spell=lambda config: {**QWEN3_5_MOE.spell(config), "indexer_kv_heads": 1},
     settle=_settle,
     mtp_layer=_layer,

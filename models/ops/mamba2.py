@@ -12,7 +12,8 @@ from .gated_delta import recurrent_floats
 from .short_convolution import MAX_TAPS, kernel
 
 # transformers 5 saves infinity as an object.
-UNLIMITED_STEPS = {"time_step_limit": ([0, float("inf")], [0, {"__float__": "Infinity"}])}
+_INFINITIES = float("inf"), {"__float__": "Infinity"}, 1e308  # JSON has no one way to write it
+UNLIMITED_STEPS = {"time_step_limit": tuple([0, limit] for limit in _INFINITIES)}
 
 
 @dataclass(frozen=True)

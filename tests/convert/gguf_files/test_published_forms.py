@@ -1,10 +1,12 @@
 """Checkpoints as their makers publish them, which transformers does not save them as."""
 
 import json
+import re
 import subprocess
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
@@ -189,3 +191,32 @@ def test_gpt_oss_keeps_its_mxfp4_experts(llama_cpp, tmp_path, dtype):
             assert (our_logits(file, expert_budget="1M") == found).all()
         ids, logits = llama_cpp_output(llama_cpp, path, PROSE[:60])
         assert relative_error(logits, transformers_output(floats, ids)[-1]) < 0.08
+
+
+def test_nemotrons_limit_of_steps_as_the_largest_number_in_json(tmp_path):
+    folder = tiny_family(tmp_path / "m", "nemotron_h")
+    before = gguf_tensors(exported(folder))
+    edit_config(folder, time_step_limit=[0.0, 1e308])
+    assert gguf_tensors(exported(folder, force=True)) == before
+    edit_config(folder, time_step_limit=[0.0, 0.1])
+    with pytest.raises(FormatError, match="time_step_limit"):
+        exported(folder, force=True)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "deepseek_v3", "minimax_m2"])
+def test_fp8_with_a_scale_for_each_tile(tmp_path, model_type):
+    folder, floats = (tiny_family(tmp_path / name, model_type) for name in ("m", "floats"))
+    tensors, values = safetensors.torch.load_file(folder / "model.safetensors"), {}
+    for name, weight in list(tensors.items()):
+        if weight.ndim == 2 and re.search(r"proj|\.w[123]", name):
+            scales = 2.0 ** torch.randint(-8, -5, [-(-size // 32) for size in weight.shape])
+            spread = scales.kron(torch.ones(32, 32))[: len(weight), : weight.shape[1]]
+            tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scales
+            values[name] = (tensors[name].float() * spread).numpy()
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    rewrite(floats, lambda old: old | values)
+    assert gguf_tensors(exported(folder, dtype="q8_0")) == gguf_tensors(
+        exported(floats, dtype="q8_0")
+    )
