@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..format.dtypes import F32
+from ..format.dtypes import F32, Array
 from ..format.errors import FormatError, printable
 from ..format.inputs import InputFile
 from ..format.lazy import cached_property
@@ -88,10 +88,14 @@ class Source:
             binding = self.binding if self.naming else None
         return TensorRoles(self.shapes, self.assets, self.path, self.naming, binding)
 
-    def read_vector(self, name: str) -> list[float]:
+    def floats(self, name: str) -> Array:
+        """Read all of a small tensor."""
         array = cast(self.tensors[name], F32).array
         with Reader() as reader:
-            return list(map(float, array.read_flat(0, array.shape[0], reader)))
+            return array.read(tuple(slice(0, length) for length in array.shape), reader)
+
+    def read_vector(self, name: str) -> list[float]:
+        return list(map(float, self.floats(name)))
 
     def _recognise(self) -> Binding:
         binding = recognise(self.shapes, self.assets, self.metadata, self.path, self.read_vector)

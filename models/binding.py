@@ -11,7 +11,7 @@ from . import meta
 from .config import CONFIG, family_of, spec_from_config, supported_family
 from .family import MTP_LAYERS, Family, Json, Shapes
 from .gguf_metadata import ARCHITECTURE_KEY, ReadVector, gguf_family, spec_from_gguf
-from .moves import Reshape, Transpose
+from .moves import AgainstZero, Reshape, SkipRows, Transpose
 from .naming import (
     META_NAMING,
     Naming,
@@ -28,6 +28,7 @@ from .spec import ModelSpec
 from .values import IncompleteModelError, UnsupportedModelError, parse_json_object
 
 _MAX_SLOTS = 1 << 20
+_MAYBE_ONE_ROW = (Role.SHARED_ROUTER, Role.TOKEN_TYPES, Role.CLASSIFIER)  # a vector in GGUF
 _LISTED = 64  # names of each kind in a message; beyond that, those alike are shown as one
 _NUMBER = re.compile(r"(?<=\.)[0-9]{1,6}(?=\.)")
 
@@ -59,7 +60,7 @@ def naming_of(
 ) -> Naming | None:
     """Return the naming of a known family, whatever its settings and tensors. It never raises."""
     if has_gguf_names(names, metadata):
-        family = gguf_family(metadata)
+        family = gguf_family(metadata, names)
         return gguf_naming(family) if family else None
     if meta.has_meta_names(set(map(plain_name, names))):
         return META_NAMING
@@ -167,6 +168,10 @@ def stored_shape(spec: ModelSpec, naming: Naming, slot: Slot) -> tuple[int, ...]
             shape = (*shape[:-2], shape[-1], shape[-2])
         elif isinstance(move, Reshape):
             shape = move.new
+        elif isinstance(move, SkipRows):
+            shape = (shape[0] - move.count, *shape[1:])
+        elif isinstance(move, AgainstZero):
+            shape = (shape[0] + 1, *shape[1:])
     return (weight.experts, *shape) if weight.experts and slot.expert is None else shape
 
 
@@ -248,7 +253,7 @@ def match(spec: ModelSpec, naming: Naming, shapes: Shapes) -> Match:
         if slot in found:
             name = names[slot] = found.pop(slot)
             expected = stored_shape(spec, naming, slot)
-            is_flat_row = slot.role is Role.SHARED_ROUTER and shapes[name] == expected[1:]
+            is_flat_row = slot.role in _MAYBE_ONE_ROW and (1, *shapes[name]) == expected
             if shapes[name] == expected or is_flat_row:
                 continue
             if slot.role in spec.family.maybe_transposed and shapes[name] == (

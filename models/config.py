@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from .families import EVERY_FAMILY, FAMILIES
-from .family import FULL, SLIDING, Config, Family, Json
+from .family import CLASSIFIER_CLASS, FULL, SLIDING, Config, Family, Json
 from .rope import ORIGINAL_CONTEXT, PARTIAL, Rope, rope_from_config, scaling_for_config, share_of
 from .spec import ModelSpec
 from .values import UnsupportedModelError, Values
@@ -36,7 +36,7 @@ def _keys_of(family: Family) -> set[str]:
 # Every key that some family reads.
 CONFIG_KEYS = frozenset({"rope_scaling", "rope_parameters", PARTIAL, *_OUTER_KEYS[:-1]}).union(
     *({*_keys_of(family), *family.fixed} for family in EVERY_FAMILY)
-)
+) - {"pad_token_id"}  # RoBERTa reads it, but every config may have it
 
 
 def family_of(config: Json) -> Family | None:
@@ -49,7 +49,10 @@ def family_of(config: Json) -> Family | None:
     families = [family for family in EVERY_FAMILY if family.model_type == model_type]
     if wrapped := [family for family in EVERY_FAMILY if model_type in family.multimodal_types]:
         families = [family for family in wrapped if inner in (None, model_type, family.model_type)]
-    return next((family for family in families if family.fits(config)), None)
+    family = next((family for family in families if family.fits(config)), None)
+    if family and any(name.endswith(CLASSIFIER_CLASS) for name in _classes(config)):
+        return family.classifier or family
+    return family
 
 
 def _classes(config: Json) -> list[str]:
@@ -65,7 +68,8 @@ def _classes(config: Json) -> list[str]:
 
 def supported_family(config: Json) -> Family:
     family, classes = family_of(config), _classes(config)
-    if family is None or any(name.lower() not in _CLASSES for name in classes):
+    known = {*_CLASSES, *map(str.lower, family.classes if family else ())}
+    if family is None or any(name.lower() not in known for name in classes):
         named = f" ({', '.join(classes):.200})" if classes else ""
         raise unknown_family(config.get("model_type"), FAMILIES, named)
     return family
@@ -126,7 +130,8 @@ def spec_for_shapes(config: Json) -> ModelSpec:
     if set(family.layer_types) <= {FULL, SLIDING}:  # these have the same tensors
         sizes.discard("layer_types")
     stated = {key: value for key, value in text.items() if key in sizes}
-    return spec_from_config(stated | {"model_type": family.model_type})
+    named = {"model_type": family.model_type, "architectures": [family.classes[0]]}
+    return spec_from_config(stated | named)
 
 
 def settled(stated: Values, family: Family) -> Config:

@@ -92,7 +92,7 @@ def config_for_gguf(spec: ModelSpec, metadata: Json, where: object) -> dict[str,
             f"{where}: transformers' {spec.family} would run {', '.join(changed)}; "
             "start from the model's Hugging Face release"
         )
-    config |= _NO_TOKEN_IDS | special_token_ids(metadata)
+    config = _NO_TOKEN_IDS | special_token_ids(metadata) | config
     if not family.classes[0].endswith("ForConditionalGeneration"):
         return config
     outer = {key: config.pop(key) for key in ("architectures", "tie_word_embeddings")}

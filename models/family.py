@@ -20,6 +20,9 @@ Shapes = Mapping[str, tuple[int, ...]]
 OwnMoves = Mapping[Role, Callable[[Any], "Moves"]]
 # In a config's "layer_types".
 FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
+CLASSIFIER_CLASS = "ForSequenceClassification"  # how the name of such a class ends
+RANK = "rank"  # the pooling of a model that gives a text a score
+POOLING_CODES = {"mean": 1, "cls": 2, "lasttoken": 3, RANK: 4}  # in GGUF
 MTP_LAYERS = "num_nextn_predict_layers"  # set by the tensors, since configs often overstate it
 
 
@@ -41,6 +44,11 @@ class Config(Values):
         kinds: list[str] = self.table["layer_types"]
         return kinds
 
+    @property
+    def labels(self) -> list[str]:
+        """Those of a classifier's outputs."""
+        return list(self.table.get("id2label", {}).values())
+
     def changed(self, **entries: Any) -> "Config":
         return replace(self, table={**self.table, **entries})
 
@@ -60,6 +68,8 @@ class Architecture:
     lists_windows: bool = False  # it must be told of each layer whether it slides
     head: Literal["optional", "required", "never"] = "optional"  # otherwise the embedding serves
     free_head_width: bool = True  # False if the heads together must be as wide as the model
+    ranks: bool = False  # it applies a classifier
+    has_dense_layers: bool = False  # it applies two of sentence-transformers' after pooling
     keys: Mapping[str, str] = field(default_factory=dict)  # config key: its own key for that
     assumes: Json = field(default_factory=dict)  # config entries that hold unless a key says more
     # Tells this family's keys from those of the others that share the architecture.
@@ -123,7 +133,9 @@ class Family:
     other_parts: tuple[str, ...] = ()  # modules that a checkpoint may hold besides this model
     multimodal_types: tuple[str, ...] = ()  # those whose config has this one as its "text_config"
     text_only: "Family | None" = None  # what it returns from GGUF as, without its image encoder
+    classifier: "Family | None" = None  # the same model with a head that scores a whole text
 
+    first_position: Callable[[Values], int] = lambda config: 0  # its row in Hugging Face's table
     layer_norm: bool = False  # norms subtract the mean; otherwise they are RMS
     scales_embedding: bool = False  # by the square root of the width
     causal: bool = True

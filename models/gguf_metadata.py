@@ -1,7 +1,7 @@
 """A model's config from a GGUF file's metadata, as llama.cpp understands it, and back."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,18 +10,20 @@ import numpy as np
 from ..format.errors import FormatError
 from .config import MAX_HEAD_WIDTH, MAX_LAYERS, settled, unknown_family
 from .families import EVERY_FAMILY
-from .family import FULL, MTP_LAYERS, SLIDING, Config, Family, Json, Shapes
+from .family import FULL, MTP_LAYERS, POOLING_CODES, RANK, SLIDING, Config, Family, Json, Shapes
 from .naming import gguf_naming
 from .ops import Op
 from .ops.attention import read_windows, window_keys
 from .roles import Role, unfused
 from .rope import ROPE_TENSORS, Rope, rope_for_gguf, rope_from_gguf
+from .sentence import TRUE_TOKEN_KEY
 from .spec import ModelSpec
 from .values import Values
 
 ARCHITECTURE_KEY = "general.architecture"
 TOKEN_TYPES_KEY = "tokenizer.ggml.token_type_count"
-POOLING_CODES = {"mean": 1, "cls": 2, "lasttoken": 3}
+LABELS_KEY = "classifier.output_labels"
+CLASSIFIER_TENSOR = "cls.output.weight"
 
 ReadVector = Callable[[str], Sequence[float]]  # of a tensor that holds settings
 
@@ -45,6 +47,7 @@ _FRACTIONS = re.compile(r"scale$|softcapping$|epsilon$")  # keys that are f32, e
 _IDLE = re.compile(
     r"(vocab_size|tensor_data_layout|use_parallel_residual|attention\.layer_norm_(rms_)?epsilon"
     r"|expert_(shared_)?feed_forward_length|rope\.(scale_linear|freq_base_swa|scaling\.finetuned)"
+    r"|classifier\.output_labels|dense_[23]_feat_(in|out)"
     r"|rope\.scaling\.yarn_(beta_fast|beta_slow|attn_factor|truncate)|(vision|mm)\..*)=.*"
     r"|(expert_(group_count|group_used_count|gating_func|weights_scale)"
     r"|rope\.scaling\.yarn_ext_factor)=-?1(\.0)?",
@@ -57,12 +60,15 @@ _TRANSFORMS_WEIGHTS = re.compile(
 )
 
 
-def gguf_family(metadata: Json) -> Family | None:
+def gguf_family(metadata: Json, names: Collection[str] = ()) -> Family | None:
     """Return the first family of the file's architecture that claims it."""
     architecture = metadata.get(ARCHITECTURE_KEY)
     keys = _own_keys(metadata, str(architecture))
     families = (family for family in EVERY_FAMILY if family.gguf.name == architecture)
-    return next((family for family in families if family.gguf.claims(keys)), None)
+    family = next((family for family in families if family.gguf.claims(keys)), None)
+    if family and CLASSIFIER_TENSOR in names and TRUE_TOKEN_KEY not in metadata:
+        return family.classifier or family
+    return family
 
 
 def _key_table(family: Family) -> dict[str, str]:
@@ -79,7 +85,7 @@ def _key_table(family: Family) -> dict[str, str]:
 def spec_from_gguf(
     metadata: Json, shapes: Shapes, read: ReadVector, family: Family | None = None
 ) -> ModelSpec:
-    family = family or gguf_family(metadata)
+    family = family or gguf_family(metadata, shapes)
     if family is None:
         known = dict.fromkeys(family.gguf.name for family in EVERY_FAMILY)
         raise unknown_family(metadata.get(ARCHITECTURE_KEY), known)
@@ -101,7 +107,10 @@ def spec_from_gguf(
     entries |= {key: keys.get(name) or architecture.assumes.get(key) for key, name in table.items()}
     for key, name in (("vocab_size", "token_embd"), ("type_vocab_size", "token_types")):
         if key in entries:
-            entries[key] = (shapes.get(f"{name}.weight") or [entries[key]])[0]
+            shape = shapes.get(f"{name}.weight")
+            entries[key] = _rows(shape) if shape else entries[key]
+    if Role.CLASSIFIER in family.roles:
+        entries |= _read_labels(keys, shapes, family)
     entries["tie_word_embeddings"] = Role.HEAD in family.roles and "output.weight" not in shapes
     layers = keys.count("block_count", limit=MAX_LAYERS)
     if family.mtp_layer and keys.get(_MTP_KEY):
@@ -120,7 +129,7 @@ def spec_from_gguf(
 
     biases = map(gguf_naming(family).locate, (name for name in shapes if name.endswith(".bias")))
     biased = unfused(slot.role for slot in biases if slot and slot.bias)
-    poolings = {code: name for name, code in POOLING_CODES.items()}
+    poolings = {code: name for name, code in POOLING_CODES.items() if name != RANK}  # by its head
     config = replace(
         config,
         ropes=_ropes(keys, config, Values(divisors, "the file")),
@@ -129,6 +138,19 @@ def spec_from_gguf(
     )
     _check_nothing_is_unread(metadata, keys, family)
     return ModelSpec.of(config)
+
+
+def _rows(shape: tuple[int, ...]) -> int:
+    """llama.cpp's tools write a matrix of one row as a vector."""
+    return shape[0] if shape[1:] else 1
+
+
+def _read_labels(keys: Values, shapes: Shapes, family: Family) -> Json:
+    is_softmax = Role.CLASSIFIER in family.gguf.moves  # of two rows, which make one score
+    count = 1 if is_softmax else _rows(shapes.get(CLASSIFIER_TENSOR, ()))
+    labels = keys.get(LABELS_KEY)
+    named = enumerate(labels[:count] if isinstance(labels, list) and labels[count - 1 :] else ())
+    return {"num_labels": count, "id2label": {str(n): label for n, label in named}}
 
 
 def _own_keys(metadata: Json, architecture: str) -> dict[str, Any]:
@@ -197,6 +219,8 @@ def gguf_metadata(spec: ModelSpec) -> tuple[dict[str, Any], dict[str, Sequence[f
         keys["attention.causal"] = False
     if spec.pooling in POOLING_CODES:
         keys["pooling_type"] = POOLING_CODES[spec.pooling]
+    if spec.classifier:
+        keys[LABELS_KEY] = config.labels + ["no"] * (Role.CLASSIFIER in family.gguf.moves)
     keys |= window_keys(config)
     tensors: dict[str, Sequence[float]] = {}
     if config.ropes:

@@ -92,7 +92,37 @@ class LogOfNegative:
             return np.asarray(-np.exp(wide) if self.undone else np.log(-wide), np.float32)
 
 
-Move = Interleave | Transpose | Reshape | Add | LogOfNegative
+@dataclass(frozen=True)
+class SkipRows:
+    """Leave out a table's first rows, which nothing looks up. They come back as zeros."""
+
+    count: int
+    undone: bool = False
+
+    def inverse(self) -> "SkipRows":
+        return SkipRows(self.count, not self.undone)
+
+    def apply(self, values: Array) -> Array:
+        return np.pad(values, ((self.count, 0), (0, 0))) if self.undone else values[self.count :]
+
+
+@dataclass(frozen=True)
+class AgainstZero:
+    """Put a row of zeros under a matrix of one row: the softmax of the two is that one's sigmoid.
+
+    Of any two rows, it is the sigmoid of their difference.
+    """
+
+    undone: bool = False
+
+    def inverse(self) -> "AgainstZero":
+        return AgainstZero(not self.undone)
+
+    def apply(self, values: Array) -> Array:
+        return values[:1] - values[1:] if self.undone else np.pad(values, ((0, 1), (0, 0)))
+
+
+Move = Interleave | Transpose | Reshape | Add | LogOfNegative | SkipRows | AgainstZero
 Moves = tuple[Move, ...]
 
 

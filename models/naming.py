@@ -19,9 +19,12 @@ _WRAPPERS = re.compile(
 )
 _WRAPPERS_AND_INNER_MODULES = re.compile(rf"{_WRAPPERS.pattern}|(?<=\.)module\.")
 # What a class with a head, or with an image encoder, puts before its base model's names.
-_BASE_MODEL = re.compile(r"(?:(?:model|language_model|text_model|transformer|bert|backbone)\.)*")
+_BASE_MODEL = re.compile(
+    r"(?:(?:model|language_model|text_model|transformer|bert|roberta|nomic_bert|backbone)\.)*"
+)
 _NUMBER = re.compile(r"(?<=\.)(?:0|[1-9][0-9]{0,5})(?=\.)")
 _MTP = "mtp."
+_CLASSIFIERS = ("classifier.", "head.", "score.")  # modules beside the base model
 _OLD_SUFFIXES = {"gamma": "weight", "beta": "bias"}  # in BERT's first checkpoints
 # Tables that older code saved with the weights, and that every runtime computes for itself.
 _COMPUTED = re.compile(
@@ -77,7 +80,8 @@ class Naming:
             )
         if is_mtp:
             return _MTP + name.removeprefix(_MTP)
-        return name if slot.role is Role.HEAD else self.prefix + name
+        is_head = slot.role is Role.HEAD or name.startswith(_CLASSIFIERS)
+        return name if is_head else self.prefix + name
 
     def locate(self, name: str) -> Slot | None:
         """Return a tensor's place, if it has one in this family. Wrappers are seen through."""

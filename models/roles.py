@@ -124,6 +124,9 @@ class Role(Enum):
 
     FINAL_NORM = "output_norm"
     HEAD = "output"
+    POOLER = "cls"  # a matrix and an activation, on the row that stands for a text
+    POOLER_NORM = "cls.norm"
+    CLASSIFIER = "cls.output"
 
     @property
     def has_suffix(self) -> bool:

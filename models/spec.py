@@ -4,15 +4,30 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from .family import MTP_LAYERS, Config, Family
+from .family import MTP_LAYERS, RANK, Config, Family
+from .moves import SkipRows
 from .ops import Block, Layer, Op, Weight
 from .roles import FUSED, OUTSIDE_LAYERS, Role, Slot
 from .rope import Rope
 
 SomeOp = TypeVar("SomeOp", bound=Op)
 _PLACES = {role: place for place, role in enumerate(Role)}
+
+
+class Classifier(NamedTuple):
+    """scores = classifier(pooler_norm(activation(pooler(pooled rows)))), as far as it has these"""
+
+    outputs: int
+    pooling: str
+    activation: str
+
+    @classmethod
+    def of(cls, config: Config) -> "Classifier":
+        usual = "cls" if Role.POOLER in config.family.roles else "lasttoken"
+        pooling = config.get("classifier_pooling", usual)
+        return cls(len(config.labels), pooling, str(config.get("classifier_activation", "tanh")))
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,7 @@ class ModelSpec:
     logit_divisor: float
     logit_cap: float | None
     pooling: str | None
+    classifier: Classifier | None
     # They are numbered on from `layers`. They are converted, but the runtime does not run them.
     mtp_layers: tuple[tuple[Block, ...], ...] = field(compare=False)
 
@@ -53,20 +69,25 @@ class ModelSpec:
             distinct = {block for layer in layers for block in layer}
             biases &= OUTSIDE_LAYERS.union(*(block.tensors(width) for block in distinct))
         scale = math.sqrt(width) if family.scales_embedding else 1
+        classifier = Classifier.of(config) if Role.CLASSIFIER in family.roles else None
+        ties = bool(
+            config.get("tie_word_embeddings") or config.pooling
+        )  # an embedder needs no head
         return cls(
             config,
             vocabulary=config.count("vocab_size"),
             width=width,
-            context=config.count("max_position_embeddings"),
+            context=config.count("max_position_embeddings") - family.first_position(config),
             epsilon=config.number("rms_norm_eps"),
             biases=biases,
             embedding_scale=config.number("embedding_multiplier", scale),
             token_types=config.count("type_vocab_size") if "type_vocab_size" in config else 0,
             layers=layers,
-            tied_head=bool(config.get("tie_word_embeddings")),
+            tied_head=Role.HEAD in family.roles and ties,
             logit_divisor=config.number("logits_scaling", 1),
             logit_cap=config.optional_number("final_logit_softcapping"),
-            pooling=config.pooling,
+            pooling=RANK if classifier else config.pooling,
+            classifier=classifier,
             mtp_layers=(blocks(mtp(config)),) if mtp and config.get(MTP_LAYERS) else (),
         )
 
@@ -155,9 +176,11 @@ class ModelSpec:
 
     @cached_property
     def _inputs(self) -> dict[Role, Weight]:
+        first = self.family.first_position(self.config)
+        positions = Weight((first + self.context, self.width), "table", is_delicate=True)
         weights = {
             Role.EMBEDDING: Weight((self.vocabulary, self.width), "table"),
-            Role.POSITIONS: Weight((self.context, self.width), "table", is_delicate=True),
+            Role.POSITIONS: positions._replace(gguf=(SkipRows(first),) if first else ()),
             Role.TOKEN_TYPES: Weight((self.token_types, self.width), "table", is_delicate=True),
             Role.EMBEDDING_NORM: Weight((self.width,), "norm"),
         }
@@ -167,8 +190,12 @@ class ModelSpec:
 
     @cached_property
     def _outputs(self) -> dict[Role, Weight]:
+        scores, square = self.classifier.outputs if self.classifier else 0, (self.width,) * 2
         weights = {
             Role.FINAL_NORM: Weight((self.width,), "norm"),
             Role.HEAD: Weight((self.vocabulary, self.width), "matrix", "head"),
+            Role.POOLER: Weight(square, "matrix", is_delicate=scores > 0, is_optional=not scores),
+            Role.POOLER_NORM: Weight((self.width,), "norm"),
+            Role.CLASSIFIER: Weight((scores, self.width), "matrix", is_delicate=True),
         }
         return {role: weight for role, weight in weights.items() if role in self.family.roles}

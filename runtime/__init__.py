@@ -3,6 +3,6 @@
 from ..models.values import UnsupportedModelError
 from .context import Context
 from .decoder import Decoder
-from .encoder import Encoder
+from .encoder import Encoder, Reranker
 
-__all__ = ["Context", "Decoder", "Encoder", "UnsupportedModelError"]
+__all__ = ["Context", "Decoder", "Encoder", "Reranker", "UnsupportedModelError"]

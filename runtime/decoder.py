@@ -55,9 +55,10 @@ class Decoder:
             mapped, model, binding = open_bound(path, options, opened)
             self._model = model
             spec = binding.spec
-            if not spec.family.causal:
+            if not spec.family.causal or spec.classifier:
+                other = "Reranker" if spec.classifier else "Encoder"
                 raise UnsupportedModelError(
-                    f"{label}: a {spec.family} model does not generate text; use Encoder"
+                    f"{label}: a {spec.family} model does not generate text; use {other}"
                 )
             self.expert_cache: ExpertCache | None = None
             if expert_budget is not None:

@@ -199,7 +199,7 @@ class Network:
                     yield ids[first:end], texts
                     passed, texts = passed + 1, []
 
-    def embed(self, ids: Array, texts: Iterable[Rows]) -> Floats:
+    def embed(self, ids: Array, texts: Iterable[Rows], types: Array | None = None) -> Floats:
         """Return the first layer's input, (len(ids), row_width), for ids that are in range."""
         embedding, positions, token_types = self._tables
         assert embedding is not None
@@ -207,10 +207,10 @@ class Network:
         if self.spec.embedding_scale != 1:
             hidden *= np.float32(self.spec.embedding_scale)
         if token_types is not None:
-            hidden += rows_of(token_types, np.zeros(1, np.int64))
+            table = as_floats(token_types).reshape(-1, self.spec.width)
+            hidden += table[0 if types is None else types]
         if positions is not None:
-            places = [np.arange(text.start, text.start + text.length) for text in texts]
-            hidden += rows_of(positions, np.concatenate(places))
+            hidden += self._positions(positions, ids, texts)
         if self._embedding_norm:
             kernels.normalize_rows(self._embedding_norm, hidden, self.threads)
         if self.row_width == self.spec.width:
@@ -221,6 +221,21 @@ class Network:
             start = self.spec.width + self.layout.carried_at[Role.LAYER_INPUT_TABLE]
             slices = self._slices(ids, hidden, *self._layer_inputs)
             rows[:, start : start + slices.shape[1]] = slices
+        return rows
+
+    def _positions(self, table: Tensor, ids: Array, texts: Iterable[Rows]) -> Floats:
+        """RoBERTa counts on from its padding token's id, which is also that token's position."""
+        spans = [np.arange(text.start, text.start + text.length) for text in texts]
+        places, skipped = np.concatenate(spans), table.shape[0] - self.spec.context
+        padding = self.spec.family.first_position(self.spec.config) - 1
+        is_padding = ids == padding
+        if not is_padding.any():
+            return rows_of(table, places + skipped)
+        by_text = np.split(is_padding, np.cumsum([len(span) for span in spans[:-1]], dtype=int))
+        places -= np.concatenate([np.cumsum(flags) for flags in by_text])
+        rows = rows_of(table, np.where(is_padding, padding if skipped else 0, places + skipped))
+        if not skipped:  # GGUF lacks that row, which training leaves at zero
+            rows[is_padding] = 0
         return rows
 
     def _slices(

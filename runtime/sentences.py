@@ -1,28 +1,73 @@
 """What a sentence-transformers model does before and after its transformer."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from ..format.errors import FormatError
-from ..format.lazy import cached_property
+from ..format.errors import listed
 from ..loader.packed import Floats, kernel_matrix
 from ..models.binding import Binding
-from ..models.sentence import sentence_files, sentence_modules, sentence_settings
-from ..models.tokenizers.files import TokenizerFiles
-from ..models.tokenizers.from_gguf import gguf_options
-from ..models.values import UnsupportedModelError, Values, parse_json_object
+from ..models.gguf_metadata import CLASSIFIER_TENSOR
+from ..models.moves import undoing
+from ..models.roles import Role, Slot
+from ..models.sentence import (
+    NO_PAIRS,
+    SentenceSettings,
+    dense_layer,
+    module_config,
+    module_tensors,
+    sentence_files,
+    sentence_modules,
+    sentence_settings,
+)
+from ..models.tokenizers.files import TokenizerFiles, stated_ids
+from ..models.tokenizers.from_gguf import special_token_ids
+from ..models.values import UnsupportedModelError
 from ..native import runtime as kernels
 from .text import Text
+from .weights import Tensors, Weights, as_floats, rows_of
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
+Step = Callable[[Floats], Floats]  # from (texts, width) to (texts, another width)
+
+
+class Tokens(NamedTuple):
+    """One text, or one pair, as the model reads it."""
+
+    ids: list[int]
+    types: list[int] | None = None
 
 
 def _weighted_mean(rows: Floats, first: int) -> Any:
     weights = np.arange(first + 1, first + len(rows) + 1, dtype=np.float32)
     return (rows * weights[:, np.newaxis]).sum(0) / np.float32(weights.sum(dtype=np.float64))
+
+
+def _tanh(x: Floats) -> Floats:
+    kernels.soft_cap(x, 1.0)
+    return x
+
+
+def _silu(x: Floats) -> Floats:
+    half = np.multiply(x, 0.5, dtype=np.float32)
+    return np.asarray(half * (_tanh(half.copy()) + 1), np.float32)
+
+
+def _gelu(x: Floats) -> Floats:
+    erfs = np.reshape([math.erf(value / math.sqrt(2)) for value in x.ravel().tolist()], x.shape)
+    return np.asarray(x * (1 + erfs) / 2, np.float32)
+
+
+def _normalize(vectors: Floats) -> Floats:
+    norms = np.sqrt(np.square(vectors, dtype=np.float64).sum(1, keepdims=True))
+    normalized: Floats = (vectors / np.maximum(norms, _LEAST_NORM)).astype(np.float32)
+    return normalized
 
 
 # Each gets a text's rows from a first position on. numpy adds whole rows in order, so these sums
@@ -35,80 +80,181 @@ _POOLINGS: dict[str, Callable[[Floats, int], Any]] = {
     "mean_sqrt_len_tokens": lambda rows, _: rows.sum(0) / np.sqrt(np.float32(len(rows))),
     "weightedmean": _weighted_mean,
 }
-# A dense layer's activations, by their class in torch. Each works in place.
-_ACTIVATIONS: dict[str, Callable[[Floats], object]] = {
-    "Identity": lambda x: None,
-    "ReLU": lambda x: np.maximum(x, 0, out=x),
-    "Tanh": lambda x: kernels.soft_cap(x, 1.0),
+# By their class in torch, or their name in a config, in lower case. They may work in place.
+_ACTIVATIONS: dict[str, Step] = {
+    "identity": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "tanh": _tanh,
+    "gelu": _gelu,
+    "silu": _silu,
 }
-# Keys of a module's config that only have these values here.
-_FIXED = {
-    "module_input_name": "sentence_embedding",
-    "module_output_name": "sentence_embedding",
-    "use_residual": False,
-}
-_SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
-_LENGTH_BYTES = 8  # before a safetensors header
 _LEAST_NORM = 1e-12  # torch's, so that a vector of zeros stays one
+_NORM_EPSILON = 1e-5  # torch's, in a LayerNorm module
+# Tokenising takes about 200 bytes a character, so only the start of a long text is looked at.
+_CHARACTERS_A_TOKEN = 6  # a little over the usual
+_TOKENS_NEAR_A_CUT = 128  # those that may change if a text is cut: a whole word of WordPiece's
+_FILLERS = ("0", "1 2 3 4")  # texts that end in different tokens
+
+
+class SentenceText(Text):
+    """Turns texts, and pairs of them, into tokens that fit the model."""
+
+    def __init__(
+        self,
+        assets: Mapping[str, bytes],
+        metadata: Mapping[str, Any],
+        label: str,
+        stated: SentenceSettings,
+    ) -> None:
+        super().__init__(assets, metadata, label, lowercases=stated.do_lower_case)
+        self._stated = stated
+
+    def prompt(self, name: str | None) -> str:
+        """Every embedder takes "query" and "document", which may add nothing."""
+        if name is None:
+            return self._stated.default_prompt
+        prompts = {"query": "", "document": "", **self._stated.prompts}
+        if not isinstance(name, str) or name not in prompts:
+            raise ValueError(f"the model has no prompt called {name!r:.80}, only {listed(prompts)}")
+        return prompts[name]
+
+    def singles(self, texts: Sequence[str], prompt: str) -> Iterator[Tokens]:
+        length, side = self._stated.max_seq_length, self._stated.truncation_side
+        if self._stated.message_format:
+            return self._chats([[text] for text in texts], prompt)
+        return (Tokens(self.truncated_tokens(prompt + text, length, side)) for text in texts)
+
+    def pairs(self, query: str, documents: Sequence[str]) -> Iterator[Tokens]:
+        """The longer text is cut first. If both must be, it keeps the odd token."""
+        prompt, side = self._stated.default_prompt, self._stated.truncation_side
+        if self._stated.message_format:
+            yield from self._chats([[query, document] for document in documents], prompt)
+            return
+        room = max(0, self._stated.max_seq_length - self.tokenizer.num_special_tokens_to_add(True))
+        asked = len(self._encode(prompt + query, add_special_tokens=False))
+        queries: dict[int, Encoding] = {}  # by the length that it is cut to
+        for text in documents:
+            document = self._part(text, max(room, asked))
+            given = len(document)
+            share = room - room // 2 if asked > given else room // 2
+            kept = min(asked, max(room - given, share))
+            if kept not in queries:
+                queries[kept] = self._part(prompt + query, kept)
+                queries[kept].truncate(kept, direction=side)
+            document.truncate(room - kept, direction=side)
+            both = self.tokenizer.post_process(queries[kept], document)
+            yield Tokens(both.ids, both.type_ids if self._stated.token_types else None)
+
+    def prompt_length(self, prompt: str) -> int:
+        """Count the tokens at a text's start that are the prompt's."""
+        if not prompt or self._stated.message_format:
+            return 0
+        ids = next(self.singles([""], prompt)).ids
+        return len(ids) - (not self.detokenize(ids[-1:], skip_special_tokens=True))
+
+    def check_pairs(self) -> None:
+        pairs = [(_FILLERS[0],) * 2, _FILLERS, _FILLERS[::-1]]
+        if self._stated.message_format:
+            first, *others = (self._chat(pair, "") for pair in pairs)
+            if first in others:
+                raise UnsupportedModelError(f"{self._label}: {NO_PAIRS}")
+
+    def _part(self, text: str, tokens: int) -> "Encoding":
+        """Tokenise the side of a text that is kept, at least as far as `tokens` are certain."""
+        characters = (tokens + _TOKENS_NEAR_A_CUT) * _CHARACTERS_A_TOKEN
+        while True:
+            is_start = self._stated.truncation_side == "right"
+            part = text[:characters] if is_start else text[-characters:]
+            encoding = self._encode(part, add_special_tokens=False)
+            if len(part) == len(text) or len(encoding) >= tokens + _TOKENS_NEAR_A_CUT:
+                return encoding
+            characters *= 2
+
+    def _chat(self, texts: Sequence[str], prompt: str) -> str:
+        arguments = {"add_generation_prompt": False, **self._stated.template_arguments}
+        return self.render_chat(self._stated.messages(texts, prompt), arguments=arguments)
+
+    def _chats(self, chats: list[list[str]], prompt: str) -> Iterator[Tokens]:
+        """A chat that is cut still ends as the template does, since the model answers there."""
+        length, ending = self._stated.max_seq_length, None
+        for texts in chats:
+            encoding = self._part(self._chat(texts, prompt), length)
+            encoding.truncate(length, direction=self._stated.truncation_side)
+            ids = encoding.ids
+            if len(ids) == length:
+                ending = self._ending(len(texts), prompt)[-length:] if ending is None else ending
+                ids[length - len(ending) :] = ending
+            yield Tokens(ids)
+
+    def _ending(self, texts: int, prompt: str) -> list[int]:
+        chats = (self._chat([filler] * texts, prompt) for filler in _FILLERS)
+        first, second = (self.tokenize(chat, add_special_tokens=False)[::-1] for chat in chats)
+        alike = takewhile(lambda ids: ids[0] == ids[1], zip(first, second, strict=False))
+        ending = [token for token, _ in alike][::-1]
+        return ending if len(ending) < min(len(first), len(second)) else []
 
 
 class SentencePipeline:
     """Without sentence-transformers' files, it takes the mean of the tokens, as that library does.
 
-    A model from GGUF has those files made from its metadata.
+    A model from GGUF has those files made from its metadata. A reranker's vector is its scores.
     """
 
     def __init__(
-        self, assets: Mapping[str, bytes], metadata: Mapping[str, Any], binding: Binding, label: str
+        self,
+        binding: Binding,
+        tensors: Tensors,
+        assets: Mapping[str, bytes],
+        metadata: Mapping[str, Any],
+        label: str,
     ) -> None:
+        spec = binding.spec
         if binding.naming.kind == "gguf":
-            assets = {**sentence_files(binding.spec, metadata), **assets}
-        self._assets, self._label = assets, label
-        settings, modules = binding.spec, sentence_modules(assets, label)
-        pooling = modules.pooling if modules else "mean"
-        self._poolings = [
-            self._known("pooling", mode, _POOLINGS) for mode in f"{pooling}".split("+")
-        ]
-        self.width = settings.width * len(self._poolings)
-        self._steps: list[Callable[[Floats], Floats]] = []
-        builders = {"Dense": self._dense, "Normalize": self._normalizer}
+            made = sentence_files(spec, metadata, tensors, lambda name: as_floats(tensors[name]))
+            assets = {**made, **assets}
+        self._assets, self._label, self._tensors = assets, label, tensors
+        self._weights = Weights(binding, tensors, label, fma=False)
+        self.settings = stated = sentence_settings(assets, metadata, spec, label)
+        self.text = SentenceText(assets, metadata, label, stated)
+        modules = sentence_modules(assets, label)
+        self.pools_prompt = not modules or modules.include_prompt
+        self.pooling = (modules.pooling if modules else "mean") or "lasttoken"
+        self.width, self._steps = spec.width, list[Step]()
+        self._padding: list[int] = []  # tokens that a classifier skips at a text's end
+        if spec.classifier:
+            self.pooling = spec.classifier.pooling
+            self._add_classifier(spec.classifier.activation)
+            if self.pooling == "lasttoken":
+                ids = TokenizerFiles(assets, label).config or special_token_ids(metadata)
+                self._padding = stated_ids(ids, "pad")
+        elif stated.answers:
+            self.pooling = "lasttoken"
+            self._add_answers()
+        elif modules and not modules.pooling:
+            raise self._unsupported("vectors of single tokens, and the model has no pooling")
+        self._poolings = [self._known("pooling", p, _POOLINGS) for p in self.pooling.split("+")]
+        self.width *= len(self._poolings)
+        builders = {"Dense": self._add_dense, "LayerNorm": self._add_norm}
+        builders |= {"Normalize": self._add_normalizing}
         for kind, folder in modules.after if modules else ():
-            self._steps.append(self._known("module", kind, builders)(folder))
-
-        options = gguf_options(metadata) | TokenizerFiles(assets, label).kept_options()
-        self._stated = stated = sentence_settings(assets, options, settings.context, label)
-        self._pools_prompt = not modules or modules.include_prompt
-        self._text = Text(assets, metadata, label, lowercases=stated.do_lower_case)
+            if kind != "LogitScore" or not stated.answers:
+                self._known("module", kind, builders)(folder)
         self.width = min(self.width, stated.truncate_dim or self.width)
-        self.max_length = stated.max_seq_length
 
-    def tokens(self, text: str) -> list[int]:
-        if not isinstance(text, str):
-            raise TypeError(f"each text must be a str, not {type(text).__name__}")
-        prompted = self._stated.default_prompt + text
-        return self._text.truncated_tokens(prompted, self.max_length, self._stated.truncation_side)
+    def pooled_length(self, ids: list[int]) -> int:
+        """Count a text's tokens up to the last that is pooled."""
+        length = len(ids)
+        while length > 1 and ids[length - 1] in self._padding:
+            length -= 1
+        return length
 
-    @cached_property
-    def _unpooled(self) -> int:
-        """How many of each text's first tokens are left out, as being the prompt."""
-        if self._pools_prompt or not self._stated.default_prompt:
-            return 0
-        prompt = self.tokens("")
-        return len(prompt) - (not self._text.detokenize(prompt[-1:], skip_special_tokens=True))
-
-    def finish(self, texts: Sequence[Floats]) -> Floats:
-        """Turn each text's rows into its vector."""
-        first = self._unpooled
-        if any(len(rows) <= first for rows in texts):
-            raise ValueError("a text adds no tokens to the prompt, so it has no vector")
-        pooled = [[pool(rows[first:], first) for pool in self._poolings] for rows in texts]
+    def finish(self, texts: Sequence[Floats], first: int = 0) -> Floats:
+        """Turn each text's rows, the first of which is at position `first`, into its vector."""
+        pooled = [[pool(rows, first) for pool in self._poolings] for rows in texts]
         vectors = np.array(pooled, np.float32).reshape(len(texts), -1)
         for step in self._steps:
             vectors = step(vectors)
         return np.ascontiguousarray(vectors[:, : self.width])
-
-    def _config(self, name: str) -> Values:
-        return Values(parse_json_object(self._assets.get(name, b"{}"), self._label, name), name)
 
     def _known(self, what: str, name: object, table: Mapping[str, Any]) -> Any:
         if name not in table:
@@ -120,64 +266,61 @@ class SentencePipeline:
             f"{self._label}: the runtime does not have {what}; use sentence-transformers"
         )
 
-    def _module_config(self, folder: str) -> Values:
-        config = self._config(f"{folder}/config.json")
-        for key, value in _FIXED.items():
-            if config.get(key, value) != value:
-                raise self._unsupported(f"the '{key}' of {config.what:.200}")
-        return config
-
-    def _normalizer(self, folder: str) -> Callable[[Floats], Floats]:
-        self._module_config(folder)
-        return _normalize
-
-    def _dense(self, folder: str) -> Callable[[Floats], Floats]:
-        config, name = self._module_config(folder), f"{folder}/model.safetensors"
-        if missing := [each for each in (config.what, name) if each not in self._assets]:
-            raise FormatError(
-                f"{self._label}: its dense layer lacks {missing[0]:.200}; convert the model's "
-                "whole folder again"
-            )
-        activation = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
-        content, outputs = self._assets[name], config.get("out_features")
-        try:
-            weight = _read_tensor(content, "linear.weight", [outputs, self.width])
-            bias = config.get("bias", True) and _read_tensor(content, "linear.bias", [outputs])
-        except (LookupError, RecursionError, TypeError, ValueError) as error:
-            raise FormatError(
-                f"{self._label}: {name:.200} is not a dense layer from {self.width} to "
-                f"{outputs!s:.20} features ({error!s:.200}); download the model again"
-            ) from None
+    def _add_product(self, weight: Floats, bias: Floats | None, activation: str) -> None:
+        matrix = kernel_matrix(np.ascontiguousarray(weight))
+        linear = kernels.Linear(matrix, None if bias is None else bias.tobytes())
         self.width = len(weight)
-        linear = kernels.Linear(
-            kernel_matrix(weight), bias.tobytes() if isinstance(bias, np.ndarray) else None
-        )
-        activate = self._known("activation", activation, _ACTIVATIONS)
-        return partial(_apply_dense, kernels.Projection((linear,)), self.width, activate)
+        self._steps.append(partial(_project, kernels.Projection((linear,)), self.width))
+        self._steps.append(self._known("activation", activation.lower(), _ACTIVATIONS))
+
+    def _add_module(self, role: Role, activation: str) -> None:
+        binding = self._weights.binding
+        if name := binding.name(role):
+            weight = np.atleast_2d(as_floats(self._tensors[name]))
+            for move in undoing(binding.naming.moves(binding.spec, Slot(role))):
+                weight = move.apply(weight)
+            bias = binding.name(role, bias=True)
+            self._add_product(weight, as_floats(self._tensors[bias]) if bias else None, activation)
+
+    def _add_classifier(self, activation: str) -> None:
+        self._add_module(Role.POOLER, activation)
+        if norm := self._weights.norm(Role.POOLER_NORM):
+            self._steps.append(partial(_apply_norm, norm))
+        self._add_module(Role.CLASSIFIER, "identity")
+
+    def _add_answers(self) -> None:
+        """A GGUF file has the answers' rows apart, and more exactly than its head may."""
+        spec, head = self._weights.binding.spec, self._weights.tensor(Role.HEAD)
+        if head is None or spec.logit_cap:
+            raise self._unsupported(f"scores from the logits of a {spec.family}")
+        ids = self.settings.with_answer_ids(lambda t: self.text.tokenizer.token_to_id(t), spec)
+        rows = rows_of(head, np.array(ids.answers))
+        if (own := self._tensors.get(CLASSIFIER_TENSOR)) is not None and own.shape == rows.shape:
+            rows = as_floats(own)
+        difference = rows[:1] - rows[1:].sum(0)
+        self._add_product(difference / np.float32(spec.logit_divisor), None, "identity")
+
+    def _add_dense(self, folder: str) -> None:
+        self._add_product(*dense_layer(self._assets, folder, self.width, self._label))
+
+    def _add_norm(self, folder: str) -> None:
+        shapes = {f"norm.{name}": [self.width] for name in ("weight", "bias")}
+        kind = f"a norm of {self.width} features"
+        weight, bias = module_tensors(self._assets, folder, kind, shapes, self._label)
+        norm = kernels.Norm(weight.tobytes(), bias.tobytes(), _NORM_EPSILON, centered=True)
+        self._steps.append(partial(_apply_norm, norm))
+
+    def _add_normalizing(self, folder: str) -> None:
+        module_config(self._assets, folder, self._label)
+        self._steps.append(_normalize)
 
 
-def _read_tensor(safetensors: bytes, name: str, shape: list[Any]) -> Floats:
-    data = _LENGTH_BYTES + int.from_bytes(safetensors[:_LENGTH_BYTES], "little")
-    entry = json.loads(safetensors[_LENGTH_BYTES:data])[name]
-    start, end = entry["data_offsets"]
-    if entry["shape"] != shape or not 0 <= start < end:
-        raise ValueError(f"'{name}' has shape {entry['shape']}")
-    values = np.frombuffer(
-        safetensors[data + start : data + end], _SAFETENSORS_TYPES[entry["dtype"]]
-    )
-    return values.reshape(shape).astype(np.float32)
-
-
-def _apply_dense(
-    projection: kernels.Projection, width: int, activate: Callable[[Floats], object], x: Floats
-) -> Floats:
+def _project(projection: kernels.Projection, width: int, x: Floats) -> Floats:
     out = np.empty((len(x), width), np.float32)
     kernels.project_rows(projection, x, out, 1)
-    activate(out)
     return out
 
 
-def _normalize(vectors: Floats) -> Floats:
-    norms = np.sqrt(np.square(vectors, dtype=np.float64).sum(1, keepdims=True))
-    normalized: Floats = (vectors / np.maximum(norms, _LEAST_NORM)).astype(np.float32)
-    return normalized
+def _apply_norm(norm: kernels.Norm, x: Floats) -> Floats:
+    kernels.normalize_rows(norm, x, 1)
+    return x

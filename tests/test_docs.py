@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from llama_convert.convert import convert
 from support.adapters import save_adapter
 from support.prequantized import gptq, save_quantized
+from support.sentence_models import tiny_cross_encoder
 from support.tiny_models import tiny_family, tiny_llama, tiny_mixtral
 
 ROOT = Path(__file__).parent.parent
@@ -35,6 +36,7 @@ def models(tmp_path_factory):
     tiny_llama(folder / "model-folder")
     tiny_mixtral(folder / "moe-folder")
     tiny_family(folder / "bert-folder", "bert")
+    tiny_cross_encoder(folder / "reranker-folder", "roberta")
     save_adapter(folder / "model-folder", folder / "adapter-folder")
     settings = {"quant_method": "gptq", "bits": 4, "group_size": 32}
     save_quantized(folder / "model-folder", folder / "gptq-folder", gptq, settings)

@@ -12,7 +12,14 @@ from ...models.binding import has_gguf_names
 from ...models.config import CONFIG
 from ...models.differences import differences
 from ...models.generation import generation_settings, in_effect
-from ...models.sentence import sentence_files, sentence_modules, sentence_settings
+from ...models.sentence import (
+    MODULES,
+    RERANK_TEMPLATE,
+    dense_layers,
+    sentence_files,
+    sentence_modules,
+    sentence_settings,
+)
 from ...models.spec import ModelSpec
 from ...models.tokenizers.files import VOCABULARY_FILE
 from ...models.tokenizers.from_gguf import gguf_vocabulary, has_gguf_tokenizer
@@ -89,25 +96,34 @@ def _decoding(source: Source) -> Facts:
     return settings | {"do_sample": bool(settings.get("do_sample"))}
 
 
+def _with_sentence_files(source: Source, settings: ModelSpec | None) -> Mapping[str, bytes]:
+    if settings and has_gguf_names(source.tensors, source.metadata):
+        made = sentence_files(settings, source.metadata, source.tensors, source.floats)
+        return made | source.assets
+    return source.assets
+
+
 def _embedding(source: Source, settings: ModelSpec | None) -> Facts:
-    if not settings or not settings.pooling:
+    assets = _with_sentence_files(source, settings)
+    if not settings or not (settings.pooling or MODULES in assets):
         return {}
-    assets = source.assets
-    if has_gguf_names(source.tensors, source.metadata):
-        assets = sentence_files(settings, source.metadata) | assets
     modules = sentence_modules(assets, source.path)
-    options = ModelTokenizer(source.assets, source.metadata, source.path).options
     try:
-        stated = vars(sentence_settings(assets, options, settings.context, source.path))
+        stated = vars(sentence_settings(assets, source.metadata, settings, source.path))
     except FormatError:
         stated = {name: parsed_json(assets[name]) for name in assets if "sentence" in name}
     after = [kind for kind, _ in modules.after] if modules else []
-    return {**stated, "include_prompt": modules and modules.include_prompt, "modules": after}
+    with suppress(FormatError):
+        for number, layer in enumerate(dense_layers(assets, settings.width, source.path)):
+            stated[f"dense layer {number}"] = layer.activation, layer.checksum
+    return {**stated, "include_prompt": not modules or modules.include_prompt, "modules": after}
 
 
 def _other_files(source: Source) -> Facts:
-    """Return the files that nothing above reads: a model's own code, dense layers and the like."""
-    is_read = re.compile(r"[^/]*\.(json|jinja|txt|model.*)|.*(Pooling|Normalize|_templates)/.*")
+    """Return the files that nothing above reads: a model's own code and the like."""
+    is_read = re.compile(
+        r"[^/]*\.(json|jinja|txt|model.*)|.*(Pooling|Normalize|Dense|LogitScore|_templates)/.*"
+    )
     is_setting = re.compile(r".*(adapter|processor|quant\w*)_config\.json")
     return {
         name: parsed_json(content) or content if name.endswith(".json") else content
@@ -120,7 +136,8 @@ def _tokenizer_changes(
     a: Source, b: Source, left: ModelSpec | None, right: ModelSpec | None
 ) -> list[str]:
     pair = [ModelTokenizer(source.assets, source.metadata, source.path) for source in (a, b)]
-    found = _changes("chat template", *(own.chat_templates for own in pair), show=False)
+    templates = [{**own.chat_templates, RERANK_TEMPLATE: ""} for own in pair]  # an export makes it
+    found = _changes("chat template", *templates, show=False)
     if pair[0].exists != pair[1].exists:
         return [*found, f"tokenizer: only {(a if pair[0].exists else b).path} has one"]
     try:

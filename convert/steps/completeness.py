@@ -71,6 +71,8 @@ def _against_settings(source: Source) -> tuple[str | None, bool]:
     layers = {int(layer[1]) for layer in map(_LAYER.search, others) if layer}
     is_foreign = bool(config.get("quantization_config") or config.get("auto_map"))
     has_head = _HEAD_CLASS.search(str(config.get("architectures")))
+    if b'.Pooling"' in source.assets.get(MODULES, b""):  # an embedder is often saved without it
+        has_head = None
     missing = {
         slot: name
         for slot, name in found.missing.items()

@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ...format.dtypes import BF16, F32, Array
 from ...format.errors import A_FEW, FormatError, counted, listed, with_count
 from ...format.gguf import TYPES_ASSET
@@ -14,13 +16,14 @@ from ...format.pieces import Box
 from ...models.binding import has_gguf_names, other_part, stated_family
 from ...models.config import CONFIG
 from ...models.differences import config_for_gguf, generation_config_for_gguf
-from ...models.moves import Interleave, Move, Reshape, Transpose
+from ...models.moves import AgainstZero, Interleave, Move, Reshape, SkipRows, Transpose
 from ...models.naming import Naming, hugging_face_naming
-from ...models.sentence import sentence_files
+from ...models.roles import Role
+from ...models.sentence import SENTENCE_TENSORS, sentence_files, without_rerank_key
 from ...models.tokenizers.files import has_vocabulary
 from ...models.tokenizers.from_gguf import has_gguf_tokenizer, tokenizer_assets
 from ...models.translation import Part, Recipe, translate
-from ..arrays.lazy import Concatenated, Derived, LazyArray, Transposed
+from ..arrays.lazy import Concatenated, Constant, Derived, LazyArray, Transposed
 from ..arrays.reader import Reader
 from ..arrays.views import Interleaved, Mapped, Member, Reshaped, Rows, Stacked
 from ..source import Source
@@ -108,9 +111,32 @@ def moved(tensor: Tensor, move: Move) -> Tensor:
         case Reshape(old, new):
             if block == 1 or old[-1] == new[-1]:
                 return replace(tensor, array=Reshaped(array, (*new[:-1], new[-1] // block)))
+        case SkipRows() | AgainstZero():
+            return computed(_with_other_rows(cast(tensor, F32).array, move), tensor.dtype)
         case _:
             return computed(Mapped(cast(tensor, F32).array, move), tensor.dtype)
     return moved(as_floats(tensor), move)  # its blocks cannot stay whole
+
+
+def _with_other_rows(floats: LazyArray, move: SkipRows | AgainstZero) -> LazyArray:
+    rows, width = floats.shape
+    count = move.count if isinstance(move, SkipRows) else 1
+    zeros = Constant.of(np.zeros((count, width), np.float32))
+    if isinstance(move, AgainstZero):
+        return _Difference(floats) if move.undone else Concatenated((floats, zeros), 0)
+    return Concatenated((zeros, floats), 0) if move.undone else Rows(floats, range(count, rows), 0)
+
+
+@dataclass(frozen=True)
+class _Difference(Derived):
+    """The first of two rows less the second."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 1, self.inner.shape[1]
+
+    def read_into(self, box: Box, out: Array, reader: Reader) -> None:
+        out[...] = np.subtract(*self.inner.read((slice(0, 2), box[1]), reader))
 
 
 def from_gguf(source: Source) -> Source:
@@ -122,22 +148,23 @@ def from_gguf(source: Source) -> Source:
     if spec.family.causal:
         files["generation_config.json"] = generation_config_for_gguf(source.metadata, source.path)
     assets = {name: json.dumps(content, indent=2).encode() for name, content in files.items()}
-    assets |= sentence_files(spec, source.metadata)
     if not has_vocabulary(source.assets):
         if has_gguf_tokenizer(source.metadata):
-            tokenizer, notices = tokenizer_assets(source.metadata, source.path)
+            tokenizer, notices = tokenizer_assets(without_rerank_key(source.metadata), source.path)
             assets |= tokenizer
             tell(*notices)
         else:
             tell("the file has no tokenizer, so the folder has none")
     if "text_config" in files[CONFIG]:
         tell("transformers will report that the folder has no tower, which text does not need")
-    if "pooler" in spec.family.other_parts:
-        tell("GGUF has no pooler, so do not use transformers' pooler_output")
+    assets |= sentence_files(spec, source.metadata, source.tensors, source.floats)
+    if Role.POOLER in spec.family.roles and not binding.name(Role.POOLER):
+        tell("the file has no pooler, so do not use transformers' pooler_output")
 
     assets |= {name: content for name, content in source.assets.items() if name != TYPES_ASSET}
-    if binding.left_out:
-        tell(f"left out its image encoder: {listed(binding.left_out, A_FEW)}")
+    if left_out := [name for name in binding.left_out if name not in SENTENCE_TENSORS]:
+        part = "its image encoder" if spec.family.multimodal_types else "another head"
+        tell(f"left out {part}: {listed(left_out, A_FEW)}")
     result = replace(arranged, assets=assets, metadata={})
     if CONFIG in source.assets:
         result = replace(result, bound=replace(result, bound=None).binding)

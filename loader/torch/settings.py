@@ -233,9 +233,9 @@ def build_skeleton(file: Model, config: Any, architecture: str | None) -> Any:
 
 
 def class_options(model_class: Any, file: Model) -> dict[str, Any]:
-    """Leave out a BERT-like model's pooler if the file has none, as GGUF files never do."""
+    """Leave out a BERT-like model's pooler if the file has none, which GGUF calls cls."""
     is_optional = "add_pooling_layer" in inspect.signature(model_class).parameters
-    if is_optional and not any("pooler." in name for name in file):
+    if is_optional and not any("pooler." in name or name == "cls.weight" for name in file):
         return {"add_pooling_layer": False}
     return {}
 

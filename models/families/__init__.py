@@ -8,6 +8,7 @@ from ..family import Family
 from . import (
     allenai,
     deepseek,
+    encoders,
     google,
     huggingface,
     ibm,
@@ -29,6 +30,7 @@ _MAKERS = (
     mistral,
     qwen,
     qwen4,
+    encoders,
     google,
     microsoft,
     allenai,

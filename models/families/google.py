@@ -1,4 +1,4 @@
-"""Gemma 2, 3 and 4, and BERT."""
+"""Gemma 2, 3 and 4."""
 
 import math
 from collections.abc import Iterator
@@ -352,43 +352,5 @@ GEMMA4_UNIFIED = replace(
     },
     multimodal_types=("gemma4_unified",),
 )
-_BERT_NAMES = {
-    Role.EMBEDDING: "embeddings.word_embeddings.weight",
-    Role.POSITIONS: "embeddings.position_embeddings.weight",
-    Role.TOKEN_TYPES: "embeddings.token_type_embeddings.weight",
-    Role.EMBEDDING_NORM: "embeddings.LayerNorm.weight",
-    **in_layers(
-        "encoder.layer",
-        QUERY="attention.self.query",
-        KEY="attention.self.key",
-        VALUE="attention.self.value",
-        ATTENTION_OUTPUT="attention.output.dense",
-        ATTENTION_SUM_NORM="attention.output.LayerNorm",
-        UP="intermediate.dense",
-        DOWN="output.dense",
-        FEED_FORWARD_SUM_NORM="output.LayerNorm",
-    ),
-}
-_BERT_BIASES = frozenset(_BERT_NAMES) - {Role.EMBEDDING, Role.POSITIONS, Role.TOKEN_TYPES}
-BERT = Family(
-    "bert",
-    ("BertModel", "BertForMaskedLM", "BertForPreTraining"),
-    Architecture("bert", biases=_BERT_BIASES),
-    _BERT_NAMES,
-    without(sizes(30_522, 768, 3072, 12, 12, None, 512), "num_key_value_heads")
-    | {"hidden_act": "gelu", "rms_norm_eps": 1e-12, "type_vocab_size": 2},
-    dense_layers,
-    config_keys={"rms_norm_eps": ("layer_norm_eps",)},
-    fixed={
-        "position_embedding_type": ("absolute",),
-        "is_decoder": (False,),
-        "add_cross_attention": (False,),
-    },
-    prefix="",
-    biases=_BERT_BIASES,
-    layer_norm=True,
-    causal=False,
-    other_parts=("pooler", "cls"),
-)
 
-FAMILIES = (GEMMA2, GEMMA3, GEMMA4, GEMMA4_UNIFIED, BERT)
+FAMILIES = (GEMMA2, GEMMA3, GEMMA4, GEMMA4_UNIFIED)

@@ -1,9 +1,10 @@
 """Llama, from which the other families say how they differ, and the words that they say it in."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from ..family import MTP_LAYERS, Architecture, Config, Family, Json, Shapes
+from ..family import CLASSIFIER_CLASS, MTP_LAYERS, Architecture, Config, Family, Json, Shapes
 from ..ops import Layer
 from ..ops.attention import WINDOW_KEY, Attention
 from ..ops.feed_forward import FeedForward
@@ -11,6 +12,7 @@ from ..ops.mixture import Mixture
 from ..roles import ATTENTION, FEED_FORWARD, Role
 from ..values import Values
 
+_MAX_LABELS = 1 << 20
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -66,6 +68,28 @@ def dense_layers(config: Config, **attention: Any) -> Iterator[Layer]:
 def mixture_layers(config: Config, **attention: Any) -> Iterator[Layer]:
     for layer in range(len(config.layer_types)):
         yield Attention.of(config, layer, **attention), Mixture.of(config)
+
+
+def classifier(family: Family, names: Mapping[Role, str], **own: Any) -> Family:
+    """Return the family as transformers' sequence classifier. `names` are those of its head."""
+    return replace(
+        family,
+        classes=(family.classes[-1].partition("For")[0].removesuffix("Model") + CLASSIFIER_CLASS,),
+        names=without(family.names, Role.HEAD) | dict(names),
+        defaults={**family.defaults, "id2label": None, "num_labels": None},
+        settle=_settle_labels,
+        spell=lambda config: {"label2id": {name: n for n, name in enumerate(config.labels)}},
+        **own,
+    )
+
+
+def _settle_labels(config: Values) -> Json:
+    stated = config.section("id2label").table
+    count = len(stated) or config.count("num_labels", 2, limit=_MAX_LABELS)
+    if config.get("classifier_pooling", "cls") not in ("cls", "mean"):
+        raise config.wrong("classifier_pooling", '"cls" or "mean"')
+    labels = {str(n): str(stated.get(str(n), f"LABEL_{n}")) for n in range(count)}
+    return {"id2label": labels, "num_labels": count}
 
 
 def mtp_caveat(config: Config) -> list[str]:

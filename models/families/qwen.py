@@ -15,7 +15,7 @@ from ..family import (
     Json,
     Shapes,
 )
-from ..moves import Interleave, Moves
+from ..moves import AgainstZero, Interleave, Moves
 from ..ops import Layer
 from ..ops.attention import Attention
 from ..ops.feed_forward import FeedForward
@@ -29,6 +29,7 @@ from .meta import (
     HEAD_NORMS,
     NAMES,
     classes,
+    classifier,
     dense_layers,
     experts,
     ignoring_window,
@@ -110,7 +111,7 @@ QWEN2 = Family(
     layer_type=_late_layers_slide,
     biases=QKV,
 )
-QWEN3 = Family(
+_QWEN3 = Family(
     "qwen3",
     classes("Qwen3"),
     Architecture("qwen3", read=ignoring_window),
@@ -118,6 +119,16 @@ QWEN3 = Family(
     {**QWEN2.defaults, "head_dim": 128, "attention_bias": False},
     dense_layers,
     layer_type=_late_layers_slide,
+)
+# llama.cpp takes the softmax of a Qwen3's classifier, which needs a second row.
+_RANKING = replace(_QWEN3.gguf, ranks=True, moves={Role.CLASSIFIER: lambda op: (AgainstZero(),)})
+QWEN3 = replace(
+    _QWEN3,
+    gguf=_RANKING,
+    other_parts=("cls",),  # in GGUF, a reranker's copy of the head's rows for its two answers
+    classifier=classifier(
+        _QWEN3, {Role.CLASSIFIER: "score.weight"}, gguf=_RANKING, other_parts=("lm_head", "output")
+    ),
 )
 QWEN2_MOE = Family(
     "qwen2_moe",
@@ -236,7 +247,7 @@ QWEN2_5_VL = _with_images(
     | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80, _SECTIONS: [16, 24, 24]},
 )
 _QWEN3_VL = {"max_position_embeddings": 128_000, "rope_theta": 5e5, _SECTIONS: [24, 20, 20]}
-QWEN3_VL = _with_images(QWEN3, "qwen3_vl", "Qwen3VL", "qwen3vl", _QWEN3_VL)
+QWEN3_VL = _with_images(_QWEN3, "qwen3_vl", "Qwen3VL", "qwen3vl", _QWEN3_VL)
 QWEN3_VL_MOE = replace(
     _with_images(
         QWEN3_MOE,

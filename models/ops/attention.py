@@ -12,7 +12,7 @@ from ..rope import Rope
 from ..values import Values
 from . import Borrowed, Op, Pages, Weight
 
-WINDOW_KEY, _PATTERN_KEY = "attention.sliding_window", "attention.sliding_window_pattern"
+WINDOW_KEY, PATTERN_KEY = "attention.sliding_window", "attention.sliding_window_pattern"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Attention(Op):
     head_width: int
     scale: float  # multiplies the scores
     cap: float | None  # scaled scores become cap * tanh(score / cap)
-    window: int | None  # how many positions one sees, itself included
+    window: int | None  # how many positions one sees on a side, itself included
     rope: Rope | None
     causal: bool
     normed_heads: bool  # queries and keys are normalised, before RoPE
@@ -56,13 +56,16 @@ class Attention(Op):
         head_width = config.count("head_dim")
         slides = layer is not None and config.layer_types[layer] == SLIDING
         scale = 1 / math.sqrt(config.number("query_pre_attn_scalar", head_width))
+        window = config.get("sliding_window") if slides else None
+        if window and not config.family.causal:  # the config's spans both sides
+            window = window // 2 + 1
         usual: dict[str, Any] = {
             "heads": config.count("num_attention_heads"),
             "kv_heads": config.count("num_key_value_heads"),
             "head_width": head_width,
             "scale": config.number("attention_multiplier", scale),
             "cap": config.optional_number("attn_logit_softcapping"),
-            "window": config.get("sliding_window") if slides else None,
+            "window": window,
             "rope": config.ropes.get(SLIDING if slides else FULL),
             "causal": config.family.causal,
             "normed_heads": Role.QUERY_NORM in config.family.roles,
@@ -126,10 +129,10 @@ def read_windows(keys: Values, architecture: Architecture, layers: int) -> dict[
         return {"sliding_window": None, "use_sliding_window": False, "layer_types": [FULL] * layers}
     window = keys.count(WINDOW_KEY) if keys.get(WINDOW_KEY) else None
     window = window or architecture.assumes.get("sliding_window")
-    if isinstance(keys.get(_PATTERN_KEY), list):
-        slides = keys.items(_PATTERN_KEY, layers)
+    if isinstance(keys.get(PATTERN_KEY), list):
+        slides = keys.items(PATTERN_KEY, layers)
     else:
-        slides = _periodic(keys.count(_PATTERN_KEY, period), layers)
+        slides = _periodic(keys.count(PATTERN_KEY, period), layers)
     return {
         # transformers wants a window even if no layer slides.
         "sliding_window": window or keys.count("context_length"),
@@ -143,13 +146,13 @@ def window_keys(config: Config) -> dict[str, Any]:
     if architecture.window_period is None:
         return {}
     if architecture.lists_windows:
-        return {WINDOW_KEY: window, _PATTERN_KEY: slides}
+        return {WINDOW_KEY: window, PATTERN_KEY: slides}
     if not any(slides):  # if llama.cpp would assume a window, the whole context stands in for it
         context = config.count("max_position_embeddings")
         return {WINDOW_KEY: context} if "sliding_window" in architecture.assumes else {}
     period = [*slides, False].index(False) + 1
     usual, own = (_periodic(n, len(slides)) for n in (architecture.window_period, period))
-    return {WINDOW_KEY: window} | ({_PATTERN_KEY: period} if usual != slides == own else {})
+    return {WINDOW_KEY: window} | ({PATTERN_KEY: period} if usual != slides == own else {})
 
 
 def window_caveat(limit: int) -> str:

@@ -10,7 +10,8 @@ import pytest
 from llama_convert.convert.cli import main
 
 PINNED = (Path(__file__).parent / "interface.txt").read_text().splitlines()
-CONSTRUCTED = ("Decoder", "Encoder", "ExpertCache", "Linear")  # the classes that users call
+# The classes that users call.
+CONSTRUCTED = ("Decoder", "Encoder", "Reranker", "ExpertCache", "Linear")
 
 
 def signature(function):
@@ -38,7 +39,8 @@ def python_interface(package):
         is_called = not inspect.isclass(value) or name in CONSTRUCTED
         yield f"{package}: {name}{signature(value) if is_called else ''}"
         if inspect.isclass(value):
-            yield from (f"{package}: {name}.{member}" for member in members(value))
+            shared = [base for base in value.__bases__ if base.__name__ == "_SentenceModel"]
+            yield from (f"{package}: {name}.{m}" for cls in (value, *shared) for m in members(cls))
 
 
 def command_interface(command=main, words="command:"):

@@ -17,15 +17,14 @@ from ....models.naming import gguf_naming
 from ....models.ops.attention import WINDOW_KEY, Attention, window_caveat
 from ....models.ops.feed_forward import activation_of
 from ....models.roles import Role, Slot
-from ....models.sentence import SentenceSettings, sentence_keys, sentence_modules, sentence_settings
 from ....models.spec import ModelSpec
-from ....models.tokenizers.files import TokenizerFiles
 from ....models.tokenizers.to_gguf import tokenizer_fields
 from ...arrays.lazy import Constant
 from ...source import Notices, Source
 from ...steps.translating import translated
 from ...tensors import Tensor
 from .file import Fields, RefusalError, type_fields
+from .sentence import check_classifier, is_sentence_model, sentence_model
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _VALUE_TYPES = {bool: "bool", int: "u32", float: "f32", str: "string"}
@@ -40,6 +39,7 @@ def export(source: Source) -> tuple[Source, Fields]:
     binding, caution = source.binding, source.notices.caution
     spec = within_window(binding.spec, source.notices)
     caution(*binding.notices)
+    check_classifier(spec)
     arranged = _with_llamas_head(translated(source, gguf_naming(spec.family)))
     metadata, vectors = gguf_metadata(spec)
     tensors = {name: Tensor(F32, Constant.of(np.array(vectors[name], "f4"))) for name in vectors}
@@ -49,11 +49,10 @@ def export(source: Source) -> tuple[Source, Fields]:
         source.assets, source.metadata, _tokenizer_config(binding), spec.vocabulary, source.path
     )
     fields = _typed(metadata) | tokenizer.fields | type_fields(model.tensors.values())
-    if spec.pooling or not spec.family.causal:
-        options = TokenizerFiles(source.assets, source.path).kept_options()
-        stated = sentence_settings(source.assets, options, spec.context, source.path)
-        fields |= _typed(sentence_keys(source.assets, stated, source.path))
-        caution(*check_sentence_modules(source, spec, stated))
+    added: dict[str, Tensor] = {}
+    if is_sentence_model(source, spec):
+        keys, added = sentence_model(source, spec, tokenizer.fields)
+        fields |= _typed(keys)
     else:
         decoding = generation_settings(source.assets, source.metadata, source.path)
         sampling, unapplied = generation_fields(decoding, spec.context)
@@ -63,7 +62,7 @@ def export(source: Source) -> tuple[Source, Fields]:
     source.notices.tell(*tokenizer.notices)
     caution(*tokenizer.differences)
     fixed = frozenset(filter(model.roles.needs_f32_in_gguf, model.tensors))
-    return replace(model, fixed=fixed), fields
+    return replace(model, tensors=model.tensors | added, fixed=fixed.union(added)), fields
 
 
 def _with_llamas_head(source: Source) -> Source:
@@ -168,28 +167,3 @@ def _long_rope_caveats(given: ModelSpec) -> list[str]:
         for rope in given.ropes
         if rope.short_divisors != rope.long_divisors
     ]
-
-
-def check_sentence_modules(source: Source, spec: ModelSpec, stated: SentenceSettings) -> list[str]:
-    """llama.cpp pools an embedding model's output, and normalises it unless told otherwise."""
-    modules = sentence_modules(source.assets, source.path)
-    after = dict(modules.after) if modules else {}
-    if others := [f"{kind} ({folder})" for kind, folder in after.items() if kind != "Normalize"]:
-        raise RefusalError(f"llama.cpp would leave out its module {others[0]:.200}; {_REMEDY}")
-    found = []
-    if not spec.pooling:
-        found.append("does not say how to pool its tokens; give llama.cpp --pooling")
-    elif not after:
-        found.append("does not normalise its vectors; give llama.cpp --embd-normalize -1")
-    if stated.default_prompt:
-        found.append(f"puts {stated.default_prompt!r:.80} before each text; do that for llama.cpp")
-    if modules and not modules.include_prompt and any(stated.prompts.values()):
-        found.append("leaves the prompt out when it pools, and llama.cpp does not")
-    if stated.truncate_dim:
-        found.append(f"keeps the first {stated.truncate_dim} values of a vector; cut llama.cpp's")
-    if stated.max_seq_length < spec.context:
-        side, length = stated.truncation_side, stated.max_seq_length
-        found.append(f"cuts texts to {length} tokens at the {side}; cut them for llama.cpp")
-    if stated.do_lower_case:
-        found.append("lowercases each text; do that for llama.cpp")
-    return [f"the model {what}" for what in found]

@@ -67,7 +67,7 @@ static Span span_at(const Attending *job, const Sequence *sequence, size_t head,
         keys = pages[number] + job->block->state.offset + head * SPAN * both;
         values = keys + SPAN * key;
     } else {
-        size_t positions = round_up(sequence->rows, KEY_GROUP);
+        size_t positions = round_up(sequence->start + sequence->rows, KEY_GROUP); /* dropped ones too */
         keys = job->temporary + (sequence->temporary_offset * heads->kv_heads + head * positions) * both;
         values = keys + positions * key + number * SPAN * (both - key);
         keys += number * SPAN * key;

@@ -146,8 +146,7 @@ static bool read_states(Run *run, Sequence *sequence, PyObject *pools, PyObject 
         if (pages == Py_None) is_whole = false;
         else if (!read_pages(run, sequence, (size_t)pool, pages)) return false;
     }
-    return check(is_whole || (!sequence->start && sequence->kept == sequence->rows),
-                 "a sequence without its state must start at 0 and keep all its rows");
+    return check(is_whole || !sequence->start, "a sequence without its state must start at 0");
 }
 
 /* Each sequence is (rows, start, kept, each pool's pages or None, recurrent state or None). */

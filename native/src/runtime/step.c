@@ -128,14 +128,20 @@ static void add_to_hidden(void *context, size_t row) {
     for (size_t i = 0; block->sum_scale != 1 && i < block->width; i++) hidden[i] *= block->sum_scale;
 }
 
+/* A sequence without pages carries the keys and values that it borrows in its rows. */
+static bool needs_every_row(const Step *step, const BlockState *state) {
+    for (size_t i = 0; state->kind == BORROWED && i < step->sequence_count; i++)
+        if (!step->sequences[i].pages[state->pool]) return true;
+    return state->kind == PAGED || state->kind == RECURRENT;
+}
+
 bool run_blocks(Step *step, const Block *const *blocks, size_t count) {
     step->sequence_of = reserve(step, ROW_SEQUENCES, step->rows, sizeof *step->sequence_of);
     if (!step->sequence_of) return false;
     number_rows(step);
     size_t last_stateful = 0;
     for (size_t i = 0; i < count; i++)
-        if (blocks[i]->state.kind == PAGED || blocks[i]->state.kind == RECURRENT)
-            last_stateful = i;
+        if (needs_every_row(step, &blocks[i]->state)) last_stateful = i;
     for (size_t i = 0; i < count && step->rows; i++) {
         if (!step->host->check_interrupt(step->host)) return fail(step, HOST_FAILED);
         step->may_drop_rows = i == last_stateful;

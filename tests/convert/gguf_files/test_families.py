@@ -13,6 +13,7 @@ from llama_convert.runtime import Decoder
 from support.gguf_llamas import AWKWARD_TEXT, read_gguf
 from support.oracle import llama_cpp_ids, llama_cpp_output, relative_error, transformers_output
 from support.round_trips import IDS, assert_same_model, edit_config, exported, imported
+from support.sentence_models import ENCODER_ROWS
 from support.tiny_models import (
     DECODERS,
     FAMILY_ROWS,
@@ -100,7 +101,7 @@ def family(tmp_path_factory):
 
 
 def test_every_family_has_a_row():
-    assert {*FAMILY_ROWS, *WRAPPED_ROWS, *UNRUN_ROWS} == FAMILIES.keys()
+    assert {*FAMILY_ROWS, *WRAPPED_ROWS, *UNRUN_ROWS, *ENCODER_ROWS} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("model_type", DECODERS)
@@ -118,7 +119,7 @@ def test_the_round_trip_is_the_same_model(family, model_type):
     back = imported(path)
     assert_same_model(folder, back)
     old, new = (load_file(place / "model.safetensors") for place in (folder, back))
-    assert new.keys() == {name for name in old if "pooler" not in name}
+    assert new.keys() == old.keys()
     for name in new:  # some have been through + 1 and - 1, or exp and log
         np.testing.assert_allclose(
             new[name], old[name], rtol=0, atol=3e-7 * ("norm" in name or "A_log" in name)

@@ -141,7 +141,6 @@ def test_a_folder_gets_the_types_of_its_gguf_file_in_any_output(exported, tmp_pa
         expected = convert(floats, tmp_path / "out.gguf", dtype=mix, dry_run=True).tensors
         assert convert(folder, tmp_path / "out.gguf", dtype=mix, dry_run=True).tensors == expected
         found = convert(folder, tmp_path / "out.bin", dtype=mix, dry_run=True).tensors
-        found.pop("pooler.dense.weight", None)  # GGUF has no place for it
         assert weights_by_type(found) == weights_by_type(expected)
 
 

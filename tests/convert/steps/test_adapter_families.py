@@ -56,8 +56,7 @@ def assert_llama_cpp_runs_as(attached, llama_cpp, *model):
 def test_merging_into_a_folder_or_a_gguf_file(trained, tmp_path, model_type):
     folder, attached = trained(model_type)
     assert_merges_as(attached, folder / "base", folder / "adapter", tmp_path)
-    # Only a model with a pooler loses anything by way of GGUF, and then --partial is needed.
-    assert_merges_as(attached, folder / "base.gguf", folder / "adapter", tmp_path, partial=True)
+    assert_merges_as(attached, folder / "base.gguf", folder / "adapter", tmp_path)
 
 
 @pytest.mark.parametrize("model_type", DECODERS)

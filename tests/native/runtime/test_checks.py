@@ -158,7 +158,6 @@ def test_blocks_whose_sizes_disagree(message):
         ("differ in rows", {"sequences": text(ROWS + 1)}),
         ("differ in rows", {"sequences": ()}),
         ("without its state", {"sequences": text(ROWS, 1)}),
-        ("without its state", {"sequences": text(kept=1)}),
         ("out of range", {"sequences": text(ROWS, -1, page())}),
         ("out of range", {"sequences": text(ROWS, kernels.MAX_POSITIONS, page())}),
         ("out of range", {"sequences": text(ROWS, 0, page(), kept=ROWS + 1)}),
