@@ -22,11 +22,28 @@ class Divergence(NamedTuple):
 
 @dataclass(frozen=True)
 class Closeness:
-    """The means of a `Divergence` from the original model over a text."""
+    """The means of a `Divergence` from the original model over a text.
+
+    An embedder or a reranker predicts no tokens, so those are NaN, and its vectors are compared.
+    """
 
     tokens: int
     kl_divergence: float  # nats
     top1_agreement: float  # from 0 to 1
+    cosine: float | None = None  # of the texts' vectors; a reranker's are those that it scores
+    score_error: float | None = None  # the mean distance of a reranker's scores
+
+    @property
+    def loss(self) -> float:
+        return self.kl_divergence if self.cosine is None else 1 - self.cosine
+
+    def __str__(self) -> str:
+        if self.cosine is None:
+            return (
+                f"KL divergence {self.kl_divergence:.4g}, top-1 agreement {self.top1_agreement:.1%}"
+            )
+        scores = "" if self.score_error is None else f", scores off by {self.score_error:.3g}"
+        return f"cosine to the original's vectors {self.cosine:.6f}{scores}"
 
 
 def divergence(a: Floats, b: Floats) -> Divergence:

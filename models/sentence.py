@@ -170,7 +170,14 @@ def _chat_template(assets: Assets, metadata: Metadata, where: object) -> str:
     return own or str(metadata.get("tokenizer.chat_template", ""))
 
 
-def is_reranker(assets: Assets, metadata: Metadata, spec: ModelSpec, where: object) -> bool:
+def is_sentence_model(assets: Assets, metadata: Metadata, spec: ModelSpec, where: object) -> bool:
+    """Whether it is an embedder or a reranker."""
+    if spec.pooling or not spec.family.causal or TRUE_TOKEN_KEY in metadata:
+        return True
+    return _is_reranker(assets, metadata, spec, where)
+
+
+def _is_reranker(assets: Assets, metadata: Metadata, spec: ModelSpec, where: object) -> bool:
     """A language model is one if its modules say so, or if its template is for pairs alone."""
     if spec.classifier:
         return True
@@ -187,7 +194,7 @@ def sentence_settings(
     """Refuse a setting that would change the vectors or the scores otherwise."""
     from .tokenizers.from_gguf import gguf_options
 
-    files, ranks = _tokenizer_files(assets, where), is_reranker(assets, metadata, spec, where)
+    files, ranks = _tokenizer_files(assets, where), _is_reranker(assets, metadata, spec, where)
     options, modules = (
         gguf_options(metadata) | files.kept_options(),
         sentence_modules(assets, where),

@@ -110,7 +110,8 @@ class _SentenceModel:
         rows = network.final_norm(hidden[-kept.sum() :])
         network.check_finite(rows)
         spans = zip(np.cumsum(kept) - kept, kept - unpooled, strict=True)
-        vectors = pipeline.finish([rows[start : start + count] for start, count in spans], first)
+        pooled = pipeline.pool([rows[start : start + count] for start, count in spans], first)
+        vectors = pipeline.finish(pooled)
         network.check_finite(vectors)
         return vectors
 

@@ -134,6 +134,7 @@ class Network:
         # A hidden row has the residual stream first, and then whatever else later layers need.
         self.row_width = spec.width + self.layout.carried_floats
         self.context_length = min(spec.max_positions, kernels.MAX_POSITIONS)
+        self.padding = spec.family.first_position(spec.config) - 1  # if positions skip that token
         stretched = [rope for rope in spec.ropes if rope.kind == "longrope"]
         # A longer text turns at other frequencies, from its first token on.
         self.short_length = stretched[0].original_context if stretched else self.context_length
@@ -199,8 +200,17 @@ class Network:
                     yield ids[first:end], texts
                     passed, texts = passed + 1, []
 
-    def embed(self, ids: Array, texts: Iterable[Rows], types: Array | None = None) -> Floats:
-        """Return the first layer's input, (len(ids), row_width), for ids that are in range."""
+    def embed(
+        self,
+        ids: Array,
+        texts: Iterable[Rows],
+        types: Array | None = None,
+        padding: int | None = None,
+    ) -> Floats:
+        """Return the first layer's input, (len(ids), row_width), for ids that are in range.
+
+        `padding` is the padding token's id, for a caller that has renumbered the embedding's rows.
+        """
         embedding, positions, token_types = self._tables
         assert embedding is not None
         hidden = rows_of(embedding, ids)
@@ -210,7 +220,9 @@ class Network:
             table = as_floats(token_types).reshape(-1, self.spec.width)
             hidden += table[0 if types is None else types]
         if positions is not None:
-            hidden += self._positions(positions, ids, texts)
+            hidden += self._positions(
+                positions, ids == (self.padding if padding is None else padding), texts
+            )
         if self._embedding_norm:
             kernels.normalize_rows(self._embedding_norm, hidden, self.threads)
         if self.row_width == self.spec.width:
@@ -223,17 +235,15 @@ class Network:
             rows[:, start : start + slices.shape[1]] = slices
         return rows
 
-    def _positions(self, table: Tensor, ids: Array, texts: Iterable[Rows]) -> Floats:
+    def _positions(self, table: Tensor, is_padding: Array, texts: Iterable[Rows]) -> Floats:
         """RoBERTa counts on from its padding token's id, which is also that token's position."""
         spans = [np.arange(text.start, text.start + text.length) for text in texts]
         places, skipped = np.concatenate(spans), table.shape[0] - self.spec.context
-        padding = self.spec.family.first_position(self.spec.config) - 1
-        is_padding = ids == padding
         if not is_padding.any():
             return rows_of(table, places + skipped)
         by_text = np.split(is_padding, np.cumsum([len(span) for span in spans[:-1]], dtype=int))
         places -= np.concatenate([np.cumsum(flags) for flags in by_text])
-        rows = rows_of(table, np.where(is_padding, padding if skipped else 0, places + skipped))
+        rows = rows_of(table, np.where(is_padding, max(skipped - 1, 0), places + skipped))
         if not skipped:  # GGUF lacks that row, which training leaves at zero
             rows[is_padding] = 0
         return rows

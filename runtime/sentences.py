@@ -11,7 +11,7 @@ import numpy as np
 from ..format.errors import listed
 from ..loader.packed import Floats, kernel_matrix
 from ..models.binding import Binding
-from ..models.gguf_metadata import CLASSIFIER_TENSOR
+from ..models.gguf_metadata import ARCHITECTURE_KEY, CLASSIFIER_TENSOR
 from ..models.moves import undoing
 from ..models.roles import Role, Slot
 from ..models.sentence import (
@@ -209,7 +209,7 @@ class SentencePipeline:
         label: str,
     ) -> None:
         spec = binding.spec
-        if binding.naming.kind == "gguf":
+        if ARCHITECTURE_KEY in metadata and binding.naming.kind == "gguf":
             made = sentence_files(spec, metadata, tensors, lambda name: as_floats(tensors[name]))
             assets = {**made, **assets}
         self._assets, self._label, self._tensors = assets, label, tensors
@@ -248,10 +248,13 @@ class SentencePipeline:
             length -= 1
         return length
 
-    def finish(self, texts: Sequence[Floats], first: int = 0) -> Floats:
-        """Turn each text's rows, the first of which is at position `first`, into its vector."""
+    def pool(self, texts: Sequence[Floats], first: int = 0) -> Floats:
+        """Make one row of each text's rows, the first of which is at position `first`."""
         pooled = [[pool(rows, first) for pool in self._poolings] for rows in texts]
-        vectors = np.array(pooled, np.float32).reshape(len(texts), -1)
+        return np.array(pooled, np.float32).reshape(len(texts), -1)
+
+    def finish(self, vectors: Floats) -> Floats:
+        """Take pooled rows through the later modules, which may overwrite them."""
         for step in self._steps:
             vectors = step(vectors)
         return np.ascontiguousarray(vectors[:, : self.width])

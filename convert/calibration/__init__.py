@@ -39,7 +39,7 @@ from .collection import Input, Scarcity, collect, hessian_bytes, matrix_shape
 from .gptq import Gradients, round_turn
 from .hessians import Algebra, InputStatistics, importance_of
 from .imatrix import match_imatrix, read_imatrix
-from .layerwise import USE_IMATRIX, Layerwise, OnRuntime, Windows, closeness
+from .layerwise import USE_IMATRIX, Layerwise, OnRuntime, OnSentences, Windows, on_runtime
 from .sensitivity import Group, measure_sensitivities
 from .size_search import SAMPLE_EXPERTS, Candidates, Changes, Trials
 from .texts import Texts
@@ -85,7 +85,7 @@ class Calibration:
     @cached_property
     def _model(self) -> Layerwise:
         if self._options.engine == RUNTIME:
-            return OnRuntime(self._source, self._pipeline)
+            return on_runtime(self._source, self._pipeline)
         with needs_extra("torch"):
             from .on_torch import OnTorch
         return OnTorch(self._source, self._pipeline, self._options.device or "cpu")
@@ -94,6 +94,10 @@ class Calibration:
     def _refiner(self) -> "Refiner | None":
         if not self._options.refine:
             return None
+        if isinstance(self._model, OnSentences):
+            raise UnsupportedModelError(
+                f"{self._model.label}: --refine is for models that predict text; leave it out"
+            )
         with needs_extra("torch"):
             from .on_torch import OnTorch
             from .refining import Refiner
@@ -120,6 +124,11 @@ class Calibration:
     def _given_text(self) -> Texts | None:
         """None stands for the model's own, which it has yet to write."""
         model, wanted = self._model, self._text_name
+        if wanted == SELF and isinstance(model, OnSentences):
+            raise UnsupportedModelError(
+                f"cannot calibrate {model.label} on its own text, since it writes none; use "
+                f"--calibrate builtin or a file, with its tokenizer, or, {USE_IMATRIX}"
+            )
         if wanted == SELF:
             _ = self._writer
             return None
@@ -446,7 +455,7 @@ class Calibration:
         with model.working():
             found = model.run(converted.tensors, self._texts.held_out, "comparing")
             original, ours = model.head(self._source.tensors), model.head(converted.tensors)
-            return closeness(original, self._expected, [(ours, found)])[0]
+            return model.compare(self._texts.held_out, original, self._expected, [(ours, found)])[0]
 
     # Refine.
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, starmap
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -20,10 +20,12 @@ from ...format.specs import TensorSpec
 from ...loader.packed import Floats, pack
 from ...models.binding import Binding
 from ...models.roles import Role, Slot
+from ...models.sentence import SENTENCE_TENSORS, is_sentence_model
 from ...models.values import UnsupportedModelError
 from ...native import system
 from ...runtime import weights
 from ...runtime.network import Network, Rows, runnable
+from ...runtime.sentences import SentencePipeline
 from ...runtime.text import Text
 from ..arrays.lazy import Constant
 from ..divergence import Closeness, divergence
@@ -175,6 +177,17 @@ class Layerwise(ABC):
         self.release()
         return stream.rows
 
+    def compare(
+        self,
+        windows: Windows,
+        original: Head,
+        expected: Floats,
+        others: Sequence[tuple[Head, Floats]],
+        advance: Callable[[float], object] = lambda _: None,
+    ) -> list[Closeness]:
+        """Compare the last layer's outputs for some windows, each through its own head."""
+        return closeness(original, expected, others, advance)
+
     def release(self) -> None:
         """Drop the weights of the layer that ran last."""
         self._held = {}
@@ -204,7 +217,8 @@ class Layerwise(ABC):
 
     def not_a_decoder(self, kind: object) -> UnsupportedModelError:
         return UnsupportedModelError(
-            f"cannot calibrate {self.label}: a {kind} model does not predict text; {USE_IMATRIX}"
+            f"cannot calibrate {self.label} in torch: a {kind} model does not predict text; leave "
+            f"out --engine torch, or, {USE_IMATRIX}"
         )
 
 
@@ -279,8 +293,6 @@ class OnRuntime(Layerwise):
                 f"cannot calibrate {error}; {remedies}{USE_IMATRIX}"
             ) from None
         self.spec = spec = self.binding.spec
-        if not spec.family.causal:
-            raise self.not_a_decoder(spec.family)
         self.width, self.vocabulary = spec.width, spec.vocabulary
         self.longest_window = self.network({}).short_length
         self.embedding = str(self.binding.name(Role.EMBEDDING))
@@ -314,9 +326,18 @@ class OnRuntime(Layerwise):
                 tables[name] = Tensor(floats.dtype, Constant.of(rows))
         network = self.network(_Loaded(self, {**tensors, **tables}, {}))
         hidden = np.empty((len(ids), network.row_width), np.float32)
+        padding = next(iter(np.flatnonzero(used == network.padding)), -1)  # as renumbered
         for step in self.steps(windows):
-            hidden[step.rows] = network.embed(ids[step.rows], _texts(windows, step))
+            hidden[step.rows] = network.embed(
+                ids[step.rows],
+                _texts(windows, step),
+                self._token_types(windows, step),
+                int(padding),
+            )
         return Stream(hidden, windows)
+
+    def _token_types(self, windows: Windows, step: Step) -> Array | None:
+        return None
 
     def layer(self, number: int, tensors: Tensors) -> Layer:
         network = self.network(_Loaded(self, tensors, self.held(number, tensors)))
@@ -345,6 +366,81 @@ class OnRuntime(Layerwise):
     def check_memory(self, layer_weights: int, other_bytes: int) -> None:
         in_q8_0 = layer_weights // Q8_0.block_elements * Q8_0.block_bytes
         check_fits(in_q8_0 + other_bytes, system.available_memory(), "memory", "free some")
+
+
+class _Pooling(Network):
+    """The head of an embedder or a reranker."""
+
+    pipeline: SentencePipeline
+
+
+class OnSentences(OnRuntime):
+    """An embedder or a reranker. Each window is a whole text, or a whole pair."""
+
+    def __init__(self, source: Source, pipeline: Pipeline) -> None:
+        super().__init__(source, pipeline)
+        self.matrices[-1] = []  # no product with a head is run
+        self.sentences = self._sentences(source.tensors)
+        self.longest_window = min(self.longest_window, self.sentences.settings.max_seq_length)
+
+    def _sentences(self, tensors: Tensors) -> SentencePipeline:
+        loaded, source = _Loaded(self, tensors, {}), self.source
+        loaded.update({name: loaded[name] for name in SENTENCE_TENSORS if name in tensors})
+        return SentencePipeline(self.binding, loaded, source.assets, source.metadata, self.label)
+
+    @cached_property
+    def _separator(self) -> int | None:
+        """The token after which a pair's tokens have the second type."""
+        if not self.sentences.settings.token_types:
+            return None
+        ids, types = next(self.sentences.text.pairs("a", ["a"]))
+        return (
+            ids[types.index(1) - 1] if types and 1 in types and self.spec.token_types > 1 else None
+        )
+
+    def _token_types(self, windows: Windows, step: Step) -> Array | None:
+        if self._separator is None:
+            return None
+        marks = [windows[number] == self._separator for number in step.windows]
+        return np.asarray(np.concatenate([np.cumsum(each) > each for each in marks]), np.int64)
+
+    def head(self, tensors: Tensors) -> Head:
+        self.release()
+        head = _Pooling(self.binding, _Loaded(self, tensors, {}), self.label, threads=1)
+        head.pipeline = self._sentences(tensors)
+        return head
+
+    def compare(
+        self,
+        windows: Windows,
+        original: Head,
+        expected: Floats,
+        others: Sequence[tuple[Head, Floats]],
+        advance: Callable[[float], object] = lambda _: None,
+    ) -> list[Closeness]:
+        ends, ranks = np.cumsum(list(map(len, windows)))[:-1], self.sentences.settings.ranks
+
+        def outputs(head: Head, hidden: Floats) -> tuple[Array, Floats]:
+            assert isinstance(head, _Pooling)
+            pooled = head.pipeline.pool(np.split(head.final_norm(hidden), ends))
+            finished = head.pipeline.finish(pooled.copy())
+            vectors = (pooled if ranks else finished).astype(np.float64)
+            return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-300), finished
+
+        (wanted, scores), found = outputs(original, expected), []
+        for vectors, own in starmap(outputs, others):
+            cosine = min(float(np.mean(np.sum(vectors * wanted, 1))), 1.0)
+            error = float(np.abs(own - scores).mean()) if ranks else None
+            found.append(Closeness(len(expected), math.nan, math.nan, cosine, error))
+            advance(1 / len(others))
+        return found
+
+
+def on_runtime(source: Source, pipeline: Pipeline) -> OnRuntime:
+    model = OnRuntime(source, pipeline)
+    if is_sentence_model(source.assets, source.metadata, model.spec, model.label):
+        return OnSentences(source, pipeline)
+    return model
 
 
 def _texts(windows: Windows, step: Step) -> list[Rows]:

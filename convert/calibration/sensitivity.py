@@ -16,7 +16,7 @@ import numpy as np
 from ...format.dtypes import BF16, Q4_0, Array
 from ..tensors import Tensor, as_floats, cast, quantize
 from .hessians import find_sinks
-from .layerwise import Layerwise, Windows, closeness
+from .layerwise import Layerwise, Windows
 from .work import Work, digest_of
 
 Group = tuple[str, ...]  # tensors that get one type: tied names, or a layer's experts in one role
@@ -101,7 +101,8 @@ def _measure(model: Layerwise, windows: Windows, groups: Sequence[Group], work: 
     others = [(head, rows) for rows in (*sums, *(lookup.rows for lookup in lookups))]
     others += [(model.head(probed(number)), stream.rows) for number in heads]
     with model.pipeline.progress("measuring", 1) as advance:
-        kl = np.array([c.kl_divergence for c in closeness(head, stream.rows, others, advance)])
+        compared = model.compare(windows, head, stream.rows, others, advance)
+    kl = np.array([each.loss for each in compared])
     work.remove(name)
     found = np.zeros((len(groups), 2))
     found[inside, 0] = scale_to_sums(local, (stretches, roles), kl[: len(sums)])

@@ -3,14 +3,16 @@
 import json
 import math
 import os
+import re
 import tempfile
+import textwrap
 import tomllib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import resources
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +36,7 @@ from ..source import Source
 from ..targets import container
 from ..targets.destination import write_output
 from ..targets.output_plan import Request
-from .layerwise import Layerwise, OnRuntime, Windows
+from .layerwise import Layerwise, OnRuntime, OnSentences, Windows
 
 LEAST_TOKENS = 512
 MOST_TOKENS = 32_768  # more bring the model hardly any closer
@@ -43,6 +45,11 @@ _MAX_FILE_BYTES, _READ_BYTES = 1 << 30, 1 << 20
 _PASSAGES, _PASSAGE_CHARACTERS = 128, 4096  # all that is tokenised of a long file
 _HELD_OUT_TOKENS = 1024
 _HELD_OUT_SHARE = 8  # of a short text, one token in this many
+
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
+_PASSAGE_SENTENCES = (1, 2, 1, 4, 1, 8)
+_LONGEST_PASSAGE = 1000  # characters
+_QUERY_WORDS, _QUERY_CHARACTERS = 8, 60
 
 OWN_TOKENS = 16_384
 _CHAT_SHARE = 4  # one row in this many is a chat
@@ -77,6 +84,12 @@ def builtin_documents() -> list[dict[str, Any]]:
 
 def builtin_text(model: Layerwise) -> Texts:
     """Each document is one window. Cutting them bounds the share of scripts that tokenise badly."""
+    if isinstance(model, OnSentences):
+        texts: tuple[list[str], list[str]] = [], []
+        for document in builtin_documents():
+            said = document.get("text") or "\n".join(map(_said, document["messages"]))
+            texts[bool(document.get("held_out"))].extend(_passages(said))
+        return Texts(*(_whole_texts(model, passages) for passages in texts))
     opening, length = _opening(model), min(WINDOW, model.longest_window)
     calibration, held_out, failures = list[Array](), list[Array](), 0
     template = _chat_template(model) if model.text.has_chat_template else None
@@ -98,6 +111,38 @@ def builtin_text(model: Layerwise) -> Texts:
             "are read as plain text"
         )
     return Texts(calibration, held_out)
+
+
+def _passages(text: str) -> list[str]:
+    """Cut a text into runs of sentences, both short and long, as an embedder is given them."""
+    sentences, passages = filter(None, map(str.strip, _SENTENCE_END.split(text))), []
+    for count in cycle(_PASSAGE_SENTENCES):
+        if not (passage := " ".join(islice(sentences, count))):
+            break
+        passages += (
+            textwrap.wrap(passage, _LONGEST_PASSAGE) if passage[_LONGEST_PASSAGE:] else [passage]
+        )
+    return passages
+
+
+def _whole_texts(model: OnSentences, passages: list[str]) -> list[Array]:
+    """Frame each passage as the model does, with each of its prompts in turn.
+
+    A reranker's query is the start of the passage itself or, every other time, of another.
+    """
+    stated, text, windows = model.sentences.settings, model.sentences.text, []
+    prompts = cycle(sorted({stated.default_prompt, *stated.prompts.values()}))
+    for number, passage in enumerate(passages):
+        if stated.ranks:
+            asked = passages[number - len(passages) // 2 * (number % 2)]
+            query = " ".join(asked.split()[:_QUERY_WORDS])[:_QUERY_CHARACTERS]
+            tokens = next(text.pairs(query, [passage]))
+        else:
+            tokens = next(text.singles([passage], next(prompts)))
+        if tokens.ids:
+            windows.append(np.array(tokens.ids[: min(WINDOW, model.longest_window)], np.int64))
+            _check_ids(tokens.ids, model)
+    return windows
 
 
 def _render(template: Callable[..., str], document: dict[str, Any]) -> str | None:
@@ -160,6 +205,13 @@ def read_text(path: Path, model: Layerwise) -> Texts:
             f"{path}: the text is too short to calibrate on: it has {len(ids)} tokens and needs "
             f"{LEAST_TOKENS}; give about {OWN_TOKENS:,}, or use --calibrate builtin"
         )
+    if isinstance(model, OnSentences):
+        passages = _passages(text)[:: math.ceil(len(ids) / MOST_TOKENS)]
+        count = max(
+            1, len(passages) // max(_HELD_OUT_SHARE, min(len(ids), MOST_TOKENS) // _HELD_OUT_TOKENS)
+        )
+        parts = passages[:-count] or passages, passages[-count:]
+        return Texts(*(_whole_texts(model, part) for part in parts))
     opening = _opening(model)
     _check_ids([*opening, ids.max()], model)
     length = max(1, min(WINDOW, model.longest_window) - len(opening))

@@ -215,10 +215,7 @@ def _report(summary: Summary, dst: str, *, dry_run: bool) -> None:
         if notice not in summary.warnings:
             say(f"Note: {notice}")
     if quality := summary.quality:
-        say(
-            f"On {quality.tokens:,} held-out tokens: KL divergence {quality.kl_divergence:.4g}, "
-            f"top-1 agreement {quality.top1_agreement:.1%}"
-        )
+        say(f"On {quality.tokens:,} held-out tokens: {quality}")
 
 
 @contextmanager

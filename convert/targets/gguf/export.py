@@ -17,6 +17,7 @@ from ....models.naming import gguf_naming
 from ....models.ops.attention import WINDOW_KEY, Attention, window_caveat
 from ....models.ops.feed_forward import activation_of
 from ....models.roles import Role, Slot
+from ....models.sentence import is_sentence_model
 from ....models.spec import ModelSpec
 from ....models.tokenizers.to_gguf import tokenizer_fields
 from ...arrays.lazy import Constant
@@ -24,7 +25,7 @@ from ...source import Notices, Source
 from ...steps.translating import translated
 from ...tensors import Tensor
 from .file import Fields, RefusalError, type_fields
-from .sentence import check_classifier, is_sentence_model, sentence_model
+from .sentence import check_classifier, sentence_model
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _VALUE_TYPES = {bool: "bool", int: "u32", float: "f32", str: "string"}
@@ -50,7 +51,7 @@ def export(source: Source) -> tuple[Source, Fields]:
     )
     fields = _typed(metadata) | tokenizer.fields | type_fields(model.tensors.values())
     added: dict[str, Tensor] = {}
-    if is_sentence_model(source, spec):
+    if is_sentence_model(source.assets, source.metadata, spec, source.path):
         keys, added = sentence_model(source, spec, tokenizer.fields)
         fields |= _typed(keys)
     else:

@@ -15,7 +15,6 @@ from ....models.sentence import (
     RERANK_TEMPLATE,
     SentenceSettings,
     dense_layers,
-    is_reranker,
     sentence_keys,
     sentence_modules,
     sentence_settings,
@@ -34,12 +33,6 @@ Added = tuple[dict[str, Any], dict[str, Tensor]]  # keys, and f32 tensors
 _REMEDY = "export to another format"
 _PLACES = ("{query}", "{document}")  # in llama.cpp's template, which only substitutes
 _TRIAL = (" A query? ", "\nA document, then another.\n")
-
-
-def is_sentence_model(source: Source, spec: ModelSpec) -> bool:
-    if spec.pooling or not spec.family.causal:
-        return True
-    return is_reranker(source.assets, source.metadata, spec, source.path)
 
 
 def check_classifier(spec: ModelSpec) -> None:
