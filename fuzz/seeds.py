@@ -19,6 +19,9 @@ from llama_convert.convert import convert
 from llama_convert.format import save
 from llama_convert.format.gguf import read_header
 from llama_convert.format.inputs import InputFile
+from llama_convert.models.config import config_json, spec_from_config
+from llama_convert.models.gguf_metadata import gguf_metadata
+from support.tiny_models import FAMILY_ROWS, UNRUN_ROWS, WRAPPED_ROWS, tiny_multimodal
 from support import gguf_llamas as llamas
 from support.gguf_bytes import ARRAY, STRING, U32, ggml_bytes, gguf_bytes, plain
 from support.source_files import npy_bytes, zip_members
@@ -171,6 +174,17 @@ def config(folder):
     llamas.hugging_face_folder(folder / "model")
     for scaling in (None, llamas.LLAMA3_ROPE, {"type": "yarn", "factor": 2.0}):
         yield json.dumps(llamas.CONFIG | {"rope_scaling": scaling, "rope_theta": 1e4}).encode()
+
+
+def families(folder):
+    for model_type, (_, settings, *_) in (FAMILY_ROWS | WRAPPED_ROWS | UNRUN_ROWS).items():
+        spec = spec_from_config({"model_type": model_type} | settings | {"ple_layer_ids": []})
+        yield json.dumps(config_json(spec.config)).encode()
+        yield json.dumps(gguf_metadata(spec)[0]).encode()
+
+
+def tower(folder):
+    yield (tiny_multimodal(folder / "model", "qwen3_vl_text") / "config.json").read_bytes()
 
 
 def params(folder):

@@ -90,6 +90,8 @@ TARGETS = {
     "shard-index": Target(("model/model.safetensors.index.json",), "model"),
     "modules": Target(("model/modules.json", "model/net.py"), "model", ("out",)),
     "config": Target(("model/config.json",), "model", GGUF),
+    "families": Target(("settings.json",)),  # a config and GGUF's keys, without any tensors
+    "tower": Target(("model/config.json",), "model", GGUF),
     "params": Target(("model/params.json",), "model", GGUF),
     "tokenizer-model": Target(("model/tokenizer.model",), "model", GGUF),
     "tokenizer-json": Target(("model/tokenizer.json",), "model", GGUF),

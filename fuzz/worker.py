@@ -25,6 +25,10 @@ with atheris.instrument_imports(include=["llama_convert"]):
     from llama_convert.format.dtypes import DTYPES
     from llama_convert.loader import ExpertCache, PackedTensor, load, load_state, matmul
     from llama_convert.loader.file_bytes import FileBytes
+    from llama_convert.models.config import spec_from_config
+    from llama_convert.models.differences import config_for_gguf
+    from llama_convert.models.gguf_metadata import ARCHITECTURE_KEY, gguf_metadata, spec_from_gguf
+    from llama_convert.models.values import parse_json_object
 
 from .targets import NEXT_FILE, TARGETS
 
@@ -63,6 +67,17 @@ def use_model(path):
         for layer in cache.layers:
             with cache.acquire(layer, [0]):
                 pass
+
+
+def read_settings(data):
+    with suppress(FormatError):
+        settings = parse_json_object(data, "input", "input")
+        if ARCHITECTURE_KEY in settings:
+            spec = spec_from_gguf(settings, {}, list)
+        else:
+            spec = spec_from_config(settings)
+        list(spec.stages())
+        config_for_gguf(spec, gguf_metadata(spec)[0], "input")
 
 
 def convert_to(source, output, options):
@@ -104,6 +119,9 @@ def main():
         for file in map(Path, target.files):
             file.unlink(missing_ok=True)  # it may still be mapped
             file.write_bytes(target.wrap(next(contents, b"")))
+        if name == "families":
+            read_settings(data)
+            return
         if name == "container":
             use_model(source)
         if name.startswith("gguf"):

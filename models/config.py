@@ -190,7 +190,7 @@ def _ropes(whole: Values, config: Config) -> dict[str, Rope]:
 
     outer, parameters = {**config.table, **whole.table}, _rope_parameters(whole, family)
     width = config.count("head_dim")
-    rope = read(parameters[FULL], "rope_theta", config.count("global_head_dim", width))
+    rope = read(parameters[FULL], "rope_theta", config.count("global_head_dim", width, limit=MAX_HEAD_WIDTH))
     local = read(parameters[SLIDING], family.local_rope, width) if family.local_rope else rope
     return {FULL: rope, SLIDING: local}
 

@@ -192,7 +192,7 @@ def _vectors(names: Iterable[str], shapes: Shapes, read: ReadVector) -> dict[str
 def _ropes(keys: Values, config: Config, divisors: Values) -> dict[str, Rope]:
     if "rope_theta" not in config.table:
         return {}
-    head_width = config.count("global_head_dim", config.count("head_dim"))
+    head_width = config.count("global_head_dim", config.count("head_dim"), limit=MAX_HEAD_WIDTH)
     width = keys.count("rope.dimension_count", head_width, limit=MAX_HEAD_WIDTH)
     plain = Rope(keys.number("rope.freq_base", _DEFAULT_BASE), width)
     rope = local = rope_from_gguf(plain, keys, divisors, config.family)

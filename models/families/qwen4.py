@@ -162,7 +162,7 @@ def _layer(config: Config, layer: int | None = None) -> Layer:
     elif layer + 1 in config.numbers_from_0(NGRAM_LAYERS):
         ops.insert(0, _ngrams(config))
     if layer is not None and config.layer_types[layer] == RECURRENT:
-        gate = config.get(_GATE, config.get("hidden_act"))
+        gate = str(config.get(_GATE, config.get("hidden_act")))
         ops.append(_GatedDelta(**asdict(GatedDelta.of(config)), gate=gate))
     else:
         ops.append(_Indexer(*map(config.count, (*_Indexer.GGUF_KEYS, _RATIO))))

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 from llama_convert.convert import convert
 from llama_convert.format import FormatError
 from llama_convert.loader import load
+from llama_convert.models.config import spec_from_config
 from llama_convert.runtime import Decoder
 from support.gguf_llamas import read_gguf
 from support.oracle import llama_cpp_output, relative_error, transformers_output
@@ -220,3 +221,8 @@ def test_fp8_with_a_scale_for_each_tile(tmp_path, model_type):
     assert gguf_tensors(exported(folder, dtype="q8_0")) == gguf_tensors(
         exported(floats, dtype="q8_0")
     )
+
+
+def test_a_global_head_of_absurd_width_is_refused_before_its_rope_is_worked_out():
+    with pytest.raises(FormatError, match="at most 65536 as 'global_head_dim'"):
+        spec_from_config({"model_type": "gemma4_text", "global_head_dim": 1 << 20})
