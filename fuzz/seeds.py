@@ -21,10 +21,10 @@ from llama_convert.format.gguf import read_header
 from llama_convert.format.inputs import InputFile
 from llama_convert.models.config import config_json, spec_from_config
 from llama_convert.models.gguf_metadata import gguf_metadata
-from support.tiny_models import FAMILY_ROWS, UNRUN_ROWS, WRAPPED_ROWS, tiny_multimodal
 from support import gguf_llamas as llamas
 from support.gguf_bytes import ARRAY, STRING, U32, ggml_bytes, gguf_bytes, plain
 from support.source_files import npy_bytes, zip_members
+from support.tiny_models import FAMILY_ROWS, UNRUN_ROWS, WRAPPED_ROWS, tiny_multimodal
 from support.zero_files import save_zero
 
 from .targets import BLOCK_TYPES, NEXT_FILE, STORAGE, TEMPLATE, ZERO_2_MODEL, ZERO_3_OPTIMIZER

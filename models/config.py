@@ -87,7 +87,10 @@ def unknown_family(name: object, known: Iterable[str], classes: str = "") -> Uns
 
 
 def spec_from_config(config: Json, pooling: str | None = None) -> ModelSpec:
-    family = supported_family(config)
+    return _spec(config, supported_family(config), pooling)
+
+
+def _spec(config: Json, family: Family, pooling: str | None = None) -> ModelSpec:
     config = _text_config(config, family)
     whole = Values(config, CONFIG)
     for key, harmless in (_FIXED | {"is_causal": (family.causal,), **family.fixed}).items():
@@ -127,11 +130,9 @@ def spec_for_shapes(config: Json) -> ModelSpec:
     if any(text.get(key) not in (None, *harmless) for key, harmless in family.fixed.items()):
         raise UnsupportedModelError(f"{CONFIG} has a setting that may change the tensors")
     sizes = _keys_of(family) - set(family.config_keys.get("hidden_act", ["hidden_act"]))
-    if set(family.layer_types) <= {FULL, SLIDING}:  # these have the same tensors
-        sizes.discard("layer_types")
-    stated = {key: value for key, value in text.items() if key in sizes}
-    named = {"model_type": family.model_type, "architectures": [family.classes[0]]}
-    return spec_from_config(stated | named)
+    if set(family.layer_types) <= {FULL, SLIDING} and "global_head_dim" not in sizes:
+        sizes.discard("layer_types")  # those two then have the same tensors
+    return _spec({key: value for key, value in text.items() if key in sizes}, family)
 
 
 def settled(stated: Values, family: Family) -> Config:
@@ -190,7 +191,9 @@ def _ropes(whole: Values, config: Config) -> dict[str, Rope]:
 
     outer, parameters = {**config.table, **whole.table}, _rope_parameters(whole, family)
     width = config.count("head_dim")
-    rope = read(parameters[FULL], "rope_theta", config.count("global_head_dim", width, limit=MAX_HEAD_WIDTH))
+    rope = read(
+        parameters[FULL], "rope_theta", config.count("global_head_dim", width, limit=MAX_HEAD_WIDTH)
+    )
     local = read(parameters[SLIDING], family.local_rope, width) if family.local_rope else rope
     return {FULL: rope, SLIDING: local}
 

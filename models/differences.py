@@ -77,9 +77,11 @@ def _same(first: Any, second: Any, ignoring: str = "") -> bool:
     )
 
 
-def config_for_gguf(spec: ModelSpec, metadata: Json, where: object) -> dict[str, Any]:
+def config_for_gguf(
+    spec: ModelSpec, metadata: Json, where: object, *, has_tower: bool = False
+) -> dict[str, Any]:
     """Refuse a model that transformers' class for its family would run differently."""
-    family = spec.family.text_only or spec.family
+    family = spec.family if has_tower else spec.family.text_only or spec.family
     config = config_json(
         replace(spec.config.changed(**{**family.defaults, **spec.config.table}), family=family)
     )

@@ -1,5 +1,6 @@
 """How to make one naming's tensors from another's. One plan serves both directions."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,11 +34,14 @@ class Recipe(NamedTuple):
         return list(dict.fromkeys(part.name for parts in self.parts for part in parts))
 
 
-def translate(binding: Binding, target: Naming) -> dict[str, Recipe]:
-    """Return every tensor under `target`'s names. A tied head that is not stored stays absent."""
+def translate(binding: Binding, target: Naming, like: Collection[Slot] = ()) -> dict[str, Recipe]:
+    """Return every tensor under `target`'s names. A tied head that is not stored stays absent.
+
+    Matrices are fused or apart as they are in `like` or, failing that, as `target` has them.
+    """
     spec, recipes, target = binding.spec, {}, target.for_model(binding.spec)
     numbered_layers = {slot.layer for slot in binding.names if slot.expert is not None}
-    for slot in slots(spec, target, numbered=target.numbers_experts()):
+    for slot in slots(spec, target, numbered=target.numbers_experts(), present=like):
         weight, members, is_numbered = spec.weight(slot), [slot], slot.layer in numbered_layers
         if (slot.role is Role.HEAD or weight.is_optional) and slot not in binding.names:
             continue

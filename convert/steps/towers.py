@@ -201,7 +201,7 @@ def _joined(source: Source, projector: Source) -> Source:
     tokens = metadata.get(f"{gguf_keys.PREFIX}tokens", [])
     architecture = metadata[ARCHITECTURE_KEY]
     tower = tower_of_gguf(projector.metadata, projector.shapes, architecture, spec.width, tokens)
-    text = from_gguf(with_files_of(source, projector))
+    text = from_gguf(with_files_of(source, projector), has_tower=True)
 
     _, prefix, head_prefix = tower.model.prefixes
     names = {name: prefix + base_name(name) for name in text.tensors}

@@ -139,12 +139,12 @@ class _Difference(Derived):
         out[...] = np.subtract(*self.inner.read((slice(0, 2), box[1]), reader))
 
 
-def from_gguf(source: Source) -> Source:
+def from_gguf(source: Source, *, has_tower: bool = False) -> Source:
     """Return a model from GGUF as a folder has it. Files that came from `--config` are kept."""
     binding, tell = source.binding, source.notices.tell
     spec = binding.spec
     arranged = translated(source, hugging_face_naming(spec.family))
-    files = {CONFIG: config_for_gguf(spec, source.metadata, source.path)}
+    files = {CONFIG: config_for_gguf(spec, source.metadata, source.path, has_tower=has_tower)}
     if spec.family.causal:
         files["generation_config.json"] = generation_config_for_gguf(source.metadata, source.path)
     assets = {name: json.dumps(content, indent=2).encode() for name, content in files.items()}

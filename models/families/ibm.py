@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..family import (
     FULL,
     RECURRENT,
+    Architecture,
     Config,
     Family,
     Json,
@@ -41,7 +42,13 @@ def _settle(config: Values) -> Json:
 def _read(keys: Values, shapes: Shapes) -> Json:
     if not keys.get("rope.scaling.finetuned", True):  # in Granite's files, false means no RoPE
         raise keys.unsupported("rope.scaling.finetuned", GRANITE)
-    return {}
+    for key in keys.table:  # llama.cpp's converter writes these for a Granite 4 without Mamba too
+        if key.startswith("ssm."):
+            keys.get(key)
+    heads = "attention.head_count_kv"
+    is_listed = isinstance(keys.get(heads), list)
+    layers = keys.count("block_count")
+    return {"num_key_value_heads": keys.count_by_layer(heads, layers)[0]} if is_listed else {}
 
 
 _MULTIPLIERS = dict.fromkeys(
@@ -74,7 +81,7 @@ GRANITE_MOE = Family(
 
 
 _POSITIONS, _HAS_ROPE_KEY = "position_embedding_type", "rope.scaling.finetuned"
-_SHARED_WIDTH = "shared_expert_intermediate_size"
+_SHARED_WIDTH, _SHARED_KEY = "shared_expert_intermediate_size", "expert_shared_feed_forward_length"
 OLD_LAYER_TYPES = {"mamba": RECURRENT, "attention": FULL}
 
 
@@ -107,7 +114,7 @@ def _read_hybrid(keys: Values, shapes: Shapes) -> Json:
     heads, attends = keys.count_by_layer("attention.head_count_kv", keys.count("block_count"))
     if keys.count("ssm.inner_size") != 2 * keys.count("embedding_length"):
         raise keys.unsupported("ssm.inner_size", "llama.cpp's Granite, whose 'mamba_expand' is 2")
-    keys.get("expert_shared_feed_forward_length")  # without experts, it restates the dense width
+    keys.get(_SHARED_KEY)  # without experts, it restates the dense width
     return {
         "num_key_value_heads": heads,
         "layer_types": [FULL if each else RECURRENT for each in attends],
@@ -198,4 +205,32 @@ _DENSE_HYBRID = replace(
     spell=lambda config: {"num_local_experts": 0, "num_experts_per_tok": 0},
     stacked_names={},
 )
-FAMILIES = (GRANITE, GRANITE_MOE, GRANITE_MOE_HYBRID, _DENSE_HYBRID)
+
+
+def _without_mamba(hybrid: Family, architecture: Architecture) -> Family:
+    """Some of Granite 4 has only attention. llama.cpp aborts on that as a hybrid."""
+
+    def fits(config: Json) -> bool:
+        kinds = _mend_hybrid(Values(config, "config.json"))["layer_types"]
+        return hybrid.fits(config) and isinstance(kinds, list) and RECURRENT not in kinds
+
+    return replace(
+        hybrid,
+        gguf=replace(architecture, assumes={_POSITIONS: "rope"}),
+        names=without(hybrid.names, *mamba_names("")),
+        defaults=without(hybrid.defaults, *_MAMBA),
+        bias_keys={"attention_bias": ATTENTION},
+        fits=fits,
+        settle=_settle,
+    )
+
+
+_SHARING = replace(GRANITE_MOE.gguf, claims=lambda keys: bool(keys.get(_SHARED_KEY)))
+FAMILIES = (
+    GRANITE,
+    _without_mamba(GRANITE_MOE_HYBRID, _SHARING),
+    GRANITE_MOE,
+    GRANITE_MOE_HYBRID,
+    _without_mamba(_DENSE_HYBRID, GRANITE.gguf),
+    _DENSE_HYBRID,
+)

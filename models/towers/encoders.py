@@ -67,6 +67,7 @@ class Encoder:
     may_swap: bool = False
     unused: tuple[str, ...] = ()  # how the names start of tensors that the model never reads
     embeddings: Mapping[str, str] = field(default_factory=dict)  # GGUF's copies, and their tokens
+    caveats: tuple[str, ...] = ()  # where llama.cpp will do otherwise, though the file is right
 
 
 def _layers(settings: Values, key: str = "num_hidden_layers") -> range:
@@ -278,6 +279,7 @@ GEMMA4 = Encoder(
     # llama.cpp wants an image size, and does not use it.
     write=lambda s: {"image_size": 224, _SCALE_FACTOR: s.count("pooling_kernel_size")},
     read=_read_gemma4,
+    caveats=("builds before llama.cpp 1.0 may scale Gemma 4's images wrongly, as 9222 does",),
     activation=None,
 )
 

@@ -101,7 +101,7 @@ def test_granite_takes_an_expert_budget_once_it_is_converted_again(released_logi
     path = unpack("granite", tmp_path)
     with pytest.raises(FormatError, match=r"convert .* again"):
         Decoder(path, expert_budget="1M")
-    with pytest.raises(FormatError, match="convert it again"):
+    with pytest.raises(FormatError, match="convert the model again"):
         ExpertCache(path, slots=1)
     convert(path, tmp_path / "again.bin")
     assert_near(decoded(tmp_path / "again.bin", expert_budget="1M"), released_logits["granite"])

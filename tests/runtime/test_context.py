@@ -229,7 +229,7 @@ def test_forked_workers_use_their_parents_decoder_and_context(decoder):
         ({}, {UP: np.ones((96, 32), np.float32)}, FormatError, f"'{UP}' has shape"),
         ({}, {UP: np.ones((96, 64), np.int8)}, UnsupportedModelError, f"'{UP}' is int8"),
         ({"model_type": "mamba"}, {}, UnsupportedModelError, "mamba"),
-        ({"hidden_act": "relu2"}, {}, UnsupportedModelError, "relu2"),
+        ({"hidden_act": "mish"}, {}, UnsupportedModelError, "mish"),
         ({"rope_scaling": {"rope_type": "axial"}}, {}, UnsupportedModelError, "axial"),
         ({"is_causal": False}, {}, UnsupportedModelError, "is_causal"),
     ],

@@ -64,7 +64,7 @@ SETTINGS = {
         "granitemoehybrid",
         {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True},
     ),
-    "latent experts": ("nemotron_h", {"moe_latent_size": 32, "hybrid_override_pattern": "M*E-"}),
+    "latent experts": ("nemotron_h", {"moe_latent_size": 32, "hybrid_override_pattern": "ME*-"}),
     "rope only where it slides": (
         "exaone4",
         {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},

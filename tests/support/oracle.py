@@ -21,6 +21,16 @@ def run(program, *arguments, text=""):
     return done.stdout.decode(errors="replace")
 
 
+def is_before_1_0(llama_cpp):
+    stated = subprocess.run([llama_cpp("llama-debug"), "--version"], capture_output=True).stderr
+    return not re.search(rb"version: [0-9]+\.", stated)  # those builds give one number
+
+
+def skip_before_1_0(llama_cpp):
+    if is_before_1_0(llama_cpp):
+        pytest.skip("this llama.cpp is older than 1.0, and cannot run the file")
+
+
 def llama_cpp_ids(llama_cpp, path, text):
     options = ("--ids", "--stdin", "--no-escape")
     return json.loads(run(llama_cpp("llama-tokenize"), "-m", path, *options, text=text))

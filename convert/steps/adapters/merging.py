@@ -170,8 +170,8 @@ class _Merge:
     def _change_by_place(self, changes: list[tuple[Slot, Change]]) -> None:
         """Translate to the adapter's terms, make the changes there, and translate back."""
         base, spec = self._source.binding, self._spec
-        naming = adapters_naming(spec, [slot for slot, _ in changes])
-        recipes = translate(base, naming)
+        naming = adapters_naming(spec)
+        recipes = translate(base, naming, [slot for slot, _ in changes])
         if strays := [change.name for slot, change in changes if naming.name(slot) not in recipes]:
             raise self._unmatched(strays)
         check_experts(self._adapter, spec, changes)

@@ -4,7 +4,7 @@ An adapter has Hugging Face's order of rows, and fuses the matrices that transfo
 memory. Its stacks of experts are cut up on reading, so here each expert stands alone.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ....format.errors import FormatError
@@ -50,8 +50,8 @@ def check_experts(adapter: Adapter, spec: ModelSpec, changes: list[tuple[Slot, C
             )
 
 
-def adapters_naming(spec: ModelSpec, slots: Collection[Slot]) -> Naming:
-    return _laid_out(hugging_face_naming(spec.family), slots, numbered=True)
+def adapters_naming(spec: ModelSpec) -> Naming:
+    return _with_every_role(hugging_face_naming(spec.family), numbered=True)
 
 
 def binding_in(naming: Naming, spec: ModelSpec, slots: Iterable[Slot]) -> Binding:
@@ -61,19 +61,12 @@ def binding_in(naming: Naming, spec: ModelSpec, slots: Iterable[Slot]) -> Bindin
 def recipes_like(binding: Binding, model: Binding) -> dict[str, Recipe]:
     """Return how to make each of `model`'s own tensors from `binding`'s."""
     numbered = any(slot.expert is not None for slot in model.names)
-    recipes = translate(binding, _laid_out(model.naming, model.names, numbered=numbered))
+    recipes = translate(binding, _with_every_role(model.naming, numbered=numbered), model.names)
     return {model.names[r.slot]: r for r in recipes.values() if r.slot in model.names}
 
 
-def _laid_out(naming: Naming, slots: Collection[Slot], *, numbered: bool) -> Naming:
-    """Return a naming with the same moves, whose matrices are fused or apart as in `slots`."""
-    present = {slot.role for slot in slots}
-    roles = {*naming.names, *present}
-    for fused, parts in FUSED.items():
-        if fused in present:
-            roles -= set(parts)
-        elif not present.isdisjoint(parts):
-            roles = roles - {fused} | set(parts)
+def _with_every_role(naming: Naming, *, numbered: bool) -> Naming:
+    """Return a naming with the same moves, in which any matrices can be fused or apart."""
     expert = ".{expert}" if numbered else ""
-    names = {role: f"{role.name}.{{layer}}{expert}.weight" for role in Role if role in roles}
+    names = {role: f"{role.name}.{{layer}}{expert}.weight" for role in Role}
     return replace(naming, names=names, other_names={})

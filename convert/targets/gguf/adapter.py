@@ -1,5 +1,6 @@
 """Exporting a LoRA adapter alone, for llama.cpp to apply to a GGUF file of its base."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
@@ -37,8 +38,10 @@ _NOT_ADAPTED = {
         "attn_v_b",
         "output",
     ),
+    "gemma4": ("per_layer_model_proj",),
     "nemotron_h_moe": ("ffn_latent_down", "ffn_latent_up"),
 }
+_LAST_PRODUCT = re.compile(r"\.(attn_output|ffn_down|ffn_down_shexp)\.")
 
 
 class _Factors(NamedTuple):
@@ -58,8 +61,8 @@ def export_adapter(source: Source) -> tuple[Source, Fields]:
     except FormatError as error:
         raise type(error)(f"{source.path}: its base: {error}") from None
     updates = _updates(adapter, spec)
-    naming = adapters_naming(spec, updates)
-    base = binding_in(naming, spec, slots(spec, naming, numbered=True))
+    naming = adapters_naming(spec)
+    base = binding_in(naming, spec, slots(spec, naming, numbered=True, present=updates))
     factors = {}
     for slot, update in updates.items():
         if slot not in base.names:
@@ -87,6 +90,8 @@ def export_adapter(source: Source) -> tuple[Source, Fields]:
         tensors |= {f"{name}.lora_a": Tensor(F32, a), f"{name}.lora_b": Tensor(F32, b)}
     if not tensors:
         raise RefusalError(f"it changes none of the language model's matrices; {_MERGE}")
+    if architecture.startswith("glm4") and any(map(_LAST_PRODUCT.search, tensors)):
+        source.notices.caution("builds before llama.cpp 1.0 abort on this adapter of a GLM")
     fields: Fields = {
         ARCHITECTURE_KEY: (architecture, "string"),
         "general.type": ("adapter", "string"),

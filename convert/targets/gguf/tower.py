@@ -26,6 +26,7 @@ def export_tower(
 ) -> tuple[Source, Fields]:
     """`source` is the whole checkpoint, and `text` its language model as GGUF has it."""
     source.notices.tell(*tower.notices)
+    source.notices.caution(*(caveat for each in tower.model.encoders for caveat in each.caveats))
     tensors = stored_tensors(tower, source)
     tokens, _ = text_fields[f"{gguf_keys.PREFIX}tokens"]
     for name, token in tower.embeddings.items():

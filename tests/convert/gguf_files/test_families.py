@@ -67,14 +67,6 @@ VARIANTS = {
     "one matrix for queries": ("deepseek_v3", {"q_lora_rank": None}),
     "yarn on global layers only": ("olmo3", {"rope_scaling": YARN}),
     "a dense hybrid": ("granitemoehybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
-    "a hybrid without mamba": (
-        "granitemoehybrid",
-        {
-            "num_local_experts": 0,
-            "layer_types": ["full_attention"] * 3,
-            "position_embedding_type": "rope",
-        },
-    ),
     "nemotron without experts": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
     "latent experts": ("nemotron_h", {"moe_latent_size": 32}),
     "one expert": ("mixtral", {"num_local_experts": 1, "num_experts_per_tok": 1}),

@@ -2,8 +2,9 @@
 
 import pytest
 
+from llama_convert.convert.reports.gguf_checks import check_gguf
 from support.gguf_llamas import sentencepiece_model
-from support.round_trips import assert_same_model, edit_config, imported
+from support.round_trips import assert_same_model, edit_config, exported, imported
 from support.tiny_models import FAMILY_ROWS, VOCABULARY, WITH_MTP, add_mtp_layer, tiny_family
 
 PADDED = VOCABULARY + 8  # transformers adds tokens to some families' tokenizers
@@ -32,15 +33,23 @@ SENTENCEPIECE = {"gemma2", "gemma3_text", "phi3"}  # the converter expects a tok
 
 
 @pytest.mark.parametrize("model_type", FAMILY_ROWS)
-def test_the_folder_is_the_original_model(llama_cpp_convert, tmp_path, model_type):
+def test_its_file_is_sound_and_returns_as_the_original_model(
+    llama_cpp_convert, tmp_path, model_type
+):
     settings = SETTINGS.get(model_type, {})
     folder = tiny_family(tmp_path / "m", model_type, **{"vocab_size": PADDED} | settings)
+    ours = exported(folder)
     if model_type in SENTENCEPIECE:
         (folder / "tokenizer.model").write_bytes(sentencepiece_model(vocab_size=VOCABULARY))
+    if model_type == "phi3":  # it would add this file's tokens again, and llama.cpp would abort
+        (folder / "tokenizer.json").unlink()
     if model_type in WITH_MTP and "qwen" in model_type:  # it fails on those without one
         add_mtp_layer(folder)
     if model_type == "gemma4_unified_text":  # it knows no class of the text model
         edit_config(folder, architectures=["Gemma4UnifiedForConditionalGeneration"])
     if model_type == "granitemoehybrid":  # it knows only the names that IBM publishes
         edit_config(folder, layer_types=["mamba", "attention", "mamba"])
-    assert_same_model(folder, imported(llama_cpp_convert(folder)))
+    theirs = llama_cpp_convert(folder)
+    assert_same_model(folder, imported(theirs))
+    for verdict in map(check_gguf, (ours, theirs)):
+        assert (verdict.findings, list(verdict.unchecked)) == ([], ["template"])

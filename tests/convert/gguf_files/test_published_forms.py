@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -17,8 +16,8 @@ from llama_convert.loader import load
 from llama_convert.models.config import spec_from_config
 from llama_convert.runtime import Decoder
 from support.gguf_llamas import read_gguf
-from support.oracle import llama_cpp_output, relative_error, transformers_output
-from support.round_trips import edit_config, exported, imported, rewrite_gguf
+from support.oracle import llama_cpp_output, relative_error, skip_before_1_0, transformers_output
+from support.round_trips import assert_same_model, edit_config, exported, imported, rewrite_gguf
 from support.tiny_models import (
     PROSE,
     WITH_MTP,
@@ -64,12 +63,8 @@ def test_an_mtp_layer_is_kept_and_changes_no_logit(llama_cpp, tmp_path, model_ty
     assert old.keys() == new.keys()
     for name in old:
         np.testing.assert_allclose(new[name], old[name], atol=3e-7)
-    if (
-        needs_1_0
-        and b"version: 1.0"
-        not in subprocess.run([llama_cpp("llama-debug"), "--version"], capture_output=True).stderr
-    ):
-        pytest.skip("this llama.cpp is older than 1.0, and cannot load the file")
+    if needs_1_0:
+        skip_before_1_0(llama_cpp)
     assert relative_error(llama_cpp_output(llama_cpp, path, PROSE[:60])[1], theirs) < 1e-6
 
 
@@ -226,3 +221,26 @@ def test_fp8_with_a_scale_for_each_tile(tmp_path, model_type):
 def test_a_global_head_of_absurd_width_is_refused_before_its_rope_is_worked_out():
     with pytest.raises(FormatError, match="at most 65536 as 'global_head_dim'"):
         spec_from_config({"model_type": "gemma4_text", "global_head_dim": 1 << 20})
+
+
+@pytest.mark.parametrize("experts", [0, 4])
+def test_a_granite_4_with_only_attention(llama_cpp, llama_cpp_convert, tmp_path, experts):
+    settings = {"num_local_experts": experts, "num_experts_per_tok": experts // 2}
+    settings |= {"intermediate_size": 96}  # as wide as the shared network, as IBM's are
+    settings |= {"layer_types": ["full_attention"] * 3, "position_embedding_type": "rope"}
+    folder = tiny_family(tmp_path / "m", "granitemoehybrid", **settings)
+    edit_config(folder, layer_types=["attention"] * 3)
+    ids, logits = llama_cpp_output(llama_cpp, ours := exported(folder), PROSE[:60])
+    assert relative_error(logits, transformers_output(folder, ids)[-1]) < 0.01
+    for path in (ours, llama_cpp_convert(folder)):
+        assert_same_model(folder, imported(path, force=True))
+
+
+@pytest.mark.parametrize("model_type", ["gemma4_text", "granitemoehybrid", "nemotron_h"])
+def test_a_piece_of_a_model_whose_layers_differ_is_refused(tmp_path, model_type):
+    dense = {"num_local_experts": 0} if model_type == "granitemoehybrid" else {}
+    folder = tiny_family(tmp_path / "m", model_type, **dense)
+    convert(folder, tmp_path / "whole.bin")
+    rewrite(folder, lambda old: {name: t for name, t in old.items() if ".layers.1." not in name})
+    with pytest.raises(FormatError, match=r"missing .*layers\.1\."):
+        convert(folder, tmp_path / "piece.bin")

@@ -18,7 +18,7 @@ from llama_convert.format import FormatError
 from llama_convert.models.towers import FILES_KEY, MULTIMODAL
 from support.adapters import edit_json, save_adapter
 from support.gguf_llamas import read_gguf
-from support.oracle import relative_error
+from support.oracle import is_before_1_0, relative_error, skip_before_1_0
 from support.running import TOKENS, outputs, pretrained
 from support.tiny_models import FAMILY_ROWS, UNRUN_ROWS, VOCABULARY, WRAPPED_ROWS, save_tiny
 
@@ -29,7 +29,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), np.uint8)
 LEVELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.2, 0.25]}
 SIZES = {"hidden_size": 32, "intermediate_size": 96, "patch_size": PATCH, "initializer_range": 0.1}
 VIT = SIZES | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": SIDE}
-QWEN = SIZES | {"depth": 2, "num_heads": 2, "out_hidden_size": 64}
+QWEN = SIZES | {"depth": 3, "num_heads": 2, "out_hidden_size": 64}
 QWEN3 = QWEN | {"num_position_embeddings": (SIDE // PATCH) ** 2}
 GEMMA4 = {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
 GEMMA4 |= {"use_clipped_linears": True, "standardize": True}
@@ -46,20 +46,20 @@ ROWS = {
     "smolvlm": ("llama", VIT | {"intermediate_size": 32}, {"pad_token_id": None}),
     "gemma3": ("gemma3_text", VIT, {"mm_tokens_per_image": 16}),
     "gemma4": ("gemma4_text", VIT | GEMMA4, {"audio_config": AUDIO}),
-    "qwen2_5_vl": ("qwen2_5_vl_text", QWEN | {"fullatt_block_indexes": [1]}, {}),
+    "qwen2_5_vl": ("qwen2_5_vl_text", QWEN | {"fullatt_block_indexes": [2]}, {}),
     "qwen3_vl": ("qwen3_vl_text", QWEN3 | {"deepstack_visual_indexes": [1]}, {}),
     "qwen3_vl_moe": ("qwen3_vl_moe_text", QWEN3 | {"deepstack_visual_indexes": [0]}, {}),
     "qwen3_5": ("qwen3_5_text", QWEN3, {}),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3, {}),
     "qwen4_exp": ("qwen4_exp_text", QWEN3, {}),
     "qwen4_moe": ("qwen4_moe_text", QWEN3, {}),
-    "mistral3": ("mistral", VIT | {"hidden_act": "silu"}, {"multimodal_projector_bias": True}),
+    "mistral3": ("mistral", VIT | {"hidden_act": "silu", "num_hidden_layers": 3}, {}),
 }
-MARKERS = ["[IMG_BREAK]", "[IMG_END]", "<fake_token_around_image>", "<global-img>"]
+MARKERS = ["[IMG_BREAK]", "[IMG_END]", "<fake_token_around_image>", "<global-img>", "\n\n"]
 
 
-def tiny_multimodal(folder, model_type, *, vision=None, **options):
-    family, usual, outer = ROWS[model_type]
+def tiny_multimodal(folder, model_type, *, vision=None, outer=None, **options):
+    family, usual, usual_outer = ROWS[model_type]
     model = MULTIMODAL[model_type]
     markers = [*model.tokens.values(), *MARKERS]
     ids = {key: VOCABULARY + markers.index(text) for key, text in model.tokens.items()}
@@ -67,8 +67,9 @@ def tiny_multimodal(folder, model_type, *, vision=None, **options):
         "vocab_size": VOCABULARY + len(markers)
     }
     if "vocab_size_per_layer_input" in text:
-        text["vocab_size_per_layer_input"] = text["vocab_size"]
-    settings = {"text_config": text, "vision_config": usual | (vision or {})} | outer | ids
+        text |= {"vocab_size_per_layer_input": text["vocab_size"], "pad_token_id": 0}
+    settings = {"text_config": text, "vision_config": usual | (vision or {})} | ids
+    settings |= usual_outer | (outer or {})
     save_tiny(folder, f"{model.name}ForConditionalGeneration", settings, **options)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(markers, special_tokens=True)
@@ -158,6 +159,9 @@ def llama_cpp_features(llama_cpp, path, *options):
 
 def assert_llama_cpp_agrees(llama_cpp, path, folder, tolerance=0.01):
     found, rows = llama_cpp_features(llama_cpp, path), image_features(folder)
+    is_gemma4 = json.loads((folder / "config.json").read_text())["model_type"] == "gemma4"
+    if is_gemma4 and is_before_1_0(llama_cpp):  # it normalises after the projection, not before
+        rows /= np.sqrt(np.square(rows).mean(1, keepdims=True))
     assert relative_error(found[:32], np.r_[rows[0, :16], rows[0, -16:]]) < tolerance
     assert relative_error(found[32:], [rows.mean(), rows.std(), rows.min(), rows.max()]) < tolerance
 
@@ -167,6 +171,10 @@ def assert_same_model(folder, original):
     assert not any(report.values())
     theirs = pretrained(original)
     assert type(model) is type(theirs)
+    sections = (getattr(m.config.text_config, "rope_parameters", {}) for m in (model, theirs))
+    assert next(sections).get("mrope_section", [11, 11, 10]) == next(sections).get(
+        "mrope_section", [11, 11, 10]
+    )
     wanted = {n: t for n, t in theirs.state_dict().items() if "vision_tower.head." not in n}
     torch.testing.assert_close(model.state_dict(), wanted, atol=1e-6, rtol=1e-5)
     assert relative_error(outputs(model).numpy(), outputs(theirs).numpy()) < 1e-4
@@ -181,8 +189,18 @@ def test_every_tower_has_a_row():
 
 @pytest.mark.parametrize("model_type", ROWS)
 def test_llama_cpp_sees_what_transformers_sees(pair, llama_cpp, model_type):
+    if model_type.startswith("qwen4"):
+        skip_before_1_0(llama_cpp)
     folder = pair(model_type)
     assert_llama_cpp_agrees(llama_cpp, folder / "m.gguf", folder / "model")
+
+
+def test_a_projector_with_biases_which_llama_cpps_converter_refuses(llama_cpp, tmp_path):
+    folder = tiny_multimodal(
+        tmp_path / "model", "mistral3", outer={"multimodal_projector_bias": True}
+    )
+    convert(folder, tmp_path / "m.gguf")
+    assert_llama_cpp_agrees(llama_cpp, tmp_path / "m.gguf", folder)
 
 
 @pytest.mark.parametrize("model_type", ROWS)
@@ -211,7 +229,7 @@ def test_llama_cpps_own_tower_is_ours_and_imports(pair, llama_cpp_convert, tmp_p
         save_file(released, model / "model.safetensors")
     peer = llama_cpp_convert(model, "--mmproj").rename(tmp_path / "mmproj-m.gguf")
     (keys, ours), (their_keys, theirs) = read_gguf(folder / "mmproj-m.gguf"), read_gguf(peer)
-    assert ours.keys() == theirs.keys()
+    assert ours.keys() - {"v.token_embd.img_break"} == theirs.keys()  # its converter loses that
     for name, tensor in theirs.items():
         np.testing.assert_allclose(ours[name].data, tensor.data, 1e-3, 1e-6, err_msg=name)
     for key in (key for key in their_keys if key.startswith("clip.")):

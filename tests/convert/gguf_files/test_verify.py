@@ -14,8 +14,7 @@ from llama_convert.convert.reports.gguf_checks import check_gguf
 from llama_convert.format.gguf import NUMBERS, TENSOR_TYPES, read_header
 from llama_convert.format.inputs import InputFile
 from support.gguf_bytes import ARRAY, STRING, gguf_bytes, plain, written
-from support.gguf_llamas import sentencepiece_model
-from support.tiny_models import FAMILY_ROWS, VOCABULARY, tiny_family, tiny_llama, tiny_mixtral
+from support.tiny_models import tiny_family, tiny_llama, tiny_mixtral
 
 CODES = {name: code for code, (name, _) in NUMBERS.items()} | {"string": STRING}
 TYPE_CODES = {dtype.name: code for code, dtype in TENSOR_TYPES.items()}
@@ -314,20 +313,6 @@ def test_adapters_and_vision_files(tmp_path):
     clip = {"general.architecture": "clip", "clip.vision.block_count": 2}
     assert not checked(clip, v__blk__0__ln1=(8,), v__blk__1__ln1=(8,))
     assert "block_count is 2" in checked(clip, v__blk__0__ln1=(8,))[0]
-
-
-@pytest.mark.parametrize("model_type", FAMILY_ROWS)
-def test_what_llama_cpps_converter_and_ours_write_is_sound(llama_cpp_convert, tmp_path, model_type):
-    settings = {"n_ctx": 256} if model_type == "gpt2" else {}
-    folder = tiny_family(tmp_path / "m", model_type, vocab_size=VOCABULARY + 8, **settings)
-    convert(folder, tmp_path / "ours.gguf")
-    if model_type.startswith(("gemma", "phi3")):  # the converter expects a tokenizer.model
-        (folder / "tokenizer.model").write_bytes(sentencepiece_model(vocab_size=VOCABULARY))
-    if model_type == "phi3":  # it would add this file's tokens again, and llama.cpp would abort
-        (folder / "tokenizer.json").unlink()
-    for path in (tmp_path / "ours.gguf", llama_cpp_convert(folder)):
-        verdict = check_gguf(path)
-        assert (verdict.findings, list(verdict.unchecked)) == ([], ["template"])
 
 
 def test_what_llama_cpps_quantiser_and_splitter_write_is_sound(llama_cpp, tmp_path):

@@ -140,6 +140,8 @@ def test_a_folder_gets_the_types_of_its_gguf_file_in_any_output(exported, tmp_pa
     for mix in ("q4_k_m", "q3_k_m", "iq3_m"):
         expected = convert(floats, tmp_path / "out.gguf", dtype=mix, dry_run=True).tensors
         assert convert(folder, tmp_path / "out.gguf", dtype=mix, dry_run=True).tensors == expected
+        if label in ("qwen3_next", "deepseek_v3", "glm4_moe_lite"):
+            continue  # GGUF cuts one of their matrices into parts that get different types
         found = convert(folder, tmp_path / "out.bin", dtype=mix, dry_run=True).tensors
         assert weights_by_type(found) == weights_by_type(expected)
 

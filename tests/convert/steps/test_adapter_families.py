@@ -34,7 +34,13 @@ def trained(tmp_path_factory):
             folder = tmp_path_factory.mktemp(model_type)
             base = tiny_family(folder / "base", model_type)
             convert(base, folder / "base.gguf")
-            attached = save_adapter(base, folder / "adapter", target_parameters=STACKS, **UNEVEN)
+            options = UNEVEN | {"target_parameters": STACKS}
+            if model_type == "nemotron_h":  # PEFT refuses to adapt Mamba's out_proj
+                options["target_modules"] = ["in_proj", "q_proj", "v_proj", "o_proj", "up_proj"]
+                options["target_parameters"] = STACKS[1:]
+            if model_type == "gemma4_text":  # llama.cpp cannot adapt it; see below
+                options["exclude_modules"] = ["per_layer_model_projection"]
+            attached = save_adapter(base, folder / "adapter", **options)
             made[model_type] = folder, attached
         return made[model_type]
 
@@ -62,9 +68,23 @@ def test_merging_into_a_folder_or_a_gguf_file(trained, tmp_path, model_type):
 @pytest.mark.parametrize("model_type", DECODERS)
 def test_llama_cpp_applies_the_adapter_alone(trained, llama_cpp, tmp_path, model_type):
     folder, attached = trained(model_type)
-    convert(folder / "adapter", tmp_path / "lora.gguf", config=folder / "base")
+    if model_type in ("deepseek_v3", "glm4_moe_lite"):
+        with pytest.raises(FormatError, match=r"would ignore its change to blk\.0\.attn_q_a"):
+            convert(folder / "adapter", tmp_path / "lora.gguf", config=folder / "base")
+        return
+    summary = convert(folder / "adapter", tmp_path / "lora.gguf", config=folder / "base")
+    if any("before llama.cpp 1.0" in warning for warning in summary.warnings):
+        oracle.skip_before_1_0(llama_cpp)
     base = folder / "base.gguf"
     assert_llama_cpp_runs_as(attached, llama_cpp, base, "--lora", tmp_path / "lora.gguf")
+
+
+def test_gemma_4s_projection_of_layer_inputs_only_merges(trained, tmp_path):
+    base, adapter = trained("gemma4_text")[0] / "base", tmp_path / "adapter"
+    attached = save_adapter(base, adapter, target_modules=["per_layer_model_projection"])
+    assert_merges_as(attached, base.with_suffix(".gguf"), adapter, tmp_path)
+    with pytest.raises(FormatError, match="would ignore its change to per_layer_model_proj"):
+        convert(adapter, tmp_path / "lora.gguf", config=base)
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_granites_experts(tmp_path, monkeypatch, is_marked):
     if is_marked:
         assert torch.equal(outputs(load_model(path, expert_budget=budget_for(path, 1))), found)
     else:
-        with pytest.raises(FormatError, match="convert it again"):
+        with pytest.raises(FormatError, match="convert the model again"):
             load_model(path, expert_budget="1G")
 
 

@@ -45,7 +45,7 @@ def test_smollm2_answers(cli, hub_model, converted):
 
 def test_smollm2_loses_little_to_q8_0(hub_model, converted):
     folder = hub_model(SMOL)
-    quality = compare_on_text(str(folder), str(converted(folder, "q8_0")), ESSAY)
+    (quality,) = compare_on_text(str(folder), [str(converted(folder, "q8_0"))], ESSAY)
     print(quality)
     assert 0 < quality.kl_divergence <= 0.006
     assert quality.top1_agreement >= 0.94
