@@ -1,5 +1,6 @@
 """A kill at any moment of --force leaves the old output or the new one, after the next run."""
 
+import gc
 import itertools
 import os
 import shutil
@@ -37,6 +38,7 @@ def killed_at(nth, function):
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert status in (0, -signal.SIGKILL)
         return bool(status)
+    gc.disable()  # a collection would copy every page of the parent's heap
     calls, status = itertools.count(), 1
 
     def tripping(call):
