@@ -7,6 +7,7 @@ import ctypes
 import functools
 import itertools
 import os
+import shlex
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +30,7 @@ def _read_lines():
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "read_memory.so")
         flags = ["-O3", "-march=native", "-shared", "-fPIC"]
-        subprocess.run([compiler, *flags, source, "-o", library], check=True)
+        subprocess.run([*shlex.split(compiler), *flags, source, "-o", library], check=True)
         function = ctypes.CDLL(library).read_lines
     function.argtypes = [np.ctypeslib.ndpointer(np.uint8), *[ctypes.c_size_t] * 3]
     return function

@@ -14,6 +14,7 @@ from ..format.lazy import cached_property
 from ..loader.experts.cache import ExpertCache
 from ..loader.opening import Options
 from ..models.ops.mixture import Mixture
+from ..models.roles import Role, Slot
 from ..models.values import UnsupportedModelError
 from .context import Context, checked_ids, state_for
 from .network import Feed, Network, checked_threads, label_of, open_bound
@@ -55,7 +56,8 @@ class Decoder:
             mapped, model, binding = open_bound(path, options, opened)
             self._model = model
             spec = binding.spec
-            if not spec.family.causal or spec.classifier:
+            has_head = Slot(Role.HEAD) in binding.names or spec.config.get("tie_word_embeddings")
+            if not (spec.family.causal and has_head) or spec.classifier:
                 other = "Reranker" if spec.classifier else "Encoder"
                 raise UnsupportedModelError(
                     f"{label}: a {spec.family} model does not generate text; use {other}"

@@ -184,6 +184,7 @@ def _read_framing(vocabulary: Vocabulary, own: Json) -> None:
     special, is_wordpiece = vocabulary.special, vocabulary.algorithm is Algorithm.WORDPIECE
     end = "sep" if is_wordpiece else "eos"
     adds_end = own.get(f"add_{end}_token", is_wordpiece or vocabulary.adds_eos)
+    adds_end = adds_end or own.get("add_eos_token")  # as llama.cpp's converter states [SEP]
     vocabulary.adds_bos = bool(own.get("add_bos_token", vocabulary.adds_bos)) and "bos" in special
     vocabulary.adds_eos = bool(adds_end) and end in special
     if vocabulary.adds_eos and not is_wordpiece:

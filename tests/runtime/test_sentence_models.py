@@ -137,6 +137,8 @@ def test_a_reranker_gives_the_librarys_scores_by_every_route(reranker, cli, name
     else:
         files.append(exported(folder))
         assert_close(their_scores(assert_returns_whole(cli, folder, files[1])), wanted, 1e-4)
+        ids = torch.tensor([[0, *range(9, 40)]])
+        torch.testing.assert_close(*(load_model(f)(ids).logits for f in (files[0], ours(files[1]))))
     for file in files:
         assert_close(Reranker(file).score(QUERY, TEXTS), wanted, 0.01)
 
@@ -229,6 +231,15 @@ def test_an_embedder_that_names_a_head_which_it_lacks(tmp_path):
     wanted = library.SentenceTransformer(str(folder)).encode(TEXTS)
     for file in (ours(folder), exported(folder)):
         assert_close(Encoder(file).embed(TEXTS), wanted)
+    with pytest.raises(UnsupportedModelError, match="use Encoder"):
+        Decoder(ours(folder))
+
+
+def test_llama_cpps_converter_calls_berts_last_token_an_eos(embedder):
+    folder = embedder("bert")
+    keys = {"tokenizer.ggml.add_eos_token": True, "tokenizer.ggml.add_sep_token": False}
+    found = Encoder(rewrite_gguf(exported(folder), keys)).embed(TEXTS)
+    assert_close(found, library.SentenceTransformer(str(folder)).encode(TEXTS))
 
 
 def test_nomics_own_keys_and_a_length_past_its_context(tmp_path):
