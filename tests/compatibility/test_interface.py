@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import click
@@ -26,7 +27,8 @@ def members(cls):
     source = inspect.getsource(cls) if constructor else ""
     names = {*vars(cls), *inspect.get_annotations(cls)}
     if constructor:
-        names |= {name for name in constructor.__code__.co_names if f"self.{name}:" in source}
+        assigned = re.findall(r"\bself\.(\w+)(?::| =)", source)
+        names |= {*assigned} & {*constructor.__code__.co_names}
     for name in sorted(name for name in names if not name.startswith("_")):
         member = vars(cls).get(name)
         yield name + (signature(member) if inspect.isfunction(member) else "")
