@@ -51,7 +51,7 @@ def beside_auto_round(model):
         return [sys.executable, "-c", f"from {__name__} import run_auto_round; {call}"]
 
     ours, theirs = q4_0(model, "builtin-refined", "--refine"), model.made("auto-round", command)
-    if theirs.cpu_seconds < ours.cpu_seconds:
+    if theirs.seconds < ours.seconds:
         raise RuntimeError("AutoRound had less time than we did; give it more steps")
     return model.compare("Q4_0 on `builtin`, `--refine`", ours.path, "AutoRound", theirs.path, 0.75)
 

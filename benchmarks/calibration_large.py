@@ -60,7 +60,7 @@ def random_model(path, config):
 
 
 def cost_at_depth(kind, depth, text="builtin"):
-    """Return CPU seconds and peak memory. The tables stay in floats, to leave only the layers."""
+    """Return seconds and peak memory. The tables stay in floats, to leave only the layers."""
     folder = WORK / "random-layers"
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -76,7 +76,7 @@ def by_depth(kind):
     (few_seconds, few_peak), (seconds, peak) = (cost_at_depth(kind, depth) for depth in DEPTHS)
     work, peer = f"{DEPTHS[1]} layers of {kind}", f"{DEPTHS[0]} layers"
     each = seconds / DEPTHS[1], few_seconds / DEPTHS[0]
-    yield Result(f"{work}: CPU time for each", peer, *each, "s", at_most=1.2, headline=True)
+    yield Result(f"{work}: time for each", peer, *each, "s", at_most=1.2, headline=True)
     work, peak = f"{work}: private memory", peak / MEGABYTE
     yield Result(work, peer, peak, few_peak / MEGABYTE, "MB", at_most=1.05, headline=True)
     if kind == "an 8B":

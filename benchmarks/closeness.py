@@ -8,6 +8,7 @@ are made again in every run, unless BENCH_KEEP is set.
 import functools
 import json
 import os
+import shutil
 import subprocess
 import time
 from contextlib import suppress
@@ -17,14 +18,12 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from llama_convert.convert.conversion import Conversion, convert_all
 from llama_convert.convert.divergence import divergence
 from llama_convert.convert.reports.runnable import as_our_file
 from llama_convert.runtime import Decoder
 
 from . import llama_cpp, prose
 from .harness import WORK, Result
-from .install import children_cpu_seconds
 from .processes import COMMAND
 
 PEER, PEERS_STEPS = "llama-quantize with an imatrix", "llama.cpp's convert, imatrix and quantize"
@@ -38,7 +37,7 @@ _SAME_TYPES = {"q4_0": ("--pure", "--token-embedding-type", "q8_0")}
 
 class Made(NamedTuple):
     path: Path
-    cpu_seconds: float
+    seconds: float
     peak: int  # bytes of private memory
 
 
@@ -57,8 +56,8 @@ def imatrix_command(floats, output):
 
 
 def cost_of(command):
-    """Return CPU seconds, and the peak. That leaves mapped files out, so it has to be sampled."""
-    before, peak = children_cpu_seconds(), 0
+    """Return seconds, and the peak. That leaves mapped files out, so it has to be sampled."""
+    start, peak = time.perf_counter(), 0
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
@@ -67,7 +66,7 @@ def cost_of(command):
         time.sleep(_SAMPLING_SECONDS)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
-    return children_cpu_seconds() - before, peak
+    return time.perf_counter() - start, peak
 
 
 class Model:
@@ -80,15 +79,14 @@ class Model:
         self.name = name.partition("/")[2].removesuffix("-Instruct").removesuffix("-instruct")
         self._scores = {}
         for stale in () if os.environ.get("BENCH_KEEP") else WORK.glob(f"{self.name}-ours-*"):
-            stale.unlink()
+            shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
 
-    def path(self, label):
-        return WORK / f"{self.name}-{label}.gguf"
+    def path(self, label, suffix=".gguf"):
+        return WORK / f"{self.name}-{label}{suffix}"
 
-    def made(self, label, command):
+    def made(self, label, command, suffix=".gguf"):
         """Run `command(path)`, unless it has run to its end before."""
-        path = self.path(label)
-        record = path.with_suffix(".cost")
+        path, record = self.path(label, suffix), self.path(label, ".cost")
         if not (record.exists() and path.exists()):
             record.write_text(json.dumps(cost_of(command(path))))
         return Made(path, *json.loads(record.read_text()))
@@ -110,29 +108,21 @@ class Model:
         words = [*COMMAND, self.folder]
         return self.made(f"ours-{label}", lambda path: [*words, path, "--force", *options])
 
-    def calibrated(self, mix, *, by_size=False, refine=False):
-        """Make one file alone, on the peer's text, so that its cost is known."""
-        choice = ("--size", str(self._size_of(mix))) if by_size else ("--dtype", mix)
-        options = (*choice, "--calibrate", calibration_text(), *["--refine"] * refine)
-        return self.ours(_label(mix, by_size) + "-refined" * refine, *options)
+    def _calibration(self, reusing):
+        work = ("--work-dir", self.path("ours-work", "")) if reusing else ()
+        return "--calibrate", calibration_text(), *work
 
-    def together(self, mixes, sized=()):
-        """Make many files from one collection. Return their paths, by mix and `by_size`."""
-        wanted = [(mix, False) for mix in mixes] + [(mix, True) for mix in sized]
-        paths = {case: self.path(f"ours-{_label(*case)}") for case in wanted}
-        conversions = [
-            Conversion(
-                self.folder,
-                path,
-                calibrate=calibration_text(),
-                **{"size": self._size_of(mix)} if by_size else {"dtype": mix},
-            )
-            for (mix, by_size), path in paths.items()
-            if not path.exists()
-        ]
-        if conversions:
-            list(convert_all(conversions))
-        return paths
+    def calibrated(self, mix, *, by_size=False, refine=False, reusing=False):
+        """Make one file on the peer's text. Its cost means nothing if it is `reusing` work."""
+        choice = ("--size", str(self._size_of(mix))) if by_size else ("--dtype", mix)
+        label = mix + "-by-size" * by_size + "-refined" * refine + "-reusing" * reusing
+        return self.ours(label, *choice, *self._calibration(reusing), *["--refine"] * refine)
+
+    def package(self, mixes):
+        """Make a folder of files named `ours-MIX.gguf`, and keep the work for further files."""
+        options = ("--name", "ours", "--types", ",".join(mixes), *self._calibration(reusing=True))
+        words = [*COMMAND, "package", self.folder]
+        return self.made("ours-package", lambda path: [*words, path, *options], "")
 
     def _size_of(self, mix):
         return self.theirs(mix).path.stat().st_size
@@ -178,16 +168,10 @@ class Model:
 
     def time_beside_peer(self, mix, at_most, *, by_size=False):
         """Each side runs once, as it takes minutes."""
-        peer = sum(step.cpu_seconds for step in (self.floats(), self.imatrix(), self.theirs(mix)))
-        ours = self.calibrated(mix, by_size=by_size).cpu_seconds
-        work = (
-            f"{self.name} to {'`--size` of' if by_size else 'calibrated'} {mix.upper()}: CPU time"
-        )
+        peer = sum(step.seconds for step in (self.floats(), self.imatrix(), self.theirs(mix)))
+        ours = self.calibrated(mix, by_size=by_size).seconds
+        work = f"{self.name} to {'`--size` of' if by_size else 'calibrated'} {mix.upper()}"
         return Result(work, PEERS_STEPS, ours, peer, "s", at_most=at_most, headline=True)
-
-
-def _label(mix, by_size):
-    return mix + "-by-size" * by_size
 
 
 def _logits(decoder, windows):

@@ -14,7 +14,7 @@ from .closeness import PEER, Model
 MIXES = ("iq2_xs", "iq2_m", "iq3_xxs", "iq3_m")
 TIMED_MIX = "iq2_m"
 SIZED_AND_RUN = ("iq2_m", "iq3_xxs")
-WIDER_MIXES = ("q4_k_m", "q5_k_m", "q6_K", "q8_0")  # for the chart only
+LADDER = (*MIXES, "q4_k_m", "q5_k_m", "q6_K", "q8_0")  # for the chart
 SAME_TYPES_TARGET, SAME_SIZE_TARGET = 0.7, 0.55  # of the peer's KL
 _PEERS_SERIES = "llama.cpp, imatrix"
 
@@ -32,27 +32,28 @@ def bits_saved(our_points, their_points):
     }
 
 
-def quality(model, mixes, sized, wider):
+def quality(model):
     """Yield the rows of KL, and leave the chart's points."""
-    ours = model.together((*mixes, *wider), sized)
+    folder = model.package(LADDER).path
+    typed = {mix: folder / f"ours-{mix.upper()}.gguf" for mix in LADDER}
+    sized = {mix: model.calibrated(mix, by_size=True, reusing=True).path for mix in SIZED_AND_RUN}
+    theirs = {mix: model.theirs(mix).path for mix in LADDER}
+    for mix in MIXES:
+        work = f"calibrated {mix.upper()}"
+        yield model.compare(work, typed[mix], PEER, theirs[mix], SAME_TYPES_TARGET)
+    for mix, path in sized.items():
+        yield model.compare(f"`--size` of {mix.upper()}", path, PEER, theirs[mix], SAME_SIZE_TARGET)
+
     weights = model.floats().path.stat().st_size / 2
-
-    def point(mix, path):
-        return mix, 8 * path.stat().st_size / weights, model.mean_score(path)
-
-    points = {}
-    for (mix, by_size), path in ours.items():
-        points.setdefault("ours, --size" if by_size else "ours, calibrated", []).append(
-            point(mix, path)
-        )
-        if mix not in wider:
-            work = f"{'`--size` of' if by_size else 'calibrated'} {mix.upper()}"
-            target = SAME_SIZE_TARGET if by_size else SAME_TYPES_TARGET
-            yield model.compare(work, path, PEER, model.theirs(mix).path, target)
-    theirs = [point(mix, model.theirs(mix).path) for mix in (*mixes, *wider)]
-    charts.QUALITY_POINTS.write_text(json.dumps(points | {_PEERS_SERIES: theirs}))
+    series = {"ours, calibrated": typed, "ours, --size": sized, _PEERS_SERIES: theirs}
+    points = {
+        name: [(mix, 8 * p.stat().st_size / weights, model.mean_score(p)) for mix, p in own.items()]
+        for name, own in series.items()
+    }
+    charts.QUALITY_POINTS.write_text(json.dumps(points))
+    reference = points.pop(_PEERS_SERIES)
     for name, own in points.items():
-        print(f"bits a weight saved at equal KL, {name}: {bits_saved(own, theirs)}")
+        print(f"bits a weight saved at equal KL, {name}: {bits_saved(own, reference)}")
 
 
 def run():
@@ -62,4 +63,4 @@ def run():
     yield model.time_beside_peer(TIMED_MIX, 1)
     for mix in SIZED_AND_RUN:
         yield from decoding.speeds(f"{model.name} {mix.upper()}", model.theirs(mix).path, 1, 1)
-    yield from quality(model, MIXES, SIZED_AND_RUN, WIDER_MIXES)
+    yield from quality(model)

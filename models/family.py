@@ -124,6 +124,7 @@ class Family:
 
     prefix: str = "model."  # of every name but the head's
     stacked_names: Mapping[Role, str] = field(default_factory=dict)  # transformers 5's own
+    loads_only_stacked: bool = False  # transformers would leave numbered experts out
     transposed: frozenset[Role] = frozenset()  # Hugging Face stores these as (inputs, outputs)
     maybe_transposed: frozenset[Role] = frozenset()  # and these, if only that fits their shapes
     moves: OwnMoves = field(default_factory=dict)

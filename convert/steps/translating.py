@@ -143,7 +143,8 @@ def from_gguf(source: Source, *, has_tower: bool = False) -> Source:
     """Return a model from GGUF as a folder has it. Files that came from `--config` are kept."""
     binding, tell = source.binding, source.notices.tell
     spec = binding.spec
-    arranged = translated(source, hugging_face_naming(spec.family))
+    stacked = has_tower and spec.family.loads_only_stacked  # without it, the family is another
+    arranged = translated(source, hugging_face_naming(spec.family, stacked=stacked))
     files = {CONFIG: config_for_gguf(spec, source.metadata, source.path, has_tower=has_tower)}
     if spec.family.causal:
         files["generation_config.json"] = generation_config_for_gguf(source.metadata, source.path)

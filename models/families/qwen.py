@@ -260,6 +260,7 @@ QWEN3_VL_MOE = replace(
     ),
     mend=lambda config: {**_count_deepstack(config), "norm_topk_prob": True},  # whatever it says
     maybe_transposed=EXPERTS,
+    loads_only_stacked=True,
 )
 
 _INTERVAL, _RECURRENT_KEY = "full_attention_interval", "attention.recurrent_layers"

@@ -108,7 +108,7 @@ def family(request, tmp_path_factory):
 
 def test_every_decoder_family_has_a_row():
     assert {*DECODERS, *WRAPPED_ROWS} == {
-        name for name, family in FAMILIES.items() if family.causal
+        name for name, family in FAMILIES.items() if family.causal and family.runs
     }
 
 

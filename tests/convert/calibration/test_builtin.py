@@ -34,7 +34,7 @@ def roomy(tmp_path_factory):
 def read(roomy, tmp_path, monkeypatch):
     """Return a function that gives the whole text under a chat template, and any notices."""
     monkeypatch.setattr(texts, "builtin_documents", builtin_documents)
-    monkeypatch.setattr(texts, "_WINDOW", 4096)
+    monkeypatch.setattr(texts, "WINDOW", 4096)
 
     def read(template):
         folder = shutil.copytree(roomy, tmp_path / "chat")
