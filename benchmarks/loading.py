@@ -116,13 +116,12 @@ def warm_open(ours, peer, quantised):
             },
             15,
         )
-    for name, work, chart in (
-        ("lossless", "Warm open as torch tensors, 2 GB", "warm open vs safetensors"),
-        ("variant", "The same in q8_0, through its cached variant", None),
+    for name, work in (
+        ("lossless", "Warm open as torch tensors, 2 GB"),
+        ("variant", "The same in q8_0, through its cached variant"),
     ):
-        millis = times[name] * 1e3, times["peer"] * 1e3
-        shown = {"chart": chart, "headline": chart is not None}
-        yield Result(work, "safetensors load_file", *millis, "ms", inverse=True, **shown)
+        millis, shown = (times[name] * 1e3, times["peer"] * 1e3), name == "lossless"
+        yield Result(work, "safetensors load_file", *millis, "ms", inverse=True, headline=shown)
 
 
 def many_tensors():
