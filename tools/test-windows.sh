@@ -11,6 +11,13 @@ compile_core $root/site x86_64-w64-mingw32-gcc -DMS_WIN64 -I$root/python/include
 x86_64-w64-mingw32-gcc -shared "${objects[@]}" -static-libgcc -L$root/python/libs -lpython3 \
     -o $root/site/llama_convert/native/_core.pyd
 
+# Rust's runtime, in tokenizers, takes its random bytes from a library that Wine 8 lacks.
+x86_64-w64-mingw32-gcc -shared -x c - -ladvapi32 -o $root/python/bcryptprimitives.dll <<'C'
+#include <windows.h>
+#include <ntsecapi.h>
+__declspec(dllexport) BOOL ProcessPrng(PBYTE to, SIZE_T size) { return RtlGenRandom(to, size); }
+C
+
 export WINEPREFIX=$PWD/$root/wine WINEDEBUG=-all
 # No installer or debugger windows; numpy needs Python's own ucrtbase rather than Wine's.
 export WINEDLLOVERRIDES='mscoree,mshtml=;winedbg.exe=d;ucrtbase=n,b'

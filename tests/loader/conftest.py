@@ -1,7 +1,18 @@
+import sys
+
 import pytest
 
 from llama_convert.loader import load
+from llama_convert.native import system
 from support.packed_files import stored, write_model
+
+
+@pytest.fixture(autouse=True)
+def one_volume(monkeypatch):
+    """Under Wine, the handle that wrote and renamed a file names no volume, and later ones do."""
+    if sys.platform == "win32":
+        identity = system.identity
+        monkeypatch.setattr(system, "identity", lambda fd: (0, *identity(fd)[1:]))
 
 
 @pytest.fixture

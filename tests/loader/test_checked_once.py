@@ -107,6 +107,7 @@ def test_a_tied_name_is_checked_too(path):
 
 @pytest.mark.parametrize("kind", ["decoder", "encoder", "load_model", "load_state_dict"])
 def test_no_engine_opens_a_damaged_model(tmp_path, kind):
+    pytest.importorskip("torch")
     from llama_convert.loader import torch as adapter
 
     source = tmp_path / "in"
