@@ -5,14 +5,16 @@ All but Granite have random weights, in the shapes of a published model with few
 
 import json
 import os
-import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
 from llama_convert.convert import convert
+from llama_convert.convert.sources import open_source
+from llama_convert.models.tokenizers.from_gguf import tokenizer_assets
 
 from . import llama_cpp
 from .decoding import speeds
@@ -45,8 +47,22 @@ RANDOM = {
 PLANNED_TENSORS = 60_000
 
 
+def borrow_tokenizer(folder, architecture=""):
+    """SmolLM2's stands in for the model's own, and both converters pad it.
+
+    For Gemma, llama.cpp's converter takes only that family's kind. Its source has a copy.
+    """
+    if architecture.startswith("Gemma4"):
+        path = Path(os.environ["LLAMA_CPP_DIR"], "models", "ggml-vocab-gemma-4.gguf")
+        files, _ = tokenizer_assets(open_source(str(path)).metadata, path)
+    else:
+        paths = llama_cpp.smollm2("135M").glob("tokenizer*.json")
+        files = {path.name: path.read_bytes() for path in paths}
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+
+
 def random_model(architecture, settings):
-    """SmolLM2's tokenizer stands in for the model's own, and both converters pad it."""
     folder = WORK / architecture
     if not folder.exists():
         import torch
@@ -56,8 +72,7 @@ def random_model(architecture, settings):
         torch.manual_seed(0)
         model = model_class._from_config(model_class.config_class(**settings), dtype=torch.bfloat16)
         model.save_pretrained(partial := folder.with_suffix(".partial"))
-        for path in llama_cpp.smollm2("135M").glob("tokenizer*.json"):
-            shutil.copyfile(path, partial / path.name)
+        borrow_tokenizer(partial, architecture)
         partial.rename(folder)
     return folder
 
@@ -100,7 +115,7 @@ def planning_seconds(tensors):
     config |= {"intermediate_size": 32, "num_hidden_layers": 50, "num_local_experts": experts}
     config |= {"num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": True}
     (folder / "config.json").write_text(json.dumps(config))
-    shutil.copyfile(llama_cpp.smollm2("135M") / "tokenizer.json", folder / "tokenizer.json")
+    borrow_tokenizer(folder)
     start = time.perf_counter()
     convert(folder, WORK / "planned.gguf", dtype="q8_0", dry_run=True)
     return time.perf_counter() - start

@@ -82,16 +82,17 @@ def read_settings(data):
 
 def convert_to(source, output, options):
     shutil.rmtree(output, ignore_errors=True)
-    output.unlink(missing_ok=True)
+    tower = output.with_name(f"mmproj-{output.name}")
+    for path in output, tower:
+        path.unlink(missing_ok=True)
     to = None if output.suffix else "hf"
     try:
         summary = convert(source, output, to=to, executor=Inline(), **options)
     except FormatError:
-        assert not output.exists()
+        assert not output.exists() and not tower.exists()
         return
-    assert (
-        sum(p.stat().st_size for p in (output, *output.rglob("*")) if p.is_file()) == summary.size
-    )
+    written = (output, *output.rglob("*"), tower)
+    assert sum(path.stat().st_size for path in written if path.is_file()) == summary.size
     if output.suffix == ".bin":
         validate(output)
     assert len(open_source(output).tensors) >= len(summary.tensors) - 1  # Marian's config is none

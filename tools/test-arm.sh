@@ -23,4 +23,7 @@ chmod +x "$python"
 export PYTHONPATH=$root/site PYTHONPYCACHEPREFIX=$root/bytecode
 # Those two start the command dozens of times, which takes many minutes under emulation.
 [ $# -gt 0 ] || set -- $(torch_free_tests | grep -vE 'convert/test_(command|faults)')
-"$python" -m pytest -q -p no:cacheprovider "$@"
+# qemu 7.2 aborts when the child of a process with threads starts a thread.
+"$python" -m pytest -q -p no:cacheprovider "$@" \
+    --deselect tests/loader/test_prefetch.py::test_a_fork_during_prefetch \
+    --deselect 'tests/loader/test_workers.py::test_workers_map_a_pickled_model_again[fork]'

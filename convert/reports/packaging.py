@@ -414,7 +414,8 @@ class _Packager:
                     path.unlink()
             made[rung.label] = [Path(path).name for path in summary.files if Path(path).exists()]
             self._check(staged / made[rung.label][0], f"its {rung.label} came out with this fault")
-            self._notices += (note for note in summary.notices if note not in summary.warnings)
+            notes = (note for note in summary.notices if note not in summary.warnings)
+            self._notices += (note for note in notes if "mmproj-" not in note)  # that copy is gone
         return made
 
     def _score(

@@ -3,7 +3,9 @@
 import base64
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from . import pre_tokenizers
 from .building import unigram_words
@@ -91,9 +93,12 @@ def _unknown(part: str, found: object) -> UnsupportedTokenizerError:
 
 
 def merges_of(pipeline: Json) -> Merges:
-    merges = pipeline["model"]["merges"]
-    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
-    return [(left, right) for left, right in pairs]
+    """Turn them into pairs in place, with one copy of each text. Gemma's take 100 MB as parsed."""
+    merges: list[Any] = pipeline["model"]["merges"]
+    for rank, merge in enumerate(merges):
+        left, right = merge.split(" ") if isinstance(merge, str) else merge
+        merges[rank] = sys.intern(left), sys.intern(right)
+    return merges
 
 
 def _bpe(pipeline: Json) -> tuple[dict[str, int], Merges]:
@@ -208,9 +213,11 @@ def _sentencepiece(pipeline: Json) -> Vocabulary:
         | dict.fromkeys(BYTE_TOKENS, BYTE)
         | {model.get("unk_token"): UNKNOWN}
     )
-    for number, (text, _, _) in numbered(ids).items():
+    vocabulary.tokens = numbered(ids)
+    for number, (text, _, _) in vocabulary.tokens.items():
         score = -float(ranks.get(text, len(ranks)))
         vocabulary.tokens[number] = Token(text, kinds.get(text, NORMAL), score)
+    del ranks  # its memory serves the list of merges
     added = {token["content"] for token in pipeline.get("added_tokens", ())}
     # Splitting before each space changes nothing unless a token reaches across one.
     if splits_words and any(SPACE in text[1:] for text in ids):

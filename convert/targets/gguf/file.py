@@ -1,5 +1,6 @@
 """Laying out a GGUF file: version 3, little-endian, whole or in parts."""
 
+import io
 import re
 import struct
 from collections import Counter
@@ -147,7 +148,9 @@ def _array(values: Any, kind: ValueType) -> bytes:
 
 def _scalars(values: list[Any], name: str) -> bytes:
     if name == "string":
-        return b"".join(map(_string, values))
+        joined = io.BytesIO()  # `join` would take 100 bytes more for each of a tokenizer's merges
+        joined.writelines(map(_string, values))
+        return joined.getvalue()
     if name.startswith("f"):
         values = [float(value) for value in values]  # NaN and the infinities are held as text
     elif name == "bool" and not all(isinstance(value, bool) for value in values):

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from llama_convert.convert import convert
+from llama_convert.convert import convert, package
 from llama_convert.format import FormatError
 from llama_convert.models.towers import FILES_KEY, MULTIMODAL
 from support.adapters import edit_json, save_adapter
@@ -376,3 +376,11 @@ def test_adapters_reach_the_tower(gemma, llama_cpp):
     save_file(untrained, gemma / "adapter" / "adapter_model.safetensors")
     assert "which are all zero" in str(convert(*alone, config=gemma / "model").left_out)
     assert len(read_gguf(gemma / "lora.gguf")[1]) == 2 * 6
+
+
+def test_a_package_has_one_tower_and_names_no_other(pair, tmp_path):
+    folder = tmp_path / "release"
+    summary = package(pair("idefics3") / "model", folder, types=["f16", "bf16"], name="Tiny")
+    (tower,) = folder.glob("mmproj-*")
+    assert tower.name in (folder / "README.md").read_text()
+    assert not any("mmproj-" in notice for notice in summary.notices)
