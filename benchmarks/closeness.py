@@ -124,6 +124,9 @@ class Model:
         words = [*COMMAND, "package", self.folder]
         return self.made("ours-package", lambda path: [*words, path, *options], "")
 
+    def packaged_files(self, mixes):
+        return {mix: self.package(mixes).path / f"ours-{mix.upper()}.gguf" for mix in mixes}
+
     def _size_of(self, mix):
         return self.theirs(mix).path.stat().st_size
 

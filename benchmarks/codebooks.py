@@ -34,8 +34,7 @@ def bits_saved(our_points, their_points):
 
 def quality(model):
     """Yield the rows of KL, and leave the chart's points."""
-    folder = model.package(LADDER).path
-    typed = {mix: folder / f"ours-{mix.upper()}.gguf" for mix in LADDER}
+    typed = model.packaged_files(LADDER)
     sized = {mix: model.calibrated(mix, by_size=True, reusing=True).path for mix in SIZED_AND_RUN}
     theirs = {mix: model.theirs(mix).path for mix in LADDER}
     for mix in MIXES:

@@ -1,14 +1,13 @@
 """Eight scored files of SmolLM2-1.7B: `package`, beside llama.cpp's four tools on the same text."""
 
-import json
+from dataclasses import replace
 
 from llama_convert.convert.reports.packaging import scoring_text
-from llama_convert.convert.reports.quality import compare_on_text
 
 from . import llama_cpp
-from .calibration_large import DENSE, JUDGED_WINDOWS
+from .calibration_large import DENSE, JUDGED_WINDOWS, MIX
 from .closeness import PEER, WINDOW, Model
-from .codebooks import LADDER, TIMED_MIX
+from .codebooks import LADDER
 from .harness import WORK, Result
 from .processes import MEGABYTE
 
@@ -36,19 +35,15 @@ def run():
     ours, peer = model.package(LADDER), sum(step.seconds for step in peers_steps(model))
     work, name = f"Eight scored types of {model.name}", "llama.cpp's four tools"
     yield Result(work, name, ours.seconds, peer, "s", inverse=True, at_least=2, headline=True)
-    peaks = ours.peak / MEGABYTE, model.calibrated(TIMED_MIX).peak / MEGABYTE
+    peaks = ours.peak / MEGABYTE, model.calibrated(MIX).peak / MEGABYTE
     yield Result(
         f"{work}: private memory", "one conversion", *peaks, "MB", at_most=1.5, headline=True
     )
-    # The peer's files are scored as ours were, since llama-perplexity takes only half of a window.
-    stated = json.loads((ours.path / "quality.json").read_bytes())
-    files = [str(model.theirs(mix).path) for mix in LADDER]
-    scores = compare_on_text(str(model.folder), files, scoring_text())
-    pairs = {
-        mix.upper(): (stated[f"ours-{mix.upper()}.gguf"]["kl_divergence"], score.kl_divergence)
-        for mix, score in zip(LADDER, scores, strict=True)
-    }
-    worst = max(pairs, key=lambda mix: pairs[mix][0] / pairs[mix][1])
-    for mix, pair in pairs.items():
-        row = f"{work}: KL of {mix}" + ", which gains least" * (mix == worst)
-        yield Result(row, PEER, *pair, "nats", at_most=1, headline=mix == worst)
+    # llama-perplexity takes only half of a window, so one judge scores both sides again.
+    rows = [
+        model.compare(mix.upper(), file, PEER, model.theirs(mix).path, 1)
+        for mix, file in model.packaged_files(LADDER).items()
+    ]
+    worst = max(rows, key=lambda row: row.ratio)
+    yield from (replace(row, headline=False) for row in rows if row is not worst)
+    yield replace(worst, work=f"{worst.work}, of the type that gains least")

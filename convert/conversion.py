@@ -138,12 +138,12 @@ def convert(
     return summary
 
 
-def convert_all(conversions: Sequence[Conversion]) -> Iterator[Summary]:
+def convert_all(conversions: Sequence[Conversion], *, assess: bool = True) -> Iterator[Summary]:
     """Make several outputs of one model, and yield each one's summary when it has been written.
 
     They may differ in `dst` and in their types or size, and some may leave calibration out. The
     rest share one: the text is collected once, and a tensor is rounded once to each type. Every
-    output is checked before any long work.
+    output is checked before any long work. Without `assess`, a summary may lack its `quality`.
     """
     outputs = list(map(_Output, conversions))
     calibrated = [output for output in outputs if output.calibration_kind]
@@ -181,7 +181,7 @@ def convert_all(conversions: Sequence[Conversion]) -> Iterator[Summary]:
             calibration.round([output.choices.changes for output in calibrated])
         for output in outputs:
             output.source.notices.tell(*(notices.told if output in calibrated else ()))
-            yield output.write(pipeline, calibration if output in calibrated else None)
+            yield output.write(pipeline, calibration if output in calibrated else None, assess)
 
 
 def _choose_for_sizes(outputs: list["_Output"], calibration: "Calibration") -> None:
@@ -343,7 +343,7 @@ class _Output:
         for message in self.source.notices.warnings:
             warnings.warn(printable(message), stacklevel=_CALLER_OF_CONVERT)
 
-    def write(self, pipeline: Pipeline, calibration: "Calibration | None") -> Summary:
+    def write(self, pipeline: Pipeline, calibration: "Calibration | None", assess: bool) -> Summary:
         """Round, plan and write."""
         source, changes, planned, quality = self.source, self.choices.changes, self._planned, None
         if self._reads_first and self.asked.dry_run:
@@ -352,7 +352,7 @@ class _Output:
             largest = measure(source, changes, pipeline)
             rounded = calibration.rounded(changes, source.notices) if calibration else {}
             typed = apply_types(source, changes, largest, self._multipliers, rounded)
-            if calibration:
+            if calibration and (assess or self.options.refine):
                 typed, quality = calibration.finish(typed, changes)
             planned = self._plan(typed, is_final=True)
         if not self.asked.dry_run:

@@ -408,7 +408,8 @@ class _Packager:
         """Return the names of each rung's parts."""
         made = {}
         conversions = [self._conversion(rung, staged) for rung in rungs]
-        for rung, summary in zip(rungs, convert_all(conversions) if rungs else (), strict=True):
+        summaries = convert_all(conversions, assess=False) if rungs else ()  # they are scored next
+        for rung, summary in zip(rungs, summaries, strict=True):
             for path in staged.glob("mmproj-*.gguf"):
                 if path.name != vision and str(path) not in summary.files[:1]:
                     path.unlink()
