@@ -73,7 +73,6 @@ class Calibration:
         self._source, self._options, self._pipeline, self._stack = source, options, pipeline, stack
         self._losses: dict[tuple[Group, ...], dict[Group, dict[DType, float]]] = {}
         self._importance: dict[str, Array] | None = None
-        self._distilled_text: list[Array] = []
         self._text_name = options.calibrate or implied_text(source)
         if options.imatrix is None:
             _ = self._given_text, self._refiner
@@ -343,7 +342,7 @@ class Calibration:
         self._round_pass(missing, work, {}, scarcity)
         if refiner := self._refiner:
             with refiner.model.working():
-                gradients = refiner.measure(self._texts.calibration, work)
+                gradients, self._original_rows = refiner.measure(self._texts.calibration, work)
             dense = {name: choices for name, choices in wanted.items() if name in gradients}
             self._round_pass(self._missing(dense, self._second), self._second, gradients)
         tokens = counted(sum(map(len, self._texts.calibration)), "token")
@@ -465,22 +464,6 @@ class Calibration:
         """Holds the blocks that were rounded by the gradients."""
         return self._work.part("refined")
 
-    def _text_to_distil(self, refiner: "Refiner") -> tuple[Windows, Floats]:
-        """Return windows, and the original's last layer's output for them.
-
-        Rounding has fitted the calibration text, which therefore has little left to teach. So the
-        model writes more, if the runtime can run it.
-        """
-        if not (saved := self._distilled_text or list(self._work.load("text to distil"))):
-            try:
-                windows = texts.write_more_text(self._writer)
-            except UnsupportedModelError:
-                windows = self._texts.calibration
-            saved = [refiner.model.run(self._source.tensors, windows, "reading"), *windows]
-            self._work.save("text to distil", saved)
-        self._distilled_text = saved
-        return saved[1:], saved[0]
-
     def finish(self, converted: Source, changes: Changes) -> tuple[Source, Closeness | None]:
         """Assess a file. With --refine, take each further step only if it gives a closer one."""
         first, refiner = self.assess(converted), self._refiner
@@ -501,7 +484,7 @@ class Calibration:
         attempt("rounding again", self._stored(changes, dense, self._second))
         key = [(name, tensor.dtype.name, name in owners) for name, tensor in best.tensors.items()]
         with refiner.model.working():
-            text = self._text_to_distil(refiner)
+            text = self._texts.calibration, self._original_rows
             distilled = refiner.distil(best.tensors, owners, *text, self._work, (key, bool(taken)))
         attempt("distilling", distilled)
         converted.notices.tell(

@@ -22,7 +22,6 @@ from .collection import matrix_shape
 from .gptq import STEP_ROWS, Gradients
 from .layerwise import Stream, Tensors, Windows
 from .on_torch import OnTorch, Watch, Weights
-from .texts import DISTILLED_TOKENS
 from .work import Work, digest_of
 
 _RESIDENT_WEIGHTS = 1 << 27  # so many are read once, and their layers run once for each window
@@ -30,8 +29,9 @@ _SAVED_EVERY = 8  # windows
 _LONGEST_GRADIENT = 20  # times the median. A few tokens have thousands, and would drown the rest
 _LOGIT_COPIES = 4  # that are alive at once
 # Adam's first step in a relative change, at 4.5 bits a weight. It doubles with the errors.
-_RATE, _RATE_BITS = 1e-3, 4.5
+_RATE, _RATE_BITS = 1.5e-3, 4.5
 _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.99
+_EPOCHS = 1
 
 # Takes a layer's number, its input and a window's number, and returns the layer's output.
 _RunLayer = Callable[[int, torch.Tensor, int], torch.Tensor]
@@ -55,7 +55,7 @@ class Refiner:
 
     def gradient_bytes(self, tokens: int) -> int:
         rows = sum(matrix_shape(self.model.source, name)[0] for name in self.dense)
-        return (rows * STEP_ROWS + tokens * len(self.dense)) * F32.block_bytes
+        return (rows * STEP_ROWS + tokens * (len(self.dense) + self.model.width)) * F32.block_bytes
 
     def state_bytes(self, blocks: int) -> int:
         """Each block has a change, its gradient and Adam's two moments."""
@@ -66,7 +66,6 @@ class Refiner:
         *layers, head = self._sizes
         floats = 3 * (sum(layers[: self._resident]) + max(layers)) + 2 * head
         floats += window * (_LOGIT_COPIES * self.model.vocabulary + len(layers) * self.model.width)
-        floats += 2 * DISTILLED_TOKENS * self.model.width
         self.model.check_memory(floats, self.gradient_bytes(tokens) + self.state_bytes(blocks))
 
     def _through_layers(self, stream: Stream, window: int, run: _RunLayer) -> torch.Tensor:
@@ -90,14 +89,14 @@ class Refiner:
         for turn in work.stages(name, turns, state, self.model.pipeline, latest=turns):
             yield from range(count)[turn * _SAVED_EVERY :][:_SAVED_EVERY]
 
-    def measure(self, windows: Windows, work: Work) -> dict[str, Gradients]:
-        """Return each dense matrix's gradients in the original."""
+    def measure(self, windows: Windows, work: Work) -> tuple[dict[str, Gradients], Array]:
+        """Return each dense matrix's gradients in the original, and the last layer's output."""
         model, source = self.model, self.model.source
         stream, read = model.embed(source.tensors, windows), self._reader(source.tensors)
-        head = model.head(source.tensors).weights
+        head, expected = model.head(source.tensors).weights, np.zeros_like(stream.rows)
         found = {
             name: Gradients(
-                np.zeros(len(stream.rows), np.float32),
+                np.zeros(len(expected), np.float32),
                 np.zeros((matrix_shape(source, name)[0], STEP_ROWS), np.float32),
             )
             for name in self.dense
@@ -116,14 +115,16 @@ class Refiner:
                         outputs.register_hook(partial(_add, found[name], places, tokens, lengths))
             return output
 
-        state = [array for gradients in found.values() for array in gradients]
+        state = [expected, *(array for gradients in found.values() for array in gradients)]
         for window in self._turns("differentiating", len(windows), state, work):
             with torch.enable_grad():
-                logits = model.call_head(head, self._through_layers(stream, window, run))
+                rows = self._through_layers(stream, window, run)
+                logits = model.call_head(head, rows)
+            expected[_rows_of(windows, window)] = rows.detach().cpu().numpy()
             logits.backward(_fisher_sample(logits.detach(), seed=window))
         if not all(np.isfinite(array).all() for array in state):
             raise model.not_finite("the backward pass")
-        return found
+        return found, expected
 
     def distil(
         self,
@@ -136,8 +137,7 @@ class Refiner:
     ) -> dict[str, Tensor]:
         """Train the blocks' scales and the norms on the KL divergence, with the codes fixed.
 
-        Return the tensors that changed. `expected` is the original's last layer's output, and
-        `key` tells this file's training from others' in `work`.
+        Return the tensors that changed. `key` tells this file's training from others' in `work`.
         """
         model, rates = self.model, self._rates(tensors, rounded)
         if not rates:
@@ -156,7 +156,8 @@ class Refiner:
             weights = model.make_layer(layer, changed(read(layer)))
             return model.call_layer(layer, weights, rows, stream, window)
 
-        order = np.random.default_rng(0).permutation(len(windows)).tolist()
+        random = np.random.default_rng(0)
+        order = np.concatenate([random.permutation(len(windows)) for _ in range(_EPOCHS)]).tolist()
         for step in self._turns(
             f"distilling-{digest_of([key])}", len(order), [*state.values()], work
         ):

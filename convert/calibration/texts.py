@@ -52,7 +52,6 @@ _LONGEST_PASSAGE = 1000  # characters
 _QUERY_WORDS, _QUERY_CHARACTERS = 8, 60
 
 OWN_TOKENS = 16_384
-DISTILLED_TOKENS = 32_768
 _CHAT_SHARE = 4  # one row in this many is a chat
 _SEED = 0
 _CACHE_BYTES = 1 << 30  # of keys and values, which limits the rows that are written together
@@ -227,9 +226,9 @@ def read_text(path: Path, model: Layerwise) -> Texts:
     return Texts([whole[number] for number in kept], windows(ids[-held_out:]))
 
 
-def write_text(model: OnRuntime, tokens: int, seed: int = _SEED) -> Texts:
+def write_text(model: OnRuntime, tokens: int) -> Texts:
     """Sample rows at temperature 1, each from a random first token or from a chat's opening."""
-    length, random = min(SPAN, model.longest_window), np.random.default_rng(seed)
+    length, random = min(SPAN, model.longest_window), np.random.default_rng(_SEED)
     held_out = math.ceil(_HELD_OUT_TOKENS / length)
     rows = np.full((math.ceil(tokens / length) + held_out, length), _UNWRITTEN)
     opening = _opening(model)
@@ -257,13 +256,6 @@ def write_text(model: OnRuntime, tokens: int, seed: int = _SEED) -> Texts:
                     _write_rows(model, network, batch, random, advance)
             del network  # Windows cannot delete a file that is still mapped
     return Texts(list(rows[:-held_out]), list(rows[-held_out:]))
-
-
-def write_more_text(model: OnRuntime) -> Windows:
-    """Return rows that no other text has, in long windows, which cost less for each token."""
-    rows = write_text(model, DISTILLED_TOKENS, _SEED + 1).calibration
-    count = max(1, min(WINDOW, model.longest_window) // len(rows[0]))
-    return [np.concatenate(rows[at : at + count]) for at in range(0, len(rows), count)]
 
 
 def _write_rows(

@@ -9,7 +9,6 @@ from support.tiny_models import tiny_family, tiny_llama
 def short_own_text(monkeypatch):
     """Tiny models need few tokens."""
     monkeypatch.setattr(texts, "OWN_TOKENS", 1024)
-    monkeypatch.setattr(texts, "DISTILLED_TOKENS", 2048)
     documents = texts.builtin_documents()
     some = documents[::12] + [document for document in documents if document.get("held_out")][:2]
     monkeypatch.setattr(texts, "builtin_documents", lambda: some)

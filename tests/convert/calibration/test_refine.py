@@ -106,7 +106,7 @@ def test_gradients_follow_the_rows_that_a_format_reorders(llama, tmp_path):
     for naming in (hugging_face_naming(family), gguf_naming(family)):
         refiner = refiner_of(translated(source, naming), tmp_path)
         with refiner.model.working():
-            gradients = refiner.measure(WINDOWS, Work(tmp_path, is_kept=False))
+            gradients, _ = refiner.measure(WINDOWS, Work(tmp_path, is_kept=False))
         name = next(name for name in gradients if "q_proj" in name or "attn_q" in name)
         rows = refiner.model.read_floats(name, refiner.model.source.tensors[name])
         diagonal = gradients[name].moments.diagonal()
