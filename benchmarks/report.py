@@ -44,6 +44,6 @@ def write(name):
     marked = re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
     for page in DOCS.glob("*.md"):
         text = page.read_text(encoding="utf-8")
-        page.write_text(marked.sub(lambda _: f"{table}\n", text), encoding="utf-8")
+        page.write_text(marked.sub(lambda _: f"{table}\n", text, count=1), encoding="utf-8")
     if name == "codebooks":
         charts.quality(json.loads(charts.QUALITY_POINTS.read_text()), DOCS / "quality.svg")
