@@ -14,7 +14,7 @@ from llama_convert.convert.running.pipeline import Pipeline
 from llama_convert.convert.sources import open_source
 
 from . import llama_cpp
-from .closeness import Model
+from .closeness import PEER, Model
 from .harness import WORK
 
 NAME, JUDGED_WINDOWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4
@@ -79,5 +79,7 @@ def run():
     for mix in PLAIN:
         ours, theirs = model.ours(f"{mix}-plain", "--dtype", mix), model.theirs(mix, plain=True)
         yield model.compare(f"plain {mix.upper()}", ours.path, "llama-quantize", theirs.path, 1)
+    builtin = q4_0(model, "builtin", "--calibrate", "builtin").path
+    yield model.compare("Q4_0 on `builtin`", builtin, PEER, model.theirs("q4_0").path, None)
     yield from (model.beside_peer(mix, target) for mix, target in TARGETS.items())
     yield model.beside_peer("q4_k_m", SIZE_TARGET, by_size=True)

@@ -22,9 +22,11 @@ _PEERS_SERIES = "llama.cpp, imatrix"
 def bits_saved(our_points, their_points):
     """Return how many fewer bits a weight each of our files has than the peer needs for its KL.
 
-    The peer's curve is taken as straight in log KL between its files, and is not extended.
+    The peer's curve is taken as straight in log KL between its files, and is not extended. A file
+    that is further off than a smaller one is left out of it.
     """
-    _, bits, divergences = zip(*sorted(their_points, key=lambda point: point[2]), strict=True)
+    front = [p for p in their_points if not any(q[1] < p[1] and q[2] < p[2] for q in their_points)]
+    _, bits, divergences = zip(*sorted(front, key=lambda point: point[2]), strict=True)
     return {
         label: round(float(np.interp(np.log(kl), np.log(divergences), bits)) - own, 2)
         for label, own, kl in our_points
