@@ -95,7 +95,8 @@ def convert_to(source, output, options):
     assert sum(path.stat().st_size for path in written if path.is_file()) == summary.size
     if output.suffix == ".bin":
         validate(output)
-    assert len(open_source(output).tensors) >= len(summary.tensors) - 1  # Marian's config is none
+    count = sum(len(open_source(path).tensors) for path in (output, tower) if path.exists())
+    assert count >= len(summary.tensors) - 1  # Marian's config is none
 
 
 def mutate_json(data, max_size, seed):
