@@ -153,7 +153,10 @@ def test_a_sliding_window_bounds_the_context(tmp_path, window, context):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "falcon"}, "architecture is falcon.*nearest is .*mistral, mixtral, .*bert"),
+        (
+            {"model_type": "falcon"},
+            "architecture is falcon.*nearest is .*: llama, .*mistral, mixtral, .*bert",
+        ),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
