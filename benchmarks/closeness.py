@@ -1,7 +1,7 @@
 """How close quantised files are to the original: ours, and llama.cpp's at their best.
 
-Both sides calibrate on the same paragraphs of Wikipedia, and are judged on news stories, Python
-and Bulgarian. The peer's files take hours to make, so they are kept, each with what it cost. Ours
+Both sides calibrate on the built-in text, and are judged on news stories, Python and
+Bulgarian. The peer's files take hours to make, so they are kept, each with what it cost. Ours
 are made again in every run, unless BENCH_KEEP is set.
 """
 
@@ -18,8 +18,12 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
+from llama_convert.convert.calibration.layerwise import OnRuntime
+from llama_convert.convert.calibration.texts import builtin_text
 from llama_convert.convert.divergence import divergence
 from llama_convert.convert.reports.runnable import as_our_file
+from llama_convert.convert.running.pipeline import Pipeline
+from llama_convert.convert.sources import open_source
 from llama_convert.runtime import Decoder
 
 from . import llama_cpp, prose
@@ -42,16 +46,16 @@ class Made(NamedTuple):
 
 
 @functools.cache
-def calibration_text():
+def encyclopedia_file():
     WORK.mkdir(parents=True, exist_ok=True)
-    path = WORK / "calibration.txt"
+    path = WORK / "encyclopedia.txt"
     path.write_text(prose.encyclopedia(_CALIBRATION_CHARACTERS), encoding="utf-8")
     return path
 
 
-def imatrix_command(floats, output):
+def imatrix_command(floats, text, output):
     options = ("-c", str(WINDOW), "-t", str(llama_cpp.THREADS), "--no-ppl")
-    files = ("-m", floats, "-f", calibration_text(), "-o", output)
+    files = ("-m", floats, "-f", text, "-o", output)
     return [llama_cpp.program("llama-imatrix"), *files, *options]
 
 
@@ -72,12 +76,13 @@ def cost_of(command):
 class Model:
     """A model of the hub, and the files that each side makes of it."""
 
-    def __init__(self, name, judged_windows):
-        """`judged_windows` are taken from each of TEXTS."""
+    def __init__(self, name, judged_windows, text=None):
+        """`judged_windows` are taken from each of TEXTS. A `text` replaces the built-in one."""
         WORK.mkdir(parents=True, exist_ok=True)
         self.folder, self._judged_windows = llama_cpp.hub_folder(name), judged_windows
         self.name = name.partition("/")[2].removesuffix("-Instruct").removesuffix("-instruct")
-        self._scores = {}
+        self.name += f" on {text.stem}" if text else ""
+        self._text, self._scores = text, {}
         for stale in () if os.environ.get("BENCH_KEEP") else WORK.glob(f"{self.name}-ours-*"):
             shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
 
@@ -94,8 +99,23 @@ class Model:
     def floats(self):
         return self.made("bf16", functools.partial(llama_cpp.convert_command, self.folder))
 
+    def builtin_windows(self):
+        """Return the ids that we calibrate on, and the tokenizer."""
+        source = open_source(self.folder)
+        model = OnRuntime(source, Pipeline([source], self.path("unwritten")))
+        return builtin_text(model).calibration, model.text
+
     def imatrix(self):
-        return self.made("imatrix", lambda path: imatrix_command(self.floats().path, path))
+        def command(path):
+            if not (text := self._text):
+                windows, tokenizer = self.builtin_windows()
+                spelled = (
+                    tokenizer.detokenize(ids.tolist(), skip_special_tokens=False) for ids in windows
+                )
+                (text := self.path("builtin", ".txt")).write_text("\n".join(spelled), "utf-8")
+            return [*imatrix_command(self.floats().path, text, path), "--parse-special"]
+
+        return self.made("imatrix", command)
 
     def theirs(self, mix, *, plain=False):
         def command(path):
@@ -110,7 +130,7 @@ class Model:
 
     def _calibration(self, reusing):
         work = ("--work-dir", self.path("ours-work", "")) if reusing else ()
-        return "--calibrate", calibration_text(), *work
+        return "--calibrate", self._text or "builtin", *work
 
     def calibrated(self, mix, *, by_size=False, refine=False, reusing=False):
         """Make one file on the peer's text. Its cost means nothing if it is `reusing` work."""

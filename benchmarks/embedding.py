@@ -21,7 +21,7 @@ from llama_convert.convert import convert
 from llama_convert.runtime import Encoder, Reranker
 
 from . import llama_cpp, prose
-from .closeness import PEER, WINDOW, calibration_text, imatrix_command
+from .closeness import PEER, WINDOW, encyclopedia_file, imatrix_command
 from .harness import WORK, Result, interleave, timed
 from .llama_cpp import THREADS, hub_folder
 
@@ -174,10 +174,10 @@ def at_four_bits(texts, wanted):
     call(llama_cpp.convert_command(hub_folder(EMBEDDER), floats, "f32"))
     # As it stands, llama-imatrix aborts on a tokenizer that ends each text with a token.
     unframed = ("--override-kv", "tokenizer.ggml.add_eos_token=bool:false", "-b", str(WINDOW))
-    call([*imatrix_command(floats, imatrix), *unframed])
+    call([*imatrix_command(floats, encyclopedia_file(), imatrix), *unframed])
     peers = {"llama-quantize": (), PEER: ("--imatrix", imatrix)}
     for mix in MIXES:
-        convert(floats, ours, dtype=mix, calibrate=calibration_text(), force=True)
+        convert(floats, ours, dtype=mix, calibrate=encyclopedia_file(), force=True)
         for peer, options in peers.items():
             call(llama_cpp.quantize_command(floats, theirs, mix.upper(), *options))
             if ours.stat().st_size > theirs.stat().st_size * 1.005:

@@ -5,12 +5,12 @@ choose   finds the types for a size, from each matrix's effect and each type's e
 round    makes blocks from the statistics, and keeps them by tensor and type
 
 Statistics take far more room than blocks, so a stage is rounded as soon as it is collected, to
-every type that any file wants. --refine rounds again by the output's gradients, and then distils
-each file.
+every type that any file wants. --refine rounds again by the output's gradients, and then matches
+each file to the original.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -40,13 +40,14 @@ from .gptq import Gradients, round_turn
 from .hessians import Algebra, InputStatistics, importance_of
 from .imatrix import match_imatrix, read_imatrix
 from .layerwise import USE_IMATRIX, Layerwise, OnRuntime, OnSentences, Windows, on_runtime
+from .matching import match
 from .sensitivity import Group, measure_sensitivities
 from .size_search import SAMPLE_EXPERTS, Candidates, Changes, Trials
 from .texts import Texts
 from .work import Work, digest_of
 
 if TYPE_CHECKING:
-    from .refining import Refiner
+    from .gradients import Differentiator
 
 Wanted = dict[str, list[Choice]]  # the types that each tensor is to be rounded to
 
@@ -73,9 +74,10 @@ class Calibration:
         self._source, self._options, self._pipeline, self._stack = source, options, pipeline, stack
         self._losses: dict[tuple[Group, ...], dict[Group, dict[DType, float]]] = {}
         self._importance: dict[str, Array] | None = None
+        self._gradients: Mapping[str, Gradients] = {}
         self._text_name = options.calibrate or implied_text(source)
         if options.imatrix is None:
-            _ = self._given_text, self._refiner
+            _ = self._given_text, self._differentiator
         else:
             path = Path(options.imatrix)
             shapes = {n: matrix_shape(source, n) for n, t in source.tensors.items() if t.shape[1:]}
@@ -91,7 +93,7 @@ class Calibration:
         return OnTorch(self._source, self._pipeline, self._options.device or "cpu")
 
     @cached_property
-    def _refiner(self) -> "Refiner | None":
+    def _differentiator(self) -> "Differentiator | None":
         if not self._options.refine:
             return None
         if isinstance(self._model, OnSentences):
@@ -99,12 +101,12 @@ class Calibration:
                 f"{self._model.label}: --refine is for models that predict text; leave it out"
             )
         with needs_extra("torch"):
+            from .gradients import Differentiator
             from .on_torch import OnTorch
-            from .refining import Refiner
         if isinstance(self._model, OnTorch):
-            return Refiner(self._model)
+            return Differentiator(self._model)
         try:
-            return Refiner(OnTorch(self._source, self._pipeline, "cpu"))
+            return Differentiator(OnTorch(self._source, self._pipeline, "cpu"))
         except UnsupportedModelError as error:
             problem = str(error).removesuffix(f"; {USE_IMATRIX}")
             raise UnsupportedModelError(f"with --refine, {problem}; leave that flag out") from None
@@ -195,18 +197,9 @@ class Calibration:
         wanted = self._wanted(files)
         blocks = min(output, sum(t.nbytes for t in self._missing(wanted, self._work).values()))
         needed = blocks + self._expert_bytes(tokens) + 2 * rows * self._work.is_kept
-        if refiner := self._refiner:
-            counts = [
-                sum(
-                    math.prod(self._plain(*pair).array.shape)
-                    for pair in _to_blocks(changes).items()
-                )
-                for changes in files
-            ]
-            refiner.check_memory(tokens, min(texts.WINDOW, model.longest_window), max(counts))
-            kept = 2 * refiner.gradient_bytes(tokens) + refiner.state_bytes(sum(counts))
-            needed += blocks + kept * self._work.is_kept
-            output *= 2  # the distilled blocks wait beside it
+        if differentiator := self._differentiator:
+            differentiator.check_memory(tokens, min(texts.WINDOW, model.longest_window))
+            needed += 2 * blocks + differentiator.disk_bytes(tokens) + 2 * rows * self._work.is_kept
         inside = self._work.folder / "blocks"
         is_beside = self._work.folder.stat().st_dev == self._pipeline.near.parent.stat().st_dev
         check_space(
@@ -340,9 +333,9 @@ class Calibration:
         with model.working():
             _ = self._expected
         self._round_pass(missing, work, {}, scarcity)
-        if refiner := self._refiner:
-            with refiner.model.working():
-                gradients, self._original_rows = refiner.measure(self._texts.calibration, work)
+        if differentiator := self._differentiator:
+            with differentiator.model.working():
+                gradients = self._gradients = differentiator.measure(self._texts.calibration, work)
             dense = {name: choices for name, choices in wanted.items() if name in gradients}
             self._round_pass(self._missing(dense, self._second), self._second, gradients)
         tokens = counted(sum(map(len, self._texts.calibration)), "token")
@@ -392,7 +385,9 @@ class Calibration:
                 for choice in choices
             }
             for turn in turns:
-                round_turn(self._model, turn, wanted, files, work.folder, gradients)
+                round_turn(
+                    self._model, turn, wanted, files, work.folder, gradients, self._source.tensors
+                )
                 if scarcity:
                     scarcity.count(turn)
             if scarcity:
@@ -466,8 +461,8 @@ class Calibration:
 
     def finish(self, converted: Source, changes: Changes) -> tuple[Source, Closeness | None]:
         """Assess a file. With --refine, take each further step only if it gives a closer one."""
-        first, refiner = self.assess(converted), self._refiner
-        if not (first and refiner):
+        first, gradients = self.assess(converted), self._gradients
+        if not (first and self._options.refine):
             return converted, first
         best, quality, taken = converted, first, list[str]()
 
@@ -480,13 +475,16 @@ class Calibration:
                 taken.append(f"{found.kl_divergence:.4g} by {step}")
 
         owners = self._owners(changes)
-        dense = {name: owner for name, owner in owners.items() if owner in refiner.dense}
+        dense = {name: owner for name, owner in owners.items() if owner in gradients}
         attempt("rounding again", self._stored(changes, dense, self._second))
-        key = [(name, tensor.dtype.name, name in owners) for name, tensor in best.tensors.items()]
-        with refiner.model.working():
-            text = self._texts.calibration, self._original_rows
-            distilled = refiner.distil(best.tensors, owners, *text, self._work, (key, bool(taken)))
-        attempt("distilling", distilled)
+        uses = Counter(dense.values())
+        untied = {name: changes[name] for name, owner in dense.items() if uses[owner] == 1}
+        types = [(name, tensor.dtype.name, name in owners) for name, tensor in best.tensors.items()]
+        work = self._work.part(f"matched-{digest_of([types, len(taken)])}")
+        with self._model.working():
+            windows = self._texts.calibration
+            matched = match(self._model, best.tensors, untied, windows, gradients, work)
+        attempt("matching", matched)
         converted.notices.tell(
             f"--refine took the held-out KL divergence from {first.kl_divergence:.4g} to "
             + ", and to ".join(taken)

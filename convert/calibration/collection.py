@@ -3,8 +3,9 @@
 import math
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +48,17 @@ def _is_inner(model: Layerwise, name: str) -> bool:
     return slot.role in _READ_INNER_ACTIVATIONS if slot else width != model.width
 
 
+def hessian_for(
+    model: Layerwise, name: str, threads: int, effects: Sequence[Array] = ()
+) -> Hessian:
+    """Return an empty one for a matrix's input. `effects` are as `token_weights` takes them."""
+    width, weights = (
+        matrix_shape(model.source, name)[-1],
+        token_weights(effects) if effects else None,
+    )
+    return Hessian(width, model.algebra, threads, is_inner=_is_inner(model, name), weights=weights)
+
+
 def hessian_bytes(model: Layerwise, name: str) -> int:
     sections = sections_of(matrix_shape(model.source, name)[-1], is_inner=_is_inner(model, name))
     return sum(len(section) ** 2 for section in sections) * F32.block_bytes
@@ -83,11 +95,13 @@ class _Experts:
     """
 
     def __init__(self, model: Layerwise, name: str, fd: int) -> None:
-        self._model, self._fd, self._end = model, fd, 0
-        self._width, self._is_inner = matrix_shape(model.source, name)[-1], _is_inner(model, name)
+        self._fd, self._end, self._width = fd, 0, matrix_shape(model.source, name)[-1]
+        self._hessian = partial(hessian_for, model, name)
         self._parts: dict[int, list[tuple[int, Array]]] = defaultdict(list)  # offset, sinks
         # Inner activations mean something else in each expert, so only other inputs are shared.
-        self.shared = None if self._is_inner else self._hessian(model.pipeline.local_threads)
+        self.shared = (
+            None if _is_inner(model, name) else self._hessian(model.pipeline.local_threads)
+        )
 
     def add(self, products: list[Product], sinks: Array) -> None:
         """Take one step's products."""
@@ -104,14 +118,13 @@ class _Experts:
 
     def statistics(self, expert: int, threads: int) -> InputStatistics:
         hessian = self._hessian(threads)
-        for offset, sinks in self._parts.get(expert, ()):
-            rows = np.empty((len(sinks), self._width), BF16.array_dtype)
-            system.read_at(self._fd, rows.view(np.uint8), offset)
-            hessian.add(rows.astype(np.float32), sinks)
+        if parts := self._parts.get(expert):
+            rows = [np.empty((len(sinks), self._width), BF16.array_dtype) for _, sinks in parts]
+            for own, (offset, _) in zip(rows, parts, strict=True):
+                system.read_at(self._fd, own.view(np.uint8), offset)
+            are_sinks = np.concatenate([sinks for _, sinks in parts])
+            hessian.add(np.concatenate(rows).astype(np.float32), are_sinks)
         return hessian.statistics(self.shared)
-
-    def _hessian(self, threads: int) -> Hessian:
-        return Hessian(self._width, self._model.algebra, threads, is_inner=self._is_inner)
 
 
 class _Collector:
@@ -143,16 +156,9 @@ class _Collector:
                 routed[roles].append(product)
             elif roles:
                 if roles not in self._dense:
-                    is_inner = _is_inner(self._model, self._holders[roles[0]][None])
+                    name = self._holders[roles[0]][None]
                     effects = [self._effects[n] for n in product.names if n in self._effects]
-                    weights = token_weights(effects) if effects else None
-                    self._dense[roles] = Hessian(
-                        rows.shape[1],
-                        self._model.algebra,
-                        self._threads,
-                        is_inner=is_inner,
-                        weights=weights,
-                    )
+                    self._dense[roles] = hessian_for(self._model, name, self._threads, effects)
                 own = sinks if len(sinks) == len(rows) else np.zeros(len(rows), bool)
                 with self._finite(roles):
                     self._dense[roles].add(rows, own)

@@ -23,15 +23,13 @@ from ..running.tasks import Task
 from ..tensors import check_rounding, for_kernels, round_to_nearest
 from .collection import Input
 from .hessians import PANEL, Algebra, InputStatistics, for_strips, invert_triangles, spans_of
-from .layerwise import Layerwise
+from .layerwise import Layerwise, Tensors
 
 _PADDING = 16  # floats after each row; rows that are a power of two apart evict each other
 _SINK_DAMPING = 1e-3  # of their own diagonal, which keeps the sum positive definite in f32
 STEP_ROWS = 512  # fixed, so that the bytes don't depend on the number of workers
-_TURNS, _TURN_ROWS = (
-    8,
-    16,
-)  # a step's rows go in so many turns, each a multiple of the kernels' lanes
+# A step's rows go in so many turns, each a multiple of the kernels' lanes.
+_TURNS, _TURN_ROWS = 8, 16
 # Shares of a row's own moment and of the median one, which gave the least error on other text.
 _OWN_DAMPING, _MEDIAN_DAMPING, _MEAN_DAMPING = 0.2, 0.1, 1e-4
 
@@ -240,8 +238,9 @@ def round_turn(
     files: Mapping[tuple[str, str], Path],
     folder: Path,
     gradients: Mapping[str, Gradients],
+    tensors: Tensors,
 ) -> None:
-    """Round the turn's matrices to each wanted type, into the file for that tensor and type.
+    """Round the turn's `tensors` to each wanted type, into the file for that tensor and type.
 
     Types that order their columns alike share a factor, and each factor goes before the next.
     """
@@ -262,7 +261,7 @@ def round_turn(
             methods = _methods(model, {n: turn[n] for n, _, _ in jobs}, nesting, folder, stack)
             tasks = []
             for number, name, (dtype, transpose) in jobs:
-                floats = for_kernels(model.source.tensors[name], transpose=transpose).array
+                floats = for_kernels(tensors[name], transpose=transpose).array
                 matrix = (turn[number].expert or 0) if floats.shape[2:] else 0
                 moments = gradients[name].moments if name in gradients else None
                 tasks.append(_Round(name, floats, matrix, dtype, methods[number], moments))

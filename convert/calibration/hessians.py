@@ -29,6 +29,9 @@ _CUT_DAMPING = 0.4  # more again for an input in sections; from 0.4 to 1 gave ab
 _SINKS_WEIGHT = 8  # of all sinks together, over all tokens; from 2 to 20 gave about the same KL
 _INPUTS_PER_SINK = 16  # where sinks differ, each one that is kept takes a dimension from the rest
 _LEAST_IMPORTANCE = 1e-6  # of the mean; it keeps sums in f32 meaningful
+# A token counts by this power of its length over the median, up to a limit. From 0.6 to 1 gave
+# 4% less KL than equal lengths did.
+_LENGTH_POWER, _LONGEST_TOKEN = 0.75, 3
 _HEAVIEST_TOKEN = 20  # times the median weight
 _TIMES_THE_MEDIAN = 5  # SmolLM2's first token is up to 200 times as long, and few others 3 times
 
@@ -168,7 +171,7 @@ def has_enough_tokens(tokens: float, width: int) -> bool:
 
 
 class Hessian:
-    """Σ x·xᵀ over tokens, all scaled to one length, within each section of the input.
+    """Σ x·xᵀ over tokens, scaled to similar lengths, within each section of the input.
 
     Unscaled, the few tokens with huge activations, such as a text's first, would drown the rest.
     Those are also kept apart, to be weighed after the damping, which they would otherwise inflate.
@@ -183,7 +186,7 @@ class Hessian:
         is_inner: bool = False,
         weights: Array | None = None,
     ) -> None:
-        """`weights` has a length for each token that will be added, as from `token_weights`."""
+        """`weights`, as from `token_weights`, take the place of the tokens' own lengths."""
         self._weights = weights
         self.width, self._algebra, self._threads = width, algebra, threads
         self._sections = sections_of(width, is_inner=is_inner)
@@ -199,14 +202,19 @@ class Hessian:
 
         Raises FloatingPointError unless they are finite.
         """
-        lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+        lengths = lengths_of(rows)
         if not np.isfinite(lengths).all():
             raise FloatingPointError
-        rows /= (np.where(lengths > 0, lengths, 1) / _LENGTH)[:, None]
+        scales = _LENGTH / np.where(lengths > 0, lengths, 1)
         room = len(self._sections[0]) // _INPUTS_PER_SINK - len(self._sinks)
-        self._sinks = np.concatenate([self._sinks, rows[np.flatnonzero(are_sinks)[:room]]])
+        kept = np.flatnonzero(are_sinks)[:room]
+        self._sinks = np.concatenate([self._sinks, rows[kept] * scales[kept, None]])
         if self._weights is not None and self.tokens + len(rows) <= len(self._weights):
-            rows *= self._weights[self.tokens :][: len(rows), None]
+            scales *= self._weights[self.tokens :][: len(rows)]
+        elif len(rows) and (median := np.median(lengths)):
+            relative = np.where(are_sinks, 1, np.minimum(lengths / median, _LONGEST_TOKEN))
+            scales *= relative**_LENGTH_POWER
+        rows *= scales[:, None]
         self.tokens += len(rows)
         self.diagonal += np.einsum("ij,ij->j", rows, rows)
         self._pending.append(rows)
@@ -247,10 +255,28 @@ class Hessian:
                     matrix += np.float32(share) * shared.matrices()[number]
                 matrix[np.diag_indices_from(matrix)] += added[columns]
                 matrix /= mean
-            # Together, the sinks' moments outweigh the sum.
-            weight = _SINKS_WEIGHT * tokens / max(1, len(self._sinks)) / mean
-            found.sinks = self._sinks * np.float32(math.sqrt(weight))
+            found.sinks = self._weighted_sinks(tokens / float(mean))
         return found
+
+    def regress(self, products: Floats) -> Floats:
+        """Return weights that predict some y from the tokens x, given Σ y·xᵀ (outputs, width).
+
+        The ridge is heavy, so that they hold on other text. They give next to nothing for sinks.
+        """
+        ridge, sinks = self.diagonal + np.median(self.diagonal), self._weighted_sinks(self.tokens)
+        ridge += _LEAST_IMPORTANCE * self.diagonal.mean()
+        weights = np.empty_like(products)
+        for matrix, columns in zip(self.matrices(), spans_of(self._sections), strict=True):
+            damped = matrix + sinks[:, columns].T @ sinks[:, columns].astype(np.float64)
+            damped[np.diag_indices_from(damped)] += ridge[columns]
+            weights[:, columns] = np.linalg.solve(damped, products[:, columns].T).T
+        # Each section predicts again a part of what the others do.
+        return weights / np.float32(math.sqrt(len(self._sections)))
+
+    def _weighted_sinks(self, tokens: float) -> Array:
+        """Together, their moments outweigh those of so many tokens."""
+        weight = _SINKS_WEIGHT * tokens / max(1, len(self._sinks))
+        return self._sinks * np.float32(math.sqrt(weight))
 
     def _fold(self) -> None:
         pending, self._pending = self._pending, []
@@ -289,6 +315,10 @@ def importance_of(diagonals: Array) -> Array:
         row += damping(row)
         row /= row.mean()
     return rows.astype(np.float32).reshape(diagonals.shape)
+
+
+def lengths_of(rows: Floats) -> Array:
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows)))
 
 
 def find_sinks(hidden: Floats) -> Array:

@@ -290,7 +290,6 @@ class OnTorch(Layerwise):
         return (torch.stack(members) if members[1:] else members[0]).reshape(shape).contiguous()
 
     def _follow(self, recipe: Recipe, read: Weights) -> torch.Tensor:
-        """Autograd can see through this, which it cannot through lazy matrices or numpy."""
         offset = sum(move.offset for move in recipe.moves if isinstance(move, Add))
         moves = tuple(move for move in recipe.moves if not isinstance(move, Add))
         plain = recipe._replace(moves=moves, is_matrix=False)
@@ -298,7 +297,8 @@ class OnTorch(Layerwise):
         return made + offset if offset else made
 
     def _outside(self, tensors: Tensors, is_needed: Callable[[torch.nn.Module], bool]) -> Weights:
-        return self._make_outside(self._read(self._around(is_needed), tensors), is_needed)
+        read = self._read(parameters := self._around(is_needed), tensors)
+        return self._blanks | {name: self._make(name, read) for name in parameters}
 
     def _around(self, is_needed: Callable[[torch.nn.Module], bool]) -> list[str]:
         """Name the parameters outside the layers that run and are needed."""
@@ -315,25 +315,9 @@ class OnTorch(Layerwise):
                 blanks[name] = torch.zeros((), dtype=dtype, device=self.device).expand(blank.shape)
         return blanks
 
-    def _make_outside(self, read: Weights, is_needed: Callable[[torch.nn.Module], bool]) -> Weights:
-        return self._blanks | {name: self._make(name, read) for name in self._around(is_needed)}
-
-    def read_head(self, tensors: Tensors) -> Weights:
-        return self._read(self._around(_is_not_table), tensors)
-
-    def make_head(self, read: Weights) -> Weights:
-        return self._make_outside(read, _is_not_table)
-
     def _parameters(self, module: torch.nn.Module) -> dict[str, str]:
         """Return the model's name for each of the module's."""
         return {name: f"{self._paths[module]}.{name}" for name in module.state_dict()}
-
-    def read_layer(self, number: int, tensors: Tensors) -> Weights:
-        return self._read(self._parameters(self._layers[number]).values(), tensors)
-
-    def make_layer(self, number: int, read: Weights) -> Weights:
-        parameters = self._parameters(self._layers[number])
-        return {name: self._make(parameter, read) for name, parameter in parameters.items()}
 
     def row_origins(self, number: int, names: Container[str]) -> dict[tuple[str, int], Weights]:
         """Say where the rows of these matrices lie among the outputs of a layer's products.
@@ -351,9 +335,8 @@ class OnTorch(Layerwise):
                 rows, columns = matrix_shape(self.source, name)
                 numbers[name] = torch.arange(start, start := start + rows, dtype=torch.float32)
                 marks = numbers[name][:, None].expand(rows, columns)
-                is_turned = self.source.tensors[name].transposed or self.source.roles.is_transposed(
-                    name
-                )
+                is_turned = self.source.tensors[name].transposed
+                is_turned |= self.source.roles.is_transposed(name)
                 read[name] = marks.T if is_turned else marks
             made = self._make(parameter, read).cpu()
             for axis, marks in ((-1, made), (-2, made.mT)) if made.ndim == 2 else ():

@@ -37,13 +37,15 @@ def guide():
 
 
 @pytest.mark.parametrize(("is_inner", "cuts"), [(False, []), (True, [512])])
-def test_moments_sum_the_tokens_at_one_length(is_inner, cuts):
-    rows = inputs(2500)
-    units = rows / np.linalg.norm(rows, axis=1, keepdims=True)
-    found = moments_of(np.concatenate([rows, 0 * rows[:1]]), 2, is_inner=is_inner).matrices()
-    scale = len(rows) / sum(matrix.trace() for matrix in found)
+def test_moments_sum_the_tokens_at_bounded_lengths(is_inner, cuts):
+    rows, lengths = inputs(2500), np.resize([1, 1, 1, 2, 1000], (2500, 1))
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    given = np.concatenate([rows * lengths, 0 * rows[:1]], dtype=np.float32)
+    found = moments_of(given, 2, is_inner=is_inner).matrices()
+    units = rows * np.minimum(lengths, 3) ** 0.75
+    scale = np.square(units).sum() / sum(matrix.trace() for matrix in found)
     for matrix, section in zip(found, np.hsplit(units, cuts), strict=True):
-        np.testing.assert_allclose(matrix * scale, section.T @ section, atol=0.02)
+        np.testing.assert_allclose(matrix * scale, section.T @ section, atol=0.08)
 
 
 def test_each_section_is_rounded_and_judged_by_its_own_moments_and_sinks():
@@ -97,6 +99,20 @@ def test_attention_sinks_get_far_closer_products_at_little_cost_to_the_rest(is_i
     of_the_sink, of_the_rest = errors(firsts) / errors(())
     assert of_the_sink < 0.1
     assert of_the_rest < 1.1
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+def test_a_regression_predicts_new_tokens_and_leaves_the_sinks_alone(is_inner):
+    rng, rows, unseen = np.random.default_rng(4), inputs(3000), inputs(500, 1)
+    truth, hessian = (
+        rng.standard_normal((8, WIDTH), "f"),
+        Hessian(WIDTH, Algebra(), 1, is_inner=is_inner),
+    )
+    sink = rows[0].copy()
+    hessian.add(rows, np.arange(len(rows)) == 0)
+    found = hessian.regress(truth @ rows[1:].T @ rows[1:])
+    assert np.square(unseen @ (found - truth).T).sum() < 0.4 * np.square(unseen @ truth.T).sum()
+    assert np.linalg.norm(found @ sink) < 0.01 * np.linalg.norm(truth @ sink)
 
 
 def test_only_a_few_of_many_sinks_are_kept():

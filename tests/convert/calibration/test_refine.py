@@ -1,4 +1,4 @@
-"""--refine: rounding again by the output's gradients, and distilling the scales and the norms."""
+"""--refine: rounding again by the output's gradients, and matching the original's stream."""
 
 import sys
 
@@ -6,19 +6,17 @@ import numpy as np
 import pytest
 
 from llama_convert.convert import convert, package
-from llama_convert.convert.calibration import Calibration, refining
+from llama_convert.convert.calibration import Calibration, gradients, matching
 from llama_convert.convert.calibration.gptq import round_rows, round_rows_in_turns
 from llama_convert.convert.calibration.on_torch import OnTorch
 from llama_convert.convert.calibration.work import Work
 from llama_convert.convert.running.pipeline import Pipeline
 from llama_convert.convert.sources import open_source
 from llama_convert.convert.steps.translating import translated
-from llama_convert.convert.tensors import as_floats, quantize
 from llama_convert.format.dtypes import DTYPES
 from llama_convert.loader.packed import dequantize_blocks
 from llama_convert.models.naming import gguf_naming, hugging_face_naming
 from llama_convert.native import system
-from support.block_types import PRODUCED
 from support.calibrating import UNSEEN_TEXT, kl
 from support.oracle import llama_cpp_output
 from support.tiny_models import tiny_family
@@ -26,8 +24,8 @@ from support.tiny_models import tiny_family
 WINDOWS = list(np.random.default_rng(0).integers(8, 250, (2, 64)))
 
 
-def refiner_of(source, folder):
-    return refining.Refiner(OnTorch(source, Pipeline([source], folder / "out"), "cpu"))
+def differentiator_of(source, folder):
+    return gradients.Differentiator(OnTorch(source, Pipeline([source], folder / "out"), "cpu"))
 
 
 def test_a_refined_file_is_closer_on_other_text_and_llama_cpp_runs_it(
@@ -44,14 +42,14 @@ def test_a_refined_file_is_closer_on_other_text_and_llama_cpp_runs_it(
     ).all()
 
 
-@pytest.mark.parametrize("family", ["gpt2", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["gpt2", "deepseek_v3", "mixtral"])
 def test_each_step_brings_a_family_closer(tmp_path, text, family):
     folder, name = (
         tiny_family(tmp_path / "model", family),
         "out.bin" if family == "gpt2" else "out.gguf",
     )
     summary = convert(folder, tmp_path / name, dtype="q4_0", calibrate=text, refine=True)
-    assert any("rounding again" in n and "distilling" in n for n in summary.notices)
+    assert any("rounding again" in n and "matching" in n for n in summary.notices)
 
 
 def test_a_package_refines_its_rounded_files(llama, text, tmp_path):
@@ -67,30 +65,27 @@ def test_steps_that_do_harm_are_not_taken(llama, tmp_path, monkeypatch):
         return round_rows(weights[::-1].copy(), method, dtype)
 
     convert(llama, tmp_path / "usual.gguf", dtype="q4_0", calibrate="builtin")
-    monkeypatch.setattr(refining, "_RATE", 1.0)
+    monkeypatch.setattr(matching, "_SHARE", -5.0)
     monkeypatch.setattr("llama_convert.convert.calibration.gptq.round_rows_in_turns", in_reverse)
     summary = convert(llama, tmp_path / "out.gguf", dtype="q4_0", refine=True)
     assert any("--refine came no closer" in notice for notice in summary.notices)
     assert (tmp_path / "out.gguf").read_bytes() == (tmp_path / "usual.gguf").read_bytes()
 
 
-def test_the_bytes_depend_neither_on_stops_nor_on_what_stays_in_memory(
-    llama, tmp_path, monkeypatch
-):
+def test_the_bytes_do_not_depend_on_stops(llama, tmp_path, monkeypatch):
     options, save, saved = {"dtype": "q4_0", "refine": True}, Work.save, []
-    monkeypatch.setattr(refining, "_SAVED_EVERY", 3)
-    convert(llama, tmp_path / "expected.gguf", **options)
+    summary = convert(llama, tmp_path / "expected.gguf", **options)
+    assert any("matching" in notice for notice in summary.notices)
 
     def save_and_stop(self, name, arrays):
         save(self, name, arrays)
-        saved.append(name := name.partition("-")[0])
-        if name in ("differentiating", "distilling") and saved.count(name) == 1:
+        saved.append(name)
+        if name in ("differentiating", "matching"):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Work, "save", save_and_stop)
-    monkeypatch.setattr(refining, "_RESIDENT_WEIGHTS", 0)
     options["work_dir"] = tmp_path / "work"
-    for _ in range(2):
+    for _ in range(3 * 2 + 1):  # forwards, the head, backwards and matching, for two layers
         with pytest.raises(KeyboardInterrupt):
             convert(llama, tmp_path / "out.gguf", **options)
     convert(llama, tmp_path / "out.gguf", **options)
@@ -104,37 +99,40 @@ def test_gradients_follow_the_rows_that_a_format_reorders(llama, tmp_path):
     source, found = open_source(str(llama)), []
     family = source.binding.spec.family
     for naming in (hugging_face_naming(family), gguf_naming(family)):
-        refiner = refiner_of(translated(source, naming), tmp_path)
-        with refiner.model.working():
-            gradients, _ = refiner.measure(WINDOWS, Work(tmp_path, is_kept=False))
-        name = next(name for name in gradients if "q_proj" in name or "attn_q" in name)
-        rows = refiner.model.read_floats(name, refiner.model.source.tensors[name])
-        diagonal = gradients[name].moments.diagonal()
+        differentiator = differentiator_of(translated(source, naming), tmp_path)
+        with differentiator.model.working():
+            measured = differentiator.measure(
+                WINDOWS, Work(tmp_path, is_kept=False).part(str(len(found)))
+            )
+        name = next(name for name in measured if "q_proj" in name or "attn_q" in name)
+        rows = differentiator.model.read_floats(name, differentiator.model.source.tensors[name])
+        diagonal = measured[name].moments.diagonal()
         found.append((diagonal, diagonal[np.argsort(rows.astype(np.float64).sum(1))]))
     (own, own_sorted), (moved, moved_sorted) = found
     assert not np.allclose(own, moved, rtol=0.01)
     np.testing.assert_allclose(moved_sorted, own_sorted, rtol=1e-3)
 
 
+def test_gradients_in_bf16_are_close_to_those_in_f32(llama, tmp_path, monkeypatch):
+    found = []
+    for is_native in (False, True):
+        monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda n=is_native: n)
+        differentiator = differentiator_of(open_source(str(llama)), tmp_path)
+        with differentiator.model.working():
+            work = Work(tmp_path, is_kept=False).part(str(is_native))
+            measured = differentiator.measure(WINDOWS, work)
+        found.append(measured["model.layers.0.mlp.up_proj.weight"].moments)
+    assert 0 < np.linalg.norm(found[0] - found[1]) < 0.1 * np.linalg.norm(found[0])
+
+
 def test_feedback_between_rows_lowers_the_error_that_the_gradients_see():
     random, dtype = np.random.default_rng(0), DTYPES["q4_0"]
     weights = random.normal(size=(200, 64)).astype(np.float32)
-    gradients = random.normal(size=(20, 200)).astype(np.float32)
+    seen = random.normal(size=(20, 200)).astype(np.float32)
     alone = round_rows(weights, None, dtype)
-    in_turns = round_rows_in_turns(weights, None, dtype, gradients.T @ gradients)
-    before, after = (gradients @ (dequantize_blocks(dtype, b) - weights) for b in (alone, in_turns))
+    in_turns = round_rows_in_turns(weights, None, dtype, seen.T @ seen)
+    before, after = (seen @ (dequantize_blocks(dtype, b) - weights) for b in (alone, in_turns))
     assert np.square(after).sum() < 0.5 * np.square(before).sum()
-
-
-def test_every_types_blocks_take_their_factors(wide, tmp_path):
-    source, name = open_source(str(wide)), "model.layers.0.self_attn.k_proj.weight"
-    refiner, scratch = refiner_of(source, tmp_path), Work(tmp_path, is_kept=False)
-    for dtype in map(DTYPES.get, PRODUCED):
-        before = quantize(source.tensors[name], dtype)
-        factors = np.random.default_rng(0).choice([1, 2, 4], before.array.shape).astype(np.float32)
-        after = refiner._applied(name, before, factors, scratch)
-        old, new = (refiner.model.read_floats(name, as_floats(t)) for t in (before, after))
-        np.testing.assert_array_equal(new, old * factors.repeat(dtype.block_elements, -1))
 
 
 def test_what_cannot_be_refined_is_refused_before_the_work(llama, tmp_path, monkeypatch):
@@ -144,11 +142,11 @@ def test_what_cannot_be_refined_is_refused_before_the_work(llama, tmp_path, monk
         convert(llama, out, dtype="q4_0", imatrix="imatrix.gguf", refine=True)
     with pytest.raises(ValueError, match="no tensor is being rounded"):
         convert(llama, out, dtype="f16", refine=True)
-    monkeypatch.setattr(refining, "_LOGIT_COPIES", system.available_memory())
+    monkeypatch.setattr(gradients, "_LOGIT_COPIES", system.available_memory())
     with pytest.raises(MemoryError, match="bytes of memory"):
         convert(llama, out, dtype="q4_0", refine=True)
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.delitem(sys.modules, refining.__name__)
+    monkeypatch.delitem(sys.modules, gradients.__name__)
     with pytest.raises(ImportError, match=r"llama-convert\[torch\]"):
         convert(llama, out, dtype="q4_0", refine=True)
     assert not list(tmp_path.iterdir())

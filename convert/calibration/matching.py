@@ -1,0 +1,139 @@
+"""Matching: rounding one matrix of each layer again, to make up for the file's errors so far.
+
+The text goes through the original and through the file, a layer at a time. Part of the difference
+between their residual streams can be predicted from the inputs of a matrix that writes to the
+stream. A share of that prediction is added to its weights before they are rounded.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...format.dtypes import F32, Array
+from ...format.errors import FormatError
+from ...loader.packed import Floats
+from ...models.roles import Role, Slot
+from ..arrays.lazy import Constant
+from ..quantizing.policy import Choice
+from ..tensors import Tensor, for_kernels
+from .collection import Input, hessian_for, matrix_shape
+from .gptq import Gradients, round_turn
+from .hessians import for_strips, lengths_of
+from .layerwise import Layerwise, Product, Stream, Tensors, Windows
+from .work import Work
+
+_SHARE = 0.5  # the rest would mostly fit the text's own noise
+# Times the median. Without a limit, a few tokens' errors nearly triple the KL divergence.
+_LONGEST_ERROR = 2
+# What may take the correction, the best last, and the norms that would keep its products from
+# reaching the stream as they are. A mixture's layers have only the first.
+_WRITERS = {
+    Role.ATTENTION_OUTPUT: (Role.POST_ATTENTION_NORM, Role.ATTENTION_SUM_NORM),
+    Role.DOWN: (Role.POST_FEED_FORWARD_NORM, Role.FEED_FORWARD_SUM_NORM, Role.SHARED_OUTPUT_NORM),
+}
+
+
+def match(
+    model: Layerwise,
+    tensors: Tensors,
+    choices: Mapping[str, Choice],
+    windows: Windows,
+    gradients: Mapping[str, Gradients],
+    work: Work,
+) -> dict[str, Tensor]:
+    """Return new blocks for some of the file's `tensors`. `work` is this file's alone.
+
+    Only those that have both a choice and gradients are changed.
+    """
+    writers, found = _writers(model, choices.keys() & gradients.keys()), dict[str, Tensor]()
+    missing = [layer for layer in writers if not work.has(str(layer))]
+
+    def file_now() -> Tensors:
+        done = (layer for layer in writers if work.has(str(layer)))
+        found.update({writers[n]: work.tensor(str(n), tensors[writers[n]]) for n in done})
+        return {**tensors, **found}
+
+    if missing:
+        exact, own = (model.embed(each, windows) for each in (model.quick_tensors, tensors))
+        state, latest = [exact.rows, own.rows], min(missing) * model.can_resume(own)
+        for layer in work.stages(
+            "matching", max(missing) + 1, state, model.pipeline, latest=latest
+        ):
+            model.run_stage(layer, model.quick_tensors, exact)
+            if layer in missing:
+                name = writers[layer]
+                fit = _Fit(model, name, gradients[name], exact, own.with_rows(own.rows.copy()))
+                with_original = {**tensors, name: model.quick_tensors[name]}
+                model.run_stage(layer, with_original, fit.own, fit.add)
+                fit.round(choices[name], _SHARE / _residual_scale(model, layer), work, str(layer))
+                del fit
+            model.run_stage(layer, file_now(), own)
+        model.release()
+        work.remove("matching")
+    file_now()
+    return found
+
+
+def _writers(model: Layerwise, names: set[str]) -> dict[int, str]:
+    """Return, by layer, the one of these matrices that takes the correction."""
+    named, found = {slot: name for name, slot in model.source.roles.slots.items()}, {}
+    for layer in range(model.layers):
+        for role, norms in _WRITERS.items():
+            name = named.get(Slot(role, layer), "")
+            is_direct = not any(Slot(norm, layer) in named for norm in norms)
+            if is_direct and name in names and matrix_shape(model.source, name)[0] == model.width:
+                found[layer] = name
+    return found
+
+
+def _residual_scale(model: Layerwise, layer: int) -> float:
+    try:
+        return model.source.binding.spec.layers[layer][-1].residual_scale or 1
+    except FormatError:  # a family that only transformers knows
+        return 1
+
+
+class _Fit:
+    """Watches one matrix's inputs while the stream `own` goes through the layer after `exact`."""
+
+    def __init__(
+        self, model: Layerwise, name: str, gradients: Gradients, exact: Stream, own: Stream
+    ) -> None:
+        self._model, self._name, self._gradients = model, name, gradients
+        self._exact, self.own, self._steps = exact, own, model.steps(own.windows)
+        self._threads = model.pipeline.local_threads
+        self._hessian = hessian_for(model, name, self._threads, [gradients.tokens])
+        self._products = np.zeros(matrix_shape(model.source, name), np.float32)
+
+    def add(self, products: list[Product], sinks: Array) -> None:
+        rows = next(self._steps).rows
+        errors = (self._exact.rows[rows] - self.own.rows[rows])[:, : self._model.width]
+        for names, _, inputs, _ in products:
+            if self._name in names and len(inputs) == len(errors):
+                self._add(inputs, errors, sinks)
+
+    def _add(self, inputs: Floats, errors: Floats, sinks: Array) -> None:
+        lengths = lengths_of(inputs)
+        lengths[lengths == 0] = np.inf
+        self._hessian.add(inputs, sinks)  # which scales them, so the errors are scaled alike
+        sizes = lengths_of(errors) / lengths
+        limited = np.minimum(sizes, _LONGEST_ERROR * np.median(sizes)) / np.where(sizes, sizes, 1)
+        scaled = errors * np.where(sinks, 0, limited * lengths_of(inputs) / lengths)[:, None]
+
+        def add(strip: slice) -> None:
+            self._products[:, strip] += scaled.T @ inputs[:, strip]
+
+        for_strips(add, inputs.shape[1], self._threads)
+
+    def round(self, choice: Choice, share: float, work: Work, file: str) -> None:
+        model, name = self._model, self._name
+        model.release()
+        original = for_kernels(model.source.tensors[name], transpose=choice.transpose)
+        weights = model.pipeline.read(name, original.array).astype(np.float32)
+        if self._hessian.diagonal.any():
+            weights += share * self._hessian.regress(self._products)
+        turn = [Input((name,), None, self._hessian.statistics())]
+        target = {name: Tensor(F32, Constant.of(weights))}
+        with work.writing(file) as path:
+            files, wanted = {(name, choice.dtype.name): path}, {name: [Choice(choice.dtype)]}
+            round_turn(model, turn, wanted, files, work.folder, {name: self._gradients}, target)
