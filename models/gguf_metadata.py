@@ -76,7 +76,8 @@ def _key_table(family: Family) -> dict[str, str]:
     table = _MODEL_KEYS | {
         "rms_norm_eps": f"attention.layer_norm_{'' if family.layer_norm else 'rms_'}epsilon"
     }
-    for op in Op.__subclasses__():
+    # Python lists them as they were imported, which must not show in a file's bytes.
+    for op in sorted(Op.__subclasses__(), key=lambda op: op.__name__):
         table |= op.GGUF_KEYS
     read = {*family.defaults, *_IN_EVERY_CONFIG}
     return {key: name for key, name in table.items() if key in read} | dict(family.gguf.keys)

@@ -20,7 +20,7 @@ from ...native import system
 from ..source import Source
 from ..tensors import for_kernels
 from .hessians import Hessian, InputStatistics, has_enough_tokens, sections_of, token_weights
-from .layerwise import Layerwise, Product, Stream
+from .layerwise import Layerwise, Product, Stream, Windows
 
 _READ_INNER_ACTIVATIONS = {Role.DOWN, Role.EXPERT_DOWN, Role.SHARED_DOWN}
 _TURN_BYTES = 128 << 20  # of the Hessians of the experts that are worked on together
@@ -80,7 +80,7 @@ def collect(
     `effects` say how much each token matters to it; without them, all count alike.
     """
     with ExitStack() as stack:
-        collector = _Collector(model, wanted, folder, stack, effects or {})
+        collector = _Collector(model, stream.windows, wanted, folder, stack, effects or {})
         model.run_stage(stage, model.quick_tensors, stream, collector.add if wanted else None)
         model.release()
         for turn in collector.turns(most_experts):
@@ -131,12 +131,14 @@ class _Collector:
     def __init__(
         self,
         model: Layerwise,
+        windows: Windows,
         wanted: Collection[str],
         folder: Path,
         stack: ExitStack,
         effects: Mapping[str, Array],
     ) -> None:
         self._model, self._folder, self._stack, self._effects = model, folder, stack, effects
+        self._windows, self._steps = windows, model.steps(windows)
         self._shapes = {name: matrix_shape(model.source, name) for name in wanted}
         self._threads = model.pipeline.local_threads
         # By role, which is a name less any expert's number: the name that holds each matrix.
@@ -149,6 +151,8 @@ class _Collector:
 
     def add(self, products: list[Product], sinks: Array) -> None:
         routed = defaultdict(list)
+        # A window at a time, so that the tokens' weights don't depend on which share a step.
+        ends = np.cumsum([len(self._windows[n]) for n in next(self._steps).windows])[:-1]
         for product in products:
             _, expert, rows, _ = product
             roles = self._roles(product)
@@ -161,7 +165,8 @@ class _Collector:
                     self._dense[roles] = hessian_for(self._model, name, self._threads, effects)
                 own = sinks if len(sinks) == len(rows) else np.zeros(len(rows), bool)
                 with self._finite(roles):
-                    self._dense[roles].add(rows, own)
+                    for part in zip(np.split(rows, ends), np.split(own, ends), strict=True):
+                        self._dense[roles].add(*part)
         for roles, parts in routed.items():
             if roles not in self._mixed:
                 file = self._stack.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115

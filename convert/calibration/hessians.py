@@ -200,6 +200,7 @@ class Hessian:
     def add(self, rows: Array, are_sinks: Array) -> None:
         """Take (tokens, width), which is scaled in place and kept, and a bool for each token.
 
+        Each token is weighed against the median length of these.
         Raises FloatingPointError unless they are finite.
         """
         lengths = lengths_of(rows)

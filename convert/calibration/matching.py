@@ -1,8 +1,9 @@
-"""Matching: rounding one matrix of each layer again, to make up for the file's errors so far.
+"""Matching: rounding a file's down projections again, to make up for its errors before them.
 
 The text goes through the original and through the file, a layer at a time. Part of the difference
-between their residual streams can be predicted from the inputs of a matrix that writes to the
-stream. A share of that prediction is added to its weights before they are rounded.
+between their residual streams can be predicted from the inputs of the layer's down projection. A
+share of that prediction is added to its weights before they are rounded. Attention's output
+projection gained nothing in its place.
 """
 
 from collections.abc import Mapping
@@ -25,12 +26,8 @@ from .work import Work
 _SHARE = 0.5  # the rest would mostly fit the text's own noise
 # Times the median. Without a limit, a few tokens' errors nearly triple the KL divergence.
 _LONGEST_ERROR = 2
-# What may take the correction, the best last, and the norms that would keep its products from
-# reaching the stream as they are. A mixture's layers have only the first.
-_WRITERS = {
-    Role.ATTENTION_OUTPUT: (Role.POST_ATTENTION_NORM, Role.ATTENTION_SUM_NORM),
-    Role.DOWN: (Role.POST_FEED_FORWARD_NORM, Role.FEED_FORWARD_SUM_NORM, Role.SHARED_OUTPUT_NORM),
-}
+# Behind one of these norms, a down projection's products do not reach the stream as they are.
+_LATER_NORMS = (Role.POST_FEED_FORWARD_NORM, Role.FEED_FORWARD_SUM_NORM, Role.SHARED_OUTPUT_NORM)
 
 
 def match(
@@ -75,15 +72,15 @@ def match(
 
 
 def _writers(model: Layerwise, names: set[str]) -> dict[int, str]:
-    """Return, by layer, the one of these matrices that takes the correction."""
-    named, found = {slot: name for name, slot in model.source.roles.slots.items()}, {}
-    for layer in range(model.layers):
-        for role, norms in _WRITERS.items():
-            name = named.get(Slot(role, layer), "")
-            is_direct = not any(Slot(norm, layer) in named for norm in norms)
-            if is_direct and name in names and matrix_shape(model.source, name)[0] == model.width:
-                found[layer] = name
-    return found
+    """Return, by layer, those of these matrices that are down projections into the stream."""
+    named = {slot: name for name, slot in model.source.roles.slots.items()}
+    return {
+        layer: name
+        for layer in range(model.layers)
+        if (name := named.get(Slot(Role.DOWN, layer), "")) in names
+        and not any(Slot(norm, layer) in named for norm in _LATER_NORMS)
+        and matrix_shape(model.source, name)[0] == model.width
+    }
 
 
 def _residual_scale(model: Layerwise, layer: int) -> float:

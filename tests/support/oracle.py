@@ -13,7 +13,11 @@ _EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", 1, "--no-warmup")
 
 
 def run(program, *arguments, text=""):
-    done = subprocess.run([program, *map(str, arguments)], input=text.encode(), capture_output=True)
+    command = [program, *map(str, arguments)]
+    for _ in range(3):  # on a busy machine, it can exit before its logging thread has said why
+        done = subprocess.run(command, input=text.encode(), capture_output=True)
+        if done.returncode != 1 or b"error" in done.stderr:
+            break
     unknown = re.search(rb"unknown (?:pre-tokenizer type|model architecture): '(.*)'", done.stderr)
     if unknown and unknown[1].decode() in _SINCE_1_0:
         pytest.skip(f"this llama.cpp is older than 1.0, and lacks {unknown[1].decode()}")

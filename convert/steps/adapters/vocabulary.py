@@ -130,9 +130,7 @@ def _with_setting(config: dict[str, Any], key: str, value: Any) -> dict[str, Any
 
 def take_tokenizer(model: Source, adapter: Source, old_size: int, vocabulary: Vocabulary) -> Source:
     """Use the tokenizer and the templates that were saved with the adapter, if any were."""
-    given = {
-        name: adapter.assets[name] for name in adapter.assets.keys() - {ADAPTER_CONFIG, CONFIG}
-    }
+    given = {n: file for n, file in adapter.assets.items() if n not in (ADAPTER_CONFIG, CONFIG)}
     has_tokenizer = any(map(_VOCABULARY_FILE.fullmatch, given))
     has_template = any(map(_TEMPLATE_FILE.fullmatch, given)) or b'"chat_template"' in given.get(
         "tokenizer_config.json", b""

@@ -42,7 +42,7 @@ def test_a_refined_file_is_closer_on_other_text_and_llama_cpp_runs_it(
     ).all()
 
 
-@pytest.mark.parametrize("family", ["gpt2", "deepseek_v3", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", "deepseek_v3"])
 def test_each_step_brings_a_family_closer(tmp_path, text, family):
     folder, name = (
         tiny_family(tmp_path / "model", family),
@@ -50,6 +50,24 @@ def test_each_step_brings_a_family_closer(tmp_path, text, family):
     )
     summary = convert(folder, tmp_path / name, dtype="q4_0", calibrate=text, refine=True)
     assert any("rounding again" in n and "matching" in n for n in summary.notices)
+
+
+def test_matching_allows_for_a_scaled_residual_branch(tmp_path, text):
+    folder = tiny_family(tmp_path / "model", "granite", residual_multiplier=0.1)
+    usual, refined = (
+        convert(folder, tmp_path / f"{n}.gguf", dtype="q4_0", calibrate=text, refine=bool(n))
+        for n in range(2)
+    )
+    assert any("matching" in notice for notice in refined.notices)
+    assert refined.quality.kl_divergence < 0.9 * usual.quality.kl_divergence
+
+
+def test_matching_passes_over_products_that_are_normed_and_over_experts(tmp_path, text, mixture):
+    for number, folder in enumerate((tiny_family(tmp_path / "model", "olmo2"), mixture)):
+        options = {"dtype": "q4_0", "calibrate": text, "work_dir": tmp_path / str(number)}
+        convert(folder, tmp_path / f"{number}.gguf", **options, refine=True)
+        (matched,) = options["work_dir"].glob("*/matched-*")
+        assert not list(matched.iterdir())
 
 
 def test_a_package_refines_its_rounded_files(llama, text, tmp_path):
