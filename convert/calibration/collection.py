@@ -52,10 +52,8 @@ def hessian_for(
     model: Layerwise, name: str, threads: int, effects: Sequence[Array] = ()
 ) -> Hessian:
     """Return an empty one for a matrix's input. `effects` are as `token_weights` takes them."""
-    width, weights = (
-        matrix_shape(model.source, name)[-1],
-        token_weights(effects) if effects else None,
-    )
+    width = matrix_shape(model.source, name)[-1]
+    weights = token_weights(effects) if effects else None
     return Hessian(width, model.algebra, threads, is_inner=_is_inner(model, name), weights=weights)
 
 
@@ -77,7 +75,7 @@ def collect(
 
     A turn is one input, or those of a few experts, and is emptied when the next is asked for.
     Matrices that nothing was seen to multiply come last, without statistics. A dense matrix's
-    `effects` say how much each token matters to it; without them, all count alike.
+    `effects` say how much each token matters to it; without them, it counts by its length.
     """
     with ExitStack() as stack:
         collector = _Collector(model, stream.windows, wanted, folder, stack, effects or {})

@@ -129,14 +129,12 @@ class Differentiator:
             )
             for name in self._dense[layer]
         }
-        origins, weights = (
-            model.row_origins(layer, found),
-            model.layer_weights(layer, source.tensors),
-        )
+        weights = model.layer_weights(layer, source.tensors)
+        origins, matrices = model.row_origins(layer, found), model.uses(layer, weights)
         with _quickly(weights):
             for windows, tokens in model.steps(stream.windows):
                 rows = hidden[tokens].to(model.device, torch.float32).requires_grad_()
-                with torch.enable_grad(), Watch(model.uses(layer, weights), len(rows)) as watch:
+                with torch.enable_grad(), Watch(matrices, len(rows)) as watch:
                     output = model.call_layer(layer, weights, rows, stream, windows[0])
                 for matrix, _, axis, inputs, _, outputs in watch.seen:
                     if outputs.requires_grad and inputs.shape[:-1].numel() == len(rows):

@@ -42,13 +42,12 @@ def match(
 
     Only those that have both a choice and gradients are changed.
     """
-    writers, found = _writers(model, choices.keys() & gradients.keys()), dict[str, Tensor]()
+    writers = _writers(model, choices.keys() & gradients.keys())
     missing = [layer for layer in writers if not work.has(str(layer))]
 
-    def file_now() -> Tensors:
-        done = (layer for layer in writers if work.has(str(layer)))
-        found.update({writers[n]: work.tensor(str(n), tensors[writers[n]]) for n in done})
-        return {**tensors, **found}
+    def matched(layer: int) -> dict[str, Tensor]:
+        name = writers.get(layer)
+        return {name: work.tensor(str(layer), tensors[name])} if name else {}
 
     if missing:
         exact, own = (model.embed(each, windows) for each in (model.quick_tensors, tensors))
@@ -64,11 +63,10 @@ def match(
                 model.run_stage(layer, with_original, fit.own, fit.add)
                 fit.round(choices[name], _SHARE / _residual_scale(model, layer), work, str(layer))
                 del fit
-            model.run_stage(layer, file_now(), own)
+            model.run_stage(layer, {**tensors, **matched(layer)}, own)
         model.release()
         work.remove("matching")
-    file_now()
-    return found
+    return {name: tensor for layer in writers for name, tensor in matched(layer).items()}
 
 
 def _writers(model: Layerwise, names: set[str]) -> dict[int, str]:

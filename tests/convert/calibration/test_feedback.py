@@ -45,7 +45,7 @@ def test_moments_sum_the_tokens_at_bounded_lengths(is_inner, cuts):
     units = rows * np.minimum(lengths, 3) ** 0.75
     scale = np.square(units).sum() / sum(matrix.trace() for matrix in found)
     for matrix, section in zip(found, np.hsplit(units, cuts), strict=True):
-        np.testing.assert_allclose(matrix * scale, section.T @ section, atol=0.08)
+        np.testing.assert_allclose(matrix * scale, section.T @ section, atol=0.02)
 
 
 def test_each_section_is_rounded_and_judged_by_its_own_moments_and_sinks():
